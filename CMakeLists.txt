@@ -1,0 +1,58 @@
+cmake_minimum_required(VERSION 3.18)
+project(ggtool LANGUAGES CXX)
+
+option(GGTOOL_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(GGTOOL_EMULATE_AVX512 "Run the AVX-512 kernels through SIMDe, to test them on any AVX2 processor" OFF)
+
+if(CMAKE_CXX_COMPILER_FRONTEND_VARIANT STREQUAL "MSVC" OR MSVC)
+  message(FATAL_ERROR "ggtool needs GCC 11 or Clang 14, or newer. On Windows use WSL2, or clang++.")
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+set(native src/ggtool/native)
+add_library(settings INTERFACE)
+# A contracted multiply-add would round differently on each instruction set.
+target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra)
+if(GGTOOL_SANITIZE)
+  target_compile_options(settings INTERFACE -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_link_options(settings INTERFACE -fsanitize=address,undefined)
+endif()
+
+nanobind_add_module(_native NOMINSIZE NOSTRIP
+  ${native}/bindings.cpp ${native}/choose.cpp ${native}/executor.cpp
+  ${native}/os.cpp ${native}/repack.cpp ${native}/thread_pool.cpp)
+target_link_libraries(_native PRIVATE settings Threads::Threads)
+
+# The linker keeps the first copy of an inline function, so the plainest set is added first.
+function(add_kernel_set name)
+  add_library(${name} OBJECT ${native}/kernel_set.cpp)
+  target_compile_definitions(${name} PRIVATE GG_SIMD_HEADER="simd/${name}.h" GG_KERNEL_SET=${name}_kernels)
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(${name} PRIVATE settings)
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+add_kernel_set(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  target_compile_definitions(settings INTERFACE GG_X86)
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  add_kernel_set(avx2 ${avx2_flags})
+  if(GGTOOL_EMULATE_AVX512)
+    target_compile_definitions(settings INTERFACE GG_AVX512_EMULATION="${CMAKE_SOURCE_DIR}/tests/native/avx512_emulation.h")
+    add_kernel_set(avx512 ${avx2_flags} -Wno-psabi)
+  else()
+    # GCC 12 warns about the undefined vectors in its own intrinsics.
+    add_kernel_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
+      $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+  endif()
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION ggtool)
+install(DIRECTORY kernels recipes DESTINATION ggtool)

@@ -1,0 +1,3 @@
+from ggtool.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""The op set, and the back ends that run it."""

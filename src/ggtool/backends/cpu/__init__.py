@@ -1,0 +1,1 @@
+"""The back end that runs on the C++ runtime in `ggtool/native`."""

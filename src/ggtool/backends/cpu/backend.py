@@ -1,0 +1,82 @@
+"""Memory in the layouts of `native/layout.h` and `native/ops.h`, and programs for the C++ executor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggtool import _native
+from ggtool.backends.base import HostBackend, Program
+from ggtool.backends.cpu.lowering import lower
+from ggtool.backends.ops import Activations, KvCache, KvShape, Op, RecurrentState
+from ggtool.formats.tensors import StoredTensor, TensorType
+from ggtool.weights.architecture import DeltaNetShape
+
+LANES = _native.PANEL_ROWS
+
+
+def _n_panels(n_rows: int) -> int:
+    return -(-n_rows // LANES)
+
+
+@dataclass(frozen=True)
+class _CpuProgram:
+    executor: _native.Executor
+    program: _native.Program
+    ops: tuple[Op, ...]  # they own the memory that `program` points into
+
+    def __call__(self) -> None:
+        self.executor.run(self.program)
+
+
+class CpuBackend(HostBackend):
+    name = "cpu"
+
+    def __init__(self, n_threads: int, instruction_set: str | None = None) -> None:
+        super().__init__()
+        instruction_set = instruction_set or _native.instruction_sets()[0]
+        self.description = f"cpu ({instruction_set}, {n_threads} thread{'s' * (n_threads > 1)})"
+        self._executor = _native.Executor(n_threads, instruction_set)
+
+    def _allocate(self, n_bytes: int) -> NDArray[np.uint8]:
+        return _native.allocate(n_bytes)
+
+    def _matrix_storage(self, tensor: StoredTensor) -> NDArray[Any]:
+        panel_bytes = _native.panel_bytes(tensor.type.ggml_id, tensor.n_columns)
+        return self.zeros((_n_panels(tensor.n_rows), panel_bytes), np.uint8)
+
+    def _load_rows(self, tensor: StoredTensor, rows: range, storage: NDArray[Any]) -> None:
+        panels = storage[rows.start // LANES :]
+        self._executor.repack(tensor.type.ggml_id, tensor.read_rows(rows), len(rows), tensor.n_columns, panels)
+
+    def activation_form(self, weight_type: TensorType) -> int:
+        return _native.group_size(weight_type.ggml_id)
+
+    def activations(self, weight_type: TensorType, max_rows: int, n_columns: int) -> Activations:
+        groups = self.zeros((max_rows * _native.activation_row_bytes(weight_type.ggml_id, n_columns),), np.uint8)
+        return Activations(n_columns, {"group_size": self.activation_form(weight_type), "groups": groups})
+
+    def kv_cache(self, shape: KvShape) -> KvCache:
+        tile_bytes = sum(
+            _native.panel_bytes(kind.ggml_id, shape.head_size) for kind in (shape.key_type, shape.value_type)
+        )
+        return KvCache(
+            shape, self.zeros((shape.n_slots, _n_panels(shape.n_positions), shape.n_heads, tile_bytes), np.uint8)
+        )
+
+    def recurrent_state(self, shape: DeltaNetShape, n_slots: int, max_logged: int) -> RecurrentState:
+        n_strips = _n_panels(shape.head_size)
+        arrays = {
+            "state": self.zeros((n_slots, shape.n_value_heads, n_strips, n_strips * LANES, LANES)),
+            "history": self.zeros((n_slots, shape.conv_size - 1 + max_logged, shape.n_channels)),
+            "gates": self.zeros((n_slots, shape.n_value_heads, max_logged, 2)),
+        }
+        return RecurrentState(shape, max_logged, arrays)
+
+    def compile(self, ops: Sequence[Op], /) -> Program:
+        program = _native.Program()
+        for op in ops:
+            program.add(type(op).__name__, lower(op))
+        return _CpuProgram(self._executor, program, tuple(ops))

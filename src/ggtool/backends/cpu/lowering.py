@@ -1,0 +1,62 @@
+"""Ops as the named fields of the structs in `native/ops.h`, with addresses for arrays."""
+
+from dataclasses import asdict
+
+import numpy as np
+
+from ggtool.backends import ops
+
+Fields = dict[str, object]
+
+
+def _value(value: object) -> object:
+    match value:
+        case np.ndarray():
+            return value.ctypes.data
+        case dict():
+            return {name: _value(item) for name, item in value.items()}
+        case ops.Buffer():
+            return _value(value.handle)
+        case ops.Matrix(spec, panels):
+            sizes = {"n_rows": spec.n_rows, "n_columns": spec.n_columns}
+            return _value({"type": spec.type.ggml_id, **sizes, "panels": panels})
+        case ops.Activations():
+            return _value({"n_columns": value.n_columns, **value.handle})
+        case ops.KvCache(shape, tiles):
+            types = {"key_type": shape.key_type.ggml_id, "value_type": shape.value_type.ggml_id}
+            return _value(asdict(shape) | types | {"n_tiles": tiles.shape[1], "tiles": tiles})
+        case ops.Rotation() | ops.Product():
+            return _value(vars(value))
+        case tuple():
+            return [_value(item) for item in value]
+    return value
+
+
+def _derived_fields(op: ops.Op) -> Fields:
+    """What Python reads from shapes, and C++ needs spelt out."""
+    match op:
+        case ops.Norm():
+            return {
+                "n_columns": op.x.shape[1],
+                "out": op.out.handle.ravel()[op.column :],
+                "out_stride": op.out.shape[1],
+            }
+        case ops.CopyRows():
+            return {"n_columns": op.source.shape[1]}
+        case ops.StoreKv():
+            return {
+                "n_frequencies": op.frequencies.shape[0],
+                "adjacent_pairs": op.pairs == "adjacent",
+                "n_heads": op.queries.shape[1] // op.cache.shape.head_size,
+            }
+        case ops.Attention():
+            return {"n_heads": op.queries.shape[1] // op.cache.shape.head_size}
+        case ops.DeltaNet():
+            return {**asdict(op.state.shape), "max_logged": op.state.max_logged, **op.state.handle}
+        case ops.Choose():
+            return {"n_vocab": op.logits.shape[1], "max_top": op.top.shape[1]}
+    return {}
+
+
+def lower(op: ops.Op) -> Fields:
+    return {name: _value(value) for name, value in (vars(op) | _derived_fields(op)).items()}

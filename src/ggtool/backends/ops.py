@@ -1,0 +1,241 @@
+"""The ops that a step program is made of, and the device memory that they work on.
+
+Float buffers are [row, column]. An op's `n_rows` is a buffer that holds the number of live rows,
+so one program serves every batch width. N(x; w) is the RMS norm w * x / sqrt(mean(x²) + eps).
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ggtool.formats.tensors import TensorSpec, TensorType
+from ggtool.weights.architecture import DeltaNetShape
+
+# One sequence's rows in a batch. The first `n_commit` of its logged rows and new rows together
+# are folded into the recurrent state; the rest become the log.
+SPAN = np.dtype([(name, np.int32) for name in ("slot", "first_row", "n_rows", "n_logged", "n_commit")])
+# `position` is that of the token being chosen. With the seed and the token id it fixes the noise.
+CHOICE_SETTINGS = np.dtype(
+    [("seed", np.uint64)]
+    + [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
+    + [(name, np.int32) for name in ("top_k", "position", "n_top", "first_adjustment", "n_adjustments")]
+)
+# Add `bias`; divide by `repeat` if positive, else multiply; subtract `penalty`. One entry a token.
+ADJUSTMENT = np.dtype([("token", np.int32), ("bias", np.float32), ("repeat", np.float32), ("penalty", np.float32)])
+# `token` is -1 if the logits are not finite or every token is banned.
+CHOICE = np.dtype([("token", np.int32), ("logit", np.float32), ("log_sum_exp", np.float32)])
+CANDIDATE = np.dtype([("token", np.int32), ("logit", np.float32)])
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """`handle`, here and below, belongs to the back end that made the object."""
+
+    shape: tuple[int, ...]
+    handle: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    spec: TensorSpec
+    handle: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Activations:
+    """Rows in the form that a back end multiplies by one family of weight types."""
+
+    n_columns: int
+    handle: Any
+
+
+@dataclass(frozen=True)
+class KvShape:
+    key_type: TensorType
+    value_type: TensorType
+    n_slots: int
+    n_positions: int
+    n_heads: int
+    head_size: int
+
+
+@dataclass(frozen=True, eq=False)
+class KvCache:
+    """One layer's keys and values. Quantized types are stored after a Hadamard transform along the
+    head, whose block is the largest power of two that divides the head's size."""
+
+    shape: KvShape
+    handle: Any
+
+
+@dataclass(frozen=True, eq=False)
+class RecurrentState:
+    """One DeltaNet layer's committed state, convolution window and log, for each slot."""
+
+    shape: DeltaNetShape
+    max_logged: int
+    handle: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Rotation:
+    """x becomes H·(signs * x[order]), with H orthonormal on each `block_size` columns."""
+
+    block_size: int
+    signs: Buffer
+    order: Buffer | None = None
+
+
+@dataclass(frozen=True)
+class Embed:
+    """out = table[tokens], through the inverse of `rotation`."""
+
+    n_rows: Buffer
+    tokens: Buffer
+    table: Matrix
+    rotation: Rotation | None
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class Norm:
+    """out[:, column:] = N(x; weight)."""
+
+    n_rows: Buffer
+    x: Buffer
+    weight: Buffer
+    eps: float
+    out: Buffer
+    column: int = 0
+
+
+@dataclass(frozen=True)
+class CopyRows:
+    """target[target_rows] = source[source_rows]. None counts from 0, and a negative source is zeros."""
+
+    n_rows: Buffer
+    source: Buffer
+    source_rows: Buffer | None
+    target: Buffer
+    target_rows: Buffer | None
+
+
+@dataclass(frozen=True)
+class Prepare:
+    """out = rotation(N(x; norm)). Either step may be absent."""
+
+    n_rows: Buffer
+    x: Buffer
+    norm: Buffer | None
+    eps: float
+    rotation: Rotation | None
+    out: Activations
+
+
+@dataclass(frozen=True)
+class Product:
+    """matrix·x + bias."""
+
+    x: Activations
+    matrix: Matrix
+    bias: Buffer | None = None
+
+
+@dataclass(frozen=True)
+class MatMul:
+    """Up to four products, each stored in its `outs` entry or added to it."""
+
+    n_rows: Buffer
+    products: tuple[Product, ...]
+    outs: tuple[Buffer, ...]
+    accumulate: bool = False
+
+
+@dataclass(frozen=True)
+class SwiGlu:
+    """out = silu(gate) * up."""
+
+    n_rows: Buffer
+    gate: Product
+    up: Product
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class StoreKv:
+    """Norm and RoPE each head of q and k, and write k and v to the cache.
+
+    `queries` gets q / sqrt(head size), in the basis of the cached keys. If `gated`, each head of
+    `q` is followed by its gate. `frequencies` is float64, in radians per position for each pair.
+    """
+
+    n_rows: Buffer
+    positions: Buffer
+    slots: Buffer
+    q: Buffer
+    k: Buffer
+    v: Buffer
+    q_norm: Buffer | None
+    k_norm: Buffer | None
+    eps: float
+    frequencies: Buffer
+    pairs: Literal["adjacent", "halves"]
+    gated: bool
+    cache: KvCache
+    queries: Buffer
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Each row attends to its slot's positions up to its own. `gates` is the gated q of `StoreKv`."""
+
+    n_rows: Buffer
+    positions: Buffer
+    slots: Buffer
+    queries: Buffer
+    gates: Buffer | None
+    cache: KvCache
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """Convolution, recurrence and gated norm. A span at position 0 starts from a zero state.
+
+    `conv` is [tap, channel], oldest tap first.
+    """
+
+    n_spans: Buffer
+    spans: Buffer
+    positions: Buffer
+    qkv: Buffer
+    z: Buffer
+    alpha: Buffer
+    beta: Buffer
+    conv: Buffer
+    a: Buffer
+    dt_bias: Buffer
+    norm: Buffer
+    eps: float
+    state: RecurrentState
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class Choose:
+    """Adjust, cut by top-k, top-p and min-p, then draw at the temperature by Gumbel-max.
+
+    Temperature 0 takes the best token, and the lowest id wins a tie. The logits in `choices` and
+    `top`, and the log-sum-exp, come before every adjustment.
+    """
+
+    n_rows: Buffer
+    logits: Buffer
+    settings: Buffer
+    adjustments: Buffer
+    choices: Buffer
+    top: Buffer
+
+
+Op = Embed | Norm | CopyRows | Prepare | MatMul | SwiGlu | StoreKv | Attention | DeltaNet | Choose

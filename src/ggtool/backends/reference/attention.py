@@ -1,0 +1,63 @@
+"""RoPE, the KV cache and attention."""
+
+import numpy as np
+
+from ggtool.backends import ops
+from ggtool.backends.reference.linear import Floats, live, rms_norm, sigmoid
+from ggtool.formats.tensors import FLOAT_TYPES, TensorType
+from ggtool.weights import codecs
+from ggtool.weights.hadamard import hadamard
+
+
+def _rotate(heads: Floats, kind: TensorType) -> Floats:
+    """Into the basis that a cache of `kind` uses, or back out of it."""
+    size = heads.shape[-1]
+    return heads if kind in FLOAT_TYPES else hadamard(heads, size & -size)
+
+
+def _as_stored(heads: Floats, kind: TensorType) -> Floats:
+    rotated = _rotate(heads, kind).astype(np.float32)
+    if np.isfinite(rotated).all():
+        try:
+            return codecs.decode(codecs.encode(rotated, kind), kind).reshape(heads.shape)
+        except OverflowError:
+            pass
+    return rotated * np.nan
+
+
+def _rope(heads: Floats, position: int, op: ops.StoreKv) -> Floats:
+    angles = position * op.frequencies.handle
+    n = len(angles)
+    first, second = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if op.pairs == "adjacent" else (slice(n), slice(n, 2 * n))
+    turned = heads.copy()
+    turned[:, first] = heads[:, first] * np.cos(angles) - heads[:, second] * np.sin(angles)
+    turned[:, second] = heads[:, first] * np.sin(angles) + heads[:, second] * np.cos(angles)
+    return turned
+
+
+def store_kv(op: ops.StoreKv) -> None:
+    shape = op.cache.shape
+    size = shape.head_size
+    for row in range(live(op.n_rows).stop):
+        position = op.positions.handle[row]
+        q = op.q.handle[row].reshape(-1, 1 + op.gated, size)[:, 0]
+        q = _rope(rms_norm(q, op.q_norm, op.eps), position, op)
+        k = _rope(rms_norm(op.k.handle[row].reshape(-1, size), op.k_norm, op.eps), position, op)
+        op.queries.handle[row] = _rotate(q, shape.key_type).ravel() / np.sqrt(size)
+        keys, values = op.cache.handle[op.slots.handle[row]]
+        keys[position] = _as_stored(k, shape.key_type)
+        values[position] = _as_stored(op.v.handle[row].reshape(-1, size), shape.value_type)
+
+
+def attention(op: ops.Attention) -> None:
+    shape = op.cache.shape
+    for row in range(live(op.n_rows).stop):
+        keys, values = op.cache.handle[op.slots.handle[row], :, : op.positions.handle[row] + 1].astype(np.float64)
+        queries = op.queries.handle[row].reshape(shape.n_heads, -1, shape.head_size)
+        scores = np.einsum("hgd,phd->hgp", queries, keys)
+        weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        mixed = np.einsum("hgp,phd->hgd", weights / weights.sum(axis=-1, keepdims=True), values)
+        out = _rotate(mixed, shape.value_type).reshape(-1, shape.head_size)
+        if op.gates:
+            out = out * sigmoid(op.gates.handle[row].reshape(-1, 2, shape.head_size)[:, 1])
+        op.out.handle[row] = out.ravel()

@@ -1,0 +1,68 @@
+"""Weights decoded to float32, and ops computed in float64.
+
+Activations are not quantized. Each row is computed alone, so batch width changes no bit.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggtool.backends import ops
+from ggtool.backends.base import HostBackend, Program
+from ggtool.backends.reference import attention, choose, delta_net, linear
+from ggtool.formats.tensors import StoredTensor, TensorType
+from ggtool.weights.architecture import DeltaNetShape
+from ggtool.weights.codecs import read_floats
+
+_KERNELS: dict[type, Callable[[Any], None]] = {
+    ops.Embed: linear.embed,
+    ops.Norm: linear.norm,
+    ops.CopyRows: linear.copy_rows,
+    ops.Prepare: linear.prepare,
+    ops.MatMul: linear.mat_mul,
+    ops.SwiGlu: linear.swi_glu,
+    ops.StoreKv: attention.store_kv,
+    ops.Attention: attention.attention,
+    ops.DeltaNet: delta_net.delta_net,
+    ops.Choose: choose.choose,
+}
+
+
+class ReferenceBackend(HostBackend):
+    name = "reference"
+    description = "reference (NumPy)"
+
+    def _allocate(self, n_bytes: int) -> NDArray[np.uint8]:
+        return np.zeros(n_bytes, np.uint8)
+
+    def _matrix_storage(self, tensor: StoredTensor) -> NDArray[Any]:
+        return self.zeros((tensor.n_rows, tensor.n_columns))
+
+    def _load_rows(self, tensor: StoredTensor, rows: range, storage: NDArray[Any]) -> None:
+        storage[rows.start : rows.stop] = read_floats(tensor, rows)
+
+    def activation_form(self, weight_type: TensorType) -> None:
+        return None
+
+    def activations(self, weight_type: TensorType, max_rows: int, n_columns: int) -> ops.Activations:
+        return ops.Activations(n_columns, self.zeros((max_rows, n_columns), np.float64))
+
+    def kv_cache(self, shape: ops.KvShape) -> ops.KvCache:
+        """[slot, key or value, position, head, column], holding what the stored types decode to."""
+        return ops.KvCache(shape, self.zeros((shape.n_slots, 2, shape.n_positions, shape.n_heads, shape.head_size)))
+
+    def recurrent_state(self, shape: DeltaNetShape, n_slots: int, max_logged: int) -> ops.RecurrentState:
+        return ops.RecurrentState(shape, max_logged, [delta_net.Sequence.empty(shape) for _ in range(n_slots)])
+
+    def compile(self, program: Sequence[ops.Op], /) -> Program:
+        steps = tuple(program)
+
+        def run() -> None:
+            # Like any other back end, let NaNs through to `choose`.
+            with np.errstate(all="ignore"):
+                for op in steps:
+                    _KERNELS[type(op)](op)
+
+        return run

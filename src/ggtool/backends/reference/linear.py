@@ -1,0 +1,73 @@
+"""Look-ups, norms and matrix products."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggtool.backends import ops
+from ggtool.weights.hadamard import hadamard
+
+Floats = NDArray[np.floating]
+
+
+def live(count: ops.Buffer) -> slice:
+    return slice(0, int(count.handle[0]))
+
+
+def rms_norm(x: Floats, weight: ops.Buffer | None, eps: float) -> Floats:
+    """Along the last axis. Without a weight there is no norm."""
+    x = x.astype(np.float64)
+    return x if weight is None else np.asarray(x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + eps) * weight.handle)
+
+
+def sigmoid(x: Floats) -> Floats:
+    return 1 / (1 + np.exp(-x.astype(np.float64)))
+
+
+def silu(x: Floats) -> Floats:
+    return x * sigmoid(x)
+
+
+def embed(op: ops.Embed) -> None:
+    rows = live(op.n_rows)
+    x = op.table.handle[op.tokens.handle[rows]].astype(np.float64)
+    op.out.handle[rows] = hadamard(x, op.rotation.block_size) * op.rotation.signs.handle if op.rotation else x
+
+
+def norm(op: ops.Norm) -> None:
+    rows = live(op.n_rows)
+    op.out.handle[rows, op.column : op.column + op.x.shape[1]] = rms_norm(op.x.handle[rows], op.weight, op.eps)
+
+
+def copy_rows(op: ops.CopyRows) -> None:
+    for row in range(live(op.n_rows).stop):
+        source = op.source_rows.handle[row] if op.source_rows else row
+        target = op.target_rows.handle[row] if op.target_rows else row
+        op.target.handle[target] = op.source.handle[source] if source >= 0 else 0
+
+
+def prepare(op: ops.Prepare) -> None:
+    rows = live(op.n_rows)
+    x = rms_norm(op.x.handle[rows], op.norm, op.eps)
+    if rotation := op.rotation:
+        ordered = x[:, rotation.order.handle] if rotation.order else x
+        x = hadamard(ordered * rotation.signs.handle, rotation.block_size)
+    op.out.handle[rows] = x
+
+
+def _multiply(product: ops.Product, rows: slice) -> Floats:
+    # einsum, since the order of a BLAS sum depends on its threads and on the number of rows.
+    out = np.empty((rows.stop, product.matrix.spec.n_rows))
+    for row, x in enumerate(product.x.handle[rows]):
+        out[row] = np.einsum("ij,j->i", product.matrix.handle, x)
+    return out + product.bias.handle if product.bias else out
+
+
+def mat_mul(op: ops.MatMul) -> None:
+    rows = live(op.n_rows)
+    for product, out in zip(op.products, op.outs, strict=True):
+        out.handle[rows] = _multiply(product, rows) + (out.handle[rows] if op.accumulate else 0)
+
+
+def swi_glu(op: ops.SwiGlu) -> None:
+    rows = live(op.n_rows)
+    op.out.handle[rows] = silu(_multiply(op.gate, rows)) * _multiply(op.up, rows)

@@ -1,0 +1,57 @@
+"""The `ggtool` command. Commands import their libraries when they run, so that `--help` is instant."""
+
+import logging
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from ggtool import __version__
+from ggtool.cli import bench, chat, graft, inspect, quantize, recipes, run, serve
+from ggtool.errors import GgtoolError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (
+    inspect.inspect, graft.graft, quantize.quantize, run.run, chat.chat, serve.serve, recipes.recipes, bench.bench,
+):  # fmt: skip
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"ggtool {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Graft, quantize and serve ternary language models."""
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return level + super().format(record)
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter())
+    log = logging.getLogger("ggtool")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    # Like Ctrl-C, so that temporary files are removed and a server says goodbye to its clients.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        app(prog_name="ggtool")
+    except (GgtoolError, OSError, MemoryError) as error:
+        log.error("%s", " ".join(str(error).splitlines()) or "out of memory")
+        sys.exit(1)

@@ -1,0 +1,28 @@
+"""`ggtool recipes`."""
+
+from typing import Annotated
+
+import typer
+
+from ggtool.cli.options import Json, print_json
+
+
+def recipes(
+    name: Annotated[
+        str | None, typer.Argument(help="A bundled recipe, or a file to check. Default: list them all.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """List the bundled recipes, or show one."""
+    from ggtool.recipe.files import bundled_recipes, load_recipe
+
+    found = bundled_recipes() if name is None else [load_recipe(name)]
+    if as_json:
+        described = [{"name": r.name, "description": r.description, "settings": r.settings} for r in found]
+        print_json(described if name is None else described[0])
+    elif name is None:
+        width = max(len(recipe.name) for recipe in found)
+        for recipe in found:
+            print(f"{recipe.name:<{width}}  {recipe.description}")
+    else:
+        print(found[0].text.rstrip())

@@ -1,0 +1,46 @@
+"""`ggtool run`."""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from ggtool.cli.options import Json, print_json, takes_settings
+from ggtool.errors import GgtoolError
+from ggtool.recipe.schema import Settings
+
+log = logging.getLogger(__name__)
+
+
+@takes_settings("Model", "Runtime", "Drafting", "Sampling")
+def run(
+    settings: Settings,
+    prompt: Annotated[str, typer.Option("--prompt", "-p", help="The text to continue, or - for standard input.")],
+    as_json: Json = False,
+) -> None:
+    """Print a completion of some text."""
+    from ggtool.engine.request import Request, Token
+    from ggtool.workflows.loaded_model import load_model
+    from ggtool.workflows.model_file import open_model_file
+
+    try:
+        prompt = (sys.stdin.buffer.read() if prompt == "-" else os.fsencode(prompt)).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise GgtoolError(f"the prompt is not UTF-8 text: {error}") from None
+    model = load_model(open_model_file(settings), settings)
+    tokens = []
+    for event in model.engine.generate(
+        Request(model.engine.tokenizer.encode(prompt, add_bos=True), model.sampling, model.max_tokens)
+    ):
+        if isinstance(event, Token):
+            tokens.append(event)
+            if not as_json:
+                print(event.text, end="", flush=True)
+        elif as_json:
+            content = {"content": "".join(token.text for token in tokens), "tokens": [token.id for token in tokens]}
+            print_json(content | {"stop_type": event.reason, "seed": event.seed, "timings": event.timings.report()})
+        else:
+            print(flush=True)
+            log.info("%s", event.timings)

@@ -1,0 +1,15 @@
+"""`ggtool serve`."""
+
+from contextlib import suppress
+
+from ggtool.cli.options import takes_settings
+from ggtool.recipe.schema import Settings
+
+
+@takes_settings("Model", "Runtime", "Drafting", "Sampling", "Server")
+def serve(settings: Settings) -> None:
+    """Serve a model over HTTP, with OpenAI's chat route and llama-server's own."""
+    from ggtool.server import serve as library
+
+    with suppress(KeyboardInterrupt):  # the ordinary way to stop a server
+        library.serve(settings)

@@ -1,0 +1,1 @@
+"""The generation loop: scheduling, the speculative round and sampling inputs."""

@@ -1,0 +1,87 @@
+"""One request, and the events that answer it. Every API is an adapter onto these."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from ggtool.engine.settings import Sampling
+from ggtool.errors import GgtoolError, RequestError
+
+
+class ContextExceededError(RequestError):
+    def __init__(self, n_prompt_tokens: int, n_ctx: int) -> None:
+        super().__init__("prompt", f"its {n_prompt_tokens} tokens leave no room for a reply in a context of {n_ctx}")
+        self.n_prompt_tokens = n_prompt_tokens
+        self.n_ctx = n_ctx
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int = -1  # -1: until the model stops or the context is full
+    stop: Sequence[str] = ()
+    n_probs: int = 0
+    cache_prompt: bool = True
+
+
+@dataclass(frozen=True)
+class Token:
+    """`text` can lag behind `id`, by part of a character or by what may be the start of a stop string."""
+
+    id: int
+    text: str
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass
+class Timings:
+    n_cached: int = 0
+    n_prompt: int = 0  # not counting the cached ones
+    prompt_seconds: float = 0
+    n_predicted: int = 0
+    predicted_seconds: float = 0  # from the first token, which the prompt's pass gives, to the last
+    n_drafted: int = 0
+    n_accepted: int = 0
+
+    def report(self) -> dict[str, float]:
+        """In llama-server's terms. A rate with nothing to measure is 0."""
+        report: dict[str, float] = {"cache_n": self.n_cached}
+        for name, count, n_timed, seconds in (
+            ("prompt", self.n_prompt, self.n_prompt, self.prompt_seconds),
+            ("predicted", self.n_predicted, self.n_predicted - 1, self.predicted_seconds),
+        ):
+            is_measured = n_timed > 0 and seconds > 0
+            report[f"{name}_n"] = count
+            report[f"{name}_ms"] = 1000 * seconds
+            report[f"{name}_per_token_ms"] = 1000 * seconds / n_timed if is_measured else 0.0
+            report[f"{name}_per_second"] = n_timed / seconds if is_measured else 0.0
+        return report | ({"draft_n": self.n_drafted, "draft_n_accepted": self.n_accepted} if self.n_drafted else {})
+
+    def __str__(self) -> str:
+        report = self.report()
+        return (
+            f"prompt: {self.n_prompt} tokens at {report['prompt_per_second']:.1f}/s, {self.n_cached} cached; "
+            f"reply: {self.n_predicted} tokens at {report['predicted_per_second']:.1f}/s"
+        ) + (f"; drafts: {self.n_accepted} of {self.n_drafted} accepted" if self.n_drafted else "")
+
+
+StopReason = Literal["eos", "word", "limit", "context"]
+
+
+@dataclass(frozen=True)
+class Done:
+    reason: StopReason
+    stop_word: str | None
+    slot: int
+    seed: int  # the one that was used
+    timings: Timings
+
+
+@dataclass(frozen=True)
+class Failed:
+    error: GgtoolError
+
+
+Event = Token | Done | Failed

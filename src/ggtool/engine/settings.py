@@ -1,0 +1,48 @@
+"""What the engine can be told, with the valid range of each value. Importing this is cheap."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from annotated_types import Interval
+
+MAX_DRAFT = 32
+_INT_MAX = 2**31 - 1
+
+Temperature = Annotated[float, Interval(ge=0, le=100)]
+TopK = Annotated[int, Interval(ge=-1, le=_INT_MAX)]  # 0 and -1 keep every token
+Probability = Annotated[float, Interval(ge=0, le=1)]
+Penalty = Annotated[float, Interval(ge=-100, le=100)]
+RepeatPenalty = Annotated[float, Interval(ge=0.01, le=100)]
+Count = Annotated[int, Interval(ge=-1, le=_INT_MAX)]  # -1 means no limit
+Seed = Annotated[int, Interval(ge=-(2**63), lt=2**64)]  # -1 draws one at random
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The defaults are llama-server's."""
+
+    temperature: Temperature = 0.8
+    top_k: TopK = 40
+    top_p: Probability = 0.95
+    min_p: Probability = 0.05
+    seed: Seed = -1
+    presence_penalty: Penalty = 0
+    frequency_penalty: Penalty = 0
+    repeat_penalty: RepeatPenalty = 1
+    repeat_last_n: Count = 64  # the tokens that the three penalties look at, prompt included
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    backend: str = "auto"
+    n_threads: int | None = None
+    n_ctx: int | None = None  # for all slots together. 0 is the model's own window
+    n_slots: int = 1
+    prefill_rows: int = 128
+    key_type: str = "f16"
+    value_type: str = "f16"
+    spec_type: str = "auto"
+    max_draft: int = 2

@@ -1,0 +1,21 @@
+"""Errors whose message is written for the user."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class GgtoolError(Exception):
+    """A refusal that names its cause in one line. The command prints it and exits 1."""
+
+
+class RequestError(GgtoolError):
+    """A generation request that cannot be served as asked. `field` is the part at fault."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+        self.field = field
+        self.problem = problem
+
+
+def nearest(word: str, valid: Iterable[str]) -> str:
+    return get_close_matches(word, list(valid), n=1, cutoff=0)[0]

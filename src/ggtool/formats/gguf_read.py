@@ -1,0 +1,241 @@
+"""Parse GGUF v2 and v3 headers. Nothing is allocated before it is known to fit in the file."""
+
+import mmap
+import re
+import struct
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ggtool.errors import GgtoolError
+from ggtool.formats.metadata import STRUCT_CODES, Metadata, Value, ValueType
+from ggtool.formats.sniff import first_bytes, is_safetensors
+from ggtool.formats.tensors import PQ2_0, Q2_0, StoredTensor, type_by_id
+
+MAX_HEADER_BYTES = 256 << 20  # a 248,320-token vocabulary takes 11 MB
+MAX_ENTRIES = 1 << 16  # keys, and tensors
+MAX_DIMENSIONS = 4
+MAX_ARRAY_DEPTH = 4
+_SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+
+
+@dataclass(frozen=True)
+class Gguf:
+    """A model's header. For a split model, `paths` are the shards and the sizes are the first one's."""
+
+    paths: tuple[Path, ...]
+    version: int
+    metadata: Metadata
+    tensors: dict[str, StoredTensor]
+    header_bytes: int
+    file_bytes: int
+
+    @property
+    def path(self) -> Path:
+        return self.paths[0]
+
+    @property
+    def data_start(self) -> int:
+        return align(self.header_bytes, alignment_of(self.metadata))
+
+
+def align(offset: int, alignment: int) -> int:
+    return -(-offset // alignment) * alignment
+
+
+def alignment_of(metadata: Metadata) -> int:
+    alignment = metadata.get("general.alignment", int, 32)
+    if not 0 < alignment <= 1 << 24 or alignment & (alignment - 1):
+        raise metadata.error(f"general.alignment is {alignment}; it must be a power of two, up to 2^24")
+    return alignment
+
+
+class Cursor:
+    """Reads a header front to back. `part` names what is being read, for errors."""
+
+    def __init__(self, data: bytes | mmap.mmap, origin: str) -> None:
+        self.data = data
+        self.origin = origin
+        self.at = 0
+        self.part = "the header"
+
+    def error(self, problem: str) -> GgtoolError:
+        return GgtoolError(f"{self.origin}: {problem}")
+
+    def require(self, n_bytes: int) -> None:
+        if self.at + n_bytes > len(self.data):
+            raise self.error(
+                f"the file is cut short or corrupt: {self.part} runs past its end at {len(self.data):,} bytes"
+            )
+        if self.at + n_bytes > MAX_HEADER_BYTES:
+            raise self.error(f"{self.part} runs past the {MAX_HEADER_BYTES >> 20} MiB limit for a header")
+
+    def skip(self, n_bytes: int) -> int:
+        """Step over `n_bytes` and return where they start."""
+        self.require(n_bytes)
+        self.at += n_bytes
+        return self.at - n_bytes
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack_from(layout, self.data, self.skip(struct.calcsize(layout)))
+
+    def name(self) -> str:
+        start = self.skip(*self.unpack("<Q"))
+        try:
+            name = self.data[start : self.at].decode()
+        except UnicodeDecodeError:
+            name = "\0"
+        if not name.isprintable() or len(name) > 1024:
+            raise self.error(f"the file is corrupt: {self.part} has a name that is not text")
+        return name
+
+    def value_type(self) -> ValueType:
+        (number,) = self.unpack("<I")
+        if number > max(ValueType):
+            raise self.error(f"{self.part} has the unknown value type {number}")
+        return ValueType(number)
+
+    def skip_values(self, kind: ValueType, count: int, depth: int = 0) -> None:
+        if kind in STRUCT_CODES:
+            self.skip(count * struct.calcsize(STRUCT_CODES[kind]))
+            return
+        self.require(count * 8)
+        if kind == ValueType.STRING:
+            # The hot loop: half a million strings in a large vocabulary.
+            length_at, data, at = struct.Struct("<Q").unpack_from, self.data, self.at
+            last = min(len(data), MAX_HEADER_BYTES) - 8
+            for _ in range(count):
+                if at > last:
+                    at += 8
+                    break
+                at += 8 + length_at(data, at)[0]
+            self.skip(at - self.at)
+        elif depth == MAX_ARRAY_DEPTH:
+            raise self.error(f"{self.part} nests arrays more than {MAX_ARRAY_DEPTH} deep")
+        else:
+            for _ in range(count):
+                self.skip_values(self.value_type(), self.unpack("<Q")[0], depth + 1)
+
+    def entry(self) -> tuple[str, Value]:
+        self.part = "a metadata key"
+        key = self.name()
+        self.part = f"metadata key {key}"
+        kind, start = self.value_type(), self.at
+        self.skip_values(kind, 1)
+        return key, Value(kind, self.data[start : self.at])
+
+    def tensor(self, path: Path) -> StoredTensor:
+        """The next entry of the tensor table. Its offset still counts from the start of the data."""
+        self.part = "the tensor table"
+        name = self.name()
+        (n_dimensions,) = self.unpack("<I")
+        if n_dimensions > MAX_DIMENSIONS:
+            raise self.error(f"tensor {name} has {n_dimensions} dimensions; GGUF allows {MAX_DIMENSIONS}")
+        *sizes, type_id, offset = self.unpack(f"<{n_dimensions}QIQ")
+        kind = type_by_id(type_id)
+        if kind is None:
+            raise self.error(f"tensor {name} has the unknown type {type_id}")
+        tensor = StoredTensor(name, tuple(reversed(sizes)), kind, path, offset)
+        if 0 in sizes:
+            raise self.error(f"tensor {name} has the empty shape {list(tensor.shape)}")
+        if tensor.n_columns % kind.block_weights:
+            raise self.error(
+                f"tensor {name} has rows of {tensor.n_columns}, but {kind.name} needs "
+                f"a multiple of {kind.block_weights}"
+            )
+        return tensor
+
+
+def _parse(cursor: Cursor, path: Path) -> Gguf:
+    _, version, n_tensors, n_keys = cursor.unpack("<4sIQQ")
+    if version in (2 << 24, 3 << 24):
+        raise cursor.error("this GGUF is big-endian; only little-endian files are read")
+    if version not in (2, 3):
+        raise cursor.error(f"GGUF version {version} is not supported; versions 2 and 3 are")
+    cursor.part = f"a header of {n_keys:,} keys and {n_tensors:,} tensors"
+    cursor.require(13 * n_keys + 24 * n_tensors)  # their smallest encodings
+    if max(n_keys, n_tensors) > MAX_ENTRIES:
+        raise cursor.error(f"{cursor.part} is past the limit of {MAX_ENTRIES:,} each")
+
+    values: dict[str, Value] = {}
+    for _ in range(n_keys):
+        key, value = cursor.entry()
+        if key in values:
+            raise cursor.error(f"metadata key {key} appears twice")
+        values[key] = value
+    table = [cursor.tensor(path) for _ in range(n_tensors)]
+
+    model = Gguf((path,), version, Metadata(str(path), values), {}, cursor.at, len(cursor.data))
+    data_start = model.data_start
+    for tensor in table:
+        if tensor.name in model.tensors:
+            raise cursor.error(f"tensor {tensor.name} appears twice")
+        model.tensors[tensor.name] = replace(tensor, offset=data_start + tensor.offset)
+    _check_extents(model)
+    return model
+
+
+def _check_extents(model: Gguf) -> None:
+    """Every tensor is aligned, and ends before the next one and within the file."""
+    error, alignment = model.metadata.error, alignment_of(model.metadata)
+    ordered = sorted(model.tensors.values(), key=lambda tensor: tensor.offset)
+    for tensor, following in zip(ordered, [*ordered[1:], None], strict=False):
+        if tensor.offset % alignment:
+            raise error(f"tensor {tensor.name} is at an offset that is no multiple of {alignment}")
+        limit = following.offset if following else model.file_bytes
+        if tensor.offset + tensor.n_bytes <= limit:
+            continue
+        legacy_bytes = tensor.n_rows * PQ2_0.row_bytes(tensor.n_columns)
+        if tensor.type == Q2_0 and limit - tensor.offset in (legacy_bytes, align(legacy_bytes, alignment)):
+            raise error(f"tensor {tensor.name} is legacy Q2_0, with groups of 128; use the PQ2_0 or g64 file")
+        if following:
+            raise error(f"tensor {tensor.name} overlaps {following.name}: its shape or type is wrong")
+        raise error(
+            f"the file is cut short: it has {model.file_bytes:,} bytes, and its tensors need "
+            f"{tensor.offset + tensor.n_bytes:,}; download it again"
+        )
+
+
+def _read_one(path: Path) -> Gguf:
+    start = first_bytes(path)
+    if not b"GGUF".startswith(start[:4]):
+        if is_safetensors(path):
+            raise GgtoolError(f"{path}: not a GGUF file; `ggtool quantize` converts a Hugging Face folder")
+        raise GgtoolError(f"{path}: not a GGUF file (it starts with {start[:8]!r})")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return _parse(Cursor(data, str(path)), path)
+
+
+def read_gguf(path: Path) -> Gguf:
+    """Read the header of a GGUF file, or of all its shards given any one of them."""
+    named = _read_one(path)
+    n_shards = named.metadata.get("split.count", int, 0)
+    if n_shards <= 1:
+        return named
+    match = _SHARD_NAME.fullmatch(path.name)
+    if not match or int(match[2]) != n_shards:
+        raise GgtoolError(
+            f"{path}: is one of {n_shards} shards, which must be named like NAME-00001-of-{n_shards:05}.gguf"
+        )
+    shards: list[Gguf] = []
+    tensors: dict[str, StoredTensor] = {}
+    for index in range(n_shards):
+        shard_path = path.with_name(f"{match[1]}-{index + 1:05}-of-{n_shards:05}.gguf")
+        if not shard_path.exists():
+            raise GgtoolError(f"{shard_path}: shard {index + 1} of {n_shards} is missing")
+        shard = named if shard_path == path else _read_one(shard_path)
+        if shard.metadata.get("split.no", int) != index or shard.tensors.keys() & tensors.keys():
+            raise GgtoolError(f"{shard_path}: does not hold shard {index + 1} of this model")
+        shards.append(shard)
+        tensors |= shard.tensors
+    first = shards[0]
+    n_declared = first.metadata.get("split.tensors.count", int, len(tensors))
+    if n_declared != len(tensors):
+        raise first.metadata.error(f"the shards hold {len(tensors)} tensors, not the {n_declared} declared")
+    values = {key: value for key, value in first.metadata.values.items() if not key.startswith("split.")}
+    return replace(
+        first,
+        paths=tuple(shard.path for shard in shards),
+        metadata=replace(first.metadata, values=values),
+        tensors=tensors,
+    )

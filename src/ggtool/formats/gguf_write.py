@@ -1,0 +1,82 @@
+"""Write GGUF files, a chunk at a time."""
+
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggtool.formats.gguf_read import align, alignment_of
+from ggtool.formats.metadata import Metadata, Value, encode_string
+from ggtool.formats.output import whole_or_nothing
+from ggtool.formats.tensors import StoredTensor, TensorSpec
+from ggtool.progress import byte_progress
+
+Placed = tuple[TensorSpec, int]  # a tensor and its offset from the start of the data
+
+
+@dataclass(frozen=True)
+class PendingTensor(TensorSpec):
+    """A tensor whose bytes are made when the writer reaches it."""
+
+    chunks: Callable[[], Iterable[bytes]]
+
+
+Writable = StoredTensor | PendingTensor
+
+
+def encode_header(values: Mapping[str, Value], table: Iterable[Placed], version: int = 3) -> bytes:
+    """Everything before the padding that precedes the data."""
+    entries = [
+        encode_string(tensor.name)
+        + struct.pack(
+            f"<I{len(tensor.shape)}QIQ", len(tensor.shape), *reversed(tensor.shape), tensor.type.ggml_id, offset
+        )
+        for tensor, offset in table
+    ]
+    start = struct.pack("<4sIQQ", b"GGUF", version, len(entries), len(values))
+    return b"".join([start, *(value.encode(key) for key, value in values.items()), *entries])
+
+
+def pad(data: bytes, alignment: int) -> bytes:
+    return data + bytes(-len(data) % alignment)
+
+
+def place(tensors: Iterable[TensorSpec], alignment: int, start: int = 0) -> tuple[list[Placed], int]:
+    """Lay tensors end to end from `start`. Also returns where the last one's padding ends."""
+    table = []
+    for tensor in tensors:
+        table.append((tensor, start))
+        start += align(tensor.n_bytes, alignment)
+    return table, start
+
+
+def padded_chunks(tensors: Iterable[Writable], alignment: int) -> Iterator[bytes]:
+    """The data that `place` describes."""
+    for tensor in tensors:
+        n_bytes = 0
+        for chunk in tensor.chunks():
+            n_bytes += len(chunk)
+            yield chunk
+        assert n_bytes == tensor.n_bytes, f"{tensor.name} gave {n_bytes} of {tensor.n_bytes} bytes"
+        yield bytes(-n_bytes % alignment)
+
+
+def write_gguf(
+    path: Path,
+    values: dict[str, Value],
+    tensors: Sequence[Writable],
+    inputs: Iterable[Path] = (),
+    version: int = 3,
+) -> int:
+    """Write a whole file, never over one of `inputs`. Returns its size."""
+    alignment = alignment_of(Metadata(str(path), values))
+    table, data_bytes = place(tensors, alignment)
+    header = pad(encode_header(values, table, version), alignment)
+    with (
+        whole_or_nothing(path, len(header) + data_bytes, inputs) as file,
+        byte_progress(path.name, data_bytes) as advance,
+    ):
+        file.write(header)
+        for chunk in padded_chunks(tensors, alignment):
+            advance(file.write(chunk))
+    return len(header) + data_bytes

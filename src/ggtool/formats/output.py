@@ -1,0 +1,52 @@
+"""Output files that exist whole or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from ggtool import system
+from ggtool.errors import GgtoolError
+from ggtool.progress import format_bytes
+
+
+def _check_target(path: Path, n_bytes: int, inputs: Iterable[Path]) -> None:
+    if path.exists():
+        if not path.is_file():
+            raise GgtoolError(f"{path}: the output must be a regular file")
+        if any(path.samefile(source) for source in inputs):
+            raise GgtoolError(f"{path}: the output would overwrite an input; choose another name")
+    if not path.parent.is_dir():
+        raise GgtoolError(f"{path}: the folder {path.parent} does not exist")
+    free_bytes = shutil.disk_usage(path.resolve().parent).free
+    if free_bytes < n_bytes:
+        raise GgtoolError(
+            f"{path}: no space: it needs {format_bytes(n_bytes)}, and the disk has {format_bytes(free_bytes)}"
+        )
+
+
+@contextmanager
+def whole_or_nothing(path: Path, n_bytes: int, inputs: Iterable[Path]) -> Iterator[BinaryIO]:
+    """Open a file of about `n_bytes` that becomes `path` only if the block ends without an error.
+
+    On Linux it has no name until it is whole, so even SIGKILL leaves nothing behind.
+    """
+    _check_target(path, n_bytes, inputs)
+    target = path.resolve()
+    temporary = target.with_name(f".ggtool-{secrets.token_hex(6)}.part")
+    try:
+        unnamed = system.open_unnamed(target.parent)
+        with temporary.open("xb") if unnamed is None else os.fdopen(unnamed, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+            if unnamed is not None:
+                system.name_unnamed(unnamed, temporary)
+        temporary.replace(target)
+    except OSError as error:
+        raise GgtoolError(f"{path}: not written: {error}") from error
+    finally:
+        temporary.unlink(missing_ok=True)

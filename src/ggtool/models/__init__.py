@@ -1,0 +1,1 @@
+"""Forward passes, written once against the ops."""

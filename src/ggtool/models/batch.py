@@ -1,0 +1,91 @@
+"""What a pass is given: which tokens, of which sequences, at which positions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggtool.backends.base import Backend
+from ggtool.backends.ops import SPAN
+from ggtool.formats.tensors import F16, TensorType
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The limits that a model's buffers are sized for."""
+
+    n_positions: int  # in each slot
+    n_slots: int = 1
+    max_rows: int = 128
+    max_outputs: int = 1  # rows with logits, in one pass
+    max_logged: int = 0  # uncommitted rows, in each slot
+    key_type: TensorType = F16
+    value_type: TensorType = F16
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive tokens of the sequence in `slot`. Position 0 starts a new sequence."""
+
+    slot: int
+    position: int
+    tokens: Sequence[int]
+    n_outputs: int = 0  # this many of its last rows get logits
+    n_kept: int = 0  # of the slot's tentative rows, the first ones, which `position` follows
+    n_tentative: int = 0  # this many of its last rows can be undone by the next span
+
+    @property
+    def positions(self) -> range:
+        return range(self.position, self.position + len(self.tokens))
+
+
+class Batch:
+    """The input buffers of a step program."""
+
+    def __init__(self, backend: Backend, capacity: Capacity, n_vocab: int) -> None:
+        self._backend, self._capacity, self._n_vocab = backend, capacity, n_vocab
+        self.n_rows, self.n_spans, self.n_outputs = (backend.buffer((1,), np.int32) for _ in range(3))
+        self.tokens, self.positions, self.slots = (backend.buffer((capacity.max_rows,), np.int32) for _ in range(3))
+        self.output_rows = backend.buffer((capacity.max_outputs,), np.int32)
+        self.spans = backend.buffer((capacity.n_slots,), SPAN)
+
+    def _check(self, span: Span) -> None:
+        """Kernels trust these values with their addresses."""
+        capacity, n_rows = self._capacity, len(span.tokens)
+        if not (
+            0 <= span.slot < capacity.n_slots
+            and 0 <= span.position < span.position + n_rows <= capacity.n_positions
+            and 0 <= min(span.tokens) <= max(span.tokens) < self._n_vocab
+            and 0 <= span.n_outputs <= n_rows
+            and 0 <= span.n_kept <= min(span.position, capacity.max_logged)
+            and 0 <= span.n_tentative <= min(n_rows + span.n_kept, capacity.max_logged)
+        ):
+            raise ValueError(f"{span} does not fit {capacity}")
+
+    def load(self, spans: Sequence[Span]) -> None:
+        tokens: list[int] = []
+        positions: list[int] = []
+        slots: list[int] = []
+        output_rows: list[int] = []
+        records = []
+        for span in spans:
+            self._check(span)
+            n_rows = len(span.tokens)
+            records.append((span.slot, len(tokens), n_rows, span.n_kept, span.n_kept + n_rows - span.n_tentative))
+            tokens += span.tokens
+            positions += span.positions
+            slots += [span.slot] * n_rows
+            output_rows += range(len(tokens) - span.n_outputs, len(tokens))
+        if len(set(slots)) != len(spans):
+            raise ValueError("a batch holds one span for each slot")
+        for buffer, rows in (
+            (self.tokens, tokens),
+            (self.positions, positions),
+            (self.slots, slots),
+            (self.output_rows, output_rows),
+            (self.spans, records),
+            (self.n_rows, [len(tokens)]),
+            (self.n_spans, [len(spans)]),
+            (self.n_outputs, [len(output_rows)]),
+        ):
+            self._backend.write(buffer, rows)

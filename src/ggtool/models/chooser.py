@@ -1,0 +1,89 @@
+"""The end of a pass: logits for the rows that need them, and a token chosen from each."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ggtool.backends import ops
+from ggtool.backends.ops import Buffer
+from ggtool.models.recorder import Recorder
+from ggtool.models.weights import Linear
+
+MAX_TOP = 1024  # log-probabilities for one row
+
+
+class Adjustment(NamedTuple):
+    """See `ops.ADJUSTMENT`."""
+
+    token: int
+    bias: float = 0
+    repeat: float = 1
+    penalty: float = 0
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How to choose from one row. The default is greedy."""
+
+    temperature: float = 0
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    seed: int = 0
+    position: int = 0
+    n_top: int = 0
+    adjustments: Sequence[Adjustment] = ()
+
+
+@dataclass(frozen=True)
+class Choice:
+    token: int | None  # None if the row had nothing finite to choose from
+    logprob: float
+    top: list[tuple[int, float]]  # ids and log-probabilities, best first
+
+
+class Chooser:
+    def __init__(self, r: Recorder) -> None:
+        self._backend = backend = r.backend
+        self._n_vocab = n_vocab = r.arch.n_vocab
+        n_rows = r.capacity.max_outputs
+        self._max_top = min(MAX_TOP, n_vocab)
+        self.hidden = backend.buffer((n_rows, r.arch.width))
+        self.logits = backend.buffer((n_rows, n_vocab))
+        self._op = ops.Choose(
+            r.batch.n_outputs,
+            self.logits,
+            settings=backend.buffer((n_rows,), ops.CHOICE_SETTINGS),
+            adjustments=backend.buffer((n_rows * n_vocab,), ops.ADJUSTMENT),
+            choices=backend.buffer((n_rows,), ops.CHOICE),
+            top=backend.buffer((n_rows, self._max_top), ops.CANDIDATE),
+        )
+
+    def record(self, r: Recorder, hidden: Buffer, output: Linear) -> None:
+        n_outputs = r.batch.n_outputs
+        r.ops.append(ops.CopyRows(n_outputs, hidden, r.batch.output_rows, self.hidden, None))
+        (product,) = r.prepare(self.hidden, None, [output], n_outputs)
+        r.ops += [ops.MatMul(n_outputs, (product,), (self.logits,)), self._op]
+
+    def load(self, rules: Sequence[Rule]) -> None:
+        settings, adjustments = [], list[Adjustment]()
+        for rule in rules:
+            sizes = (min(rule.top_k, self._n_vocab), rule.position, min(rule.n_top, self._max_top))
+            settings.append(
+                (rule.seed, rule.temperature, rule.top_p, rule.min_p, *sizes, len(adjustments), len(rule.adjustments))
+            )
+            adjustments += rule.adjustments
+        if not all(0 <= change.token < self._n_vocab for change in adjustments):
+            raise ValueError("an adjustment names a token outside the vocabulary")
+        self._backend.write(self._op.settings, settings)
+        self._backend.write(self._op.adjustments, adjustments)
+
+    def read(self, rules: Sequence[Rule]) -> list[Choice]:
+        top = self._backend.read(self._op.top, len(rules) if any(rule.n_top for rule in rules) else 0)
+        choices = []
+        for row, (token, logit, total) in enumerate(self._backend.read(self._op.choices, len(rules)).tolist()):
+            best = top[row, : rules[row].n_top].tolist() if rules[row].n_top else []
+            choices.append(
+                Choice(token if token >= 0 else None, logit - total, [(t, value - total) for t, value in best])
+            )
+        return choices

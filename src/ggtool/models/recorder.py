@@ -1,0 +1,69 @@
+"""Records ops over scratch buffers that every layer, and every program of a model, reuses."""
+
+from collections.abc import Hashable, Sequence
+
+from ggtool.backends import ops
+from ggtool.backends.base import Program
+from ggtool.backends.ops import Activations, Buffer, Product
+from ggtool.models.batch import Batch, Capacity
+from ggtool.models.weights import Linear, Weights
+
+
+class Recorder:
+    def __init__(self, weights: Weights, capacity: Capacity) -> None:
+        self.weights = weights
+        self.backend = weights.backend
+        self.arch = weights.arch
+        self.capacity = capacity
+        self.batch = Batch(self.backend, capacity, self.arch.n_vocab)
+        self.ops: list[ops.Op] = []
+        self._scratch: dict[Hashable, Buffer] = {}
+        self._activations: dict[Hashable, Activations] = {}
+
+    def scratch(self, name: str, n_columns: int) -> Buffer:
+        if (name, n_columns) not in self._scratch:
+            self._scratch[name, n_columns] = self.backend.buffer((self.capacity.max_rows, n_columns))
+        return self._scratch[name, n_columns]
+
+    def finish(self) -> Program:
+        """Compile what has been recorded, and start afresh."""
+        program, self.ops = self.backend.compile(self.ops), []
+        return program
+
+    def prepare(self, x: Buffer, norm: Buffer | None, linears: Sequence[Linear], n_rows: Buffer) -> list[Product]:
+        """Get `x` ready for each matrix, once for those that agree on rotation and form."""
+        prepared: set[Hashable] = set()
+        products = []
+        for linear in linears:
+            weight_type, n_columns = linear.matrix.spec.type, x.shape[1]
+            key = (n_columns, linear.rotation, self.backend.activation_form(weight_type))
+            if key not in self._activations:
+                self._activations[key] = self.backend.activations(weight_type, self.capacity.max_rows, n_columns)
+            if key not in prepared:
+                prepared.add(key)
+                self.ops.append(
+                    ops.Prepare(n_rows, x, norm, self.arch.norm_eps, linear.rotation, self._activations[key])
+                )
+            products.append(Product(self._activations[key], linear.matrix, linear.bias))
+        return products
+
+    def project(self, x: Buffer, norm: Buffer | None, prefix: str, *names: str) -> tuple[Buffer, ...]:
+        """matrix·N(x; norm), for each matrix `prefix + name`, in one op."""
+        linears = [self.weights.linear(f"{prefix}{name}.weight") for name in names]
+        outs = tuple(self.scratch(name, linear.matrix.spec.n_rows) for name, linear in zip(names, linears, strict=True))
+        self.ops.append(ops.MatMul(self.batch.n_rows, tuple(self.prepare(x, norm, linears, self.batch.n_rows)), outs))
+        return outs
+
+    def add_projection(self, residual: Buffer, name: str, x: Buffer) -> None:
+        """residual += matrix·x."""
+        (product,) = self.prepare(x, None, [self.weights.linear(name)], self.batch.n_rows)
+        self.ops.append(ops.MatMul(self.batch.n_rows, (product,), (residual,), accumulate=True))
+
+    def embed(self, name: str) -> Buffer:
+        table, out = self.weights.linear(name), self.scratch("embedded", self.arch.width)
+        self.ops.append(ops.Embed(self.batch.n_rows, self.batch.tokens, table.matrix, table.rotation, out))
+        return out
+
+    def norm(self, x: Buffer, name: str, out: Buffer, column: int = 0) -> Buffer:
+        self.ops.append(ops.Norm(self.batch.n_rows, x, self.weights.vector(name), self.arch.norm_eps, out, column))
+        return out

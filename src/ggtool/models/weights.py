@@ -1,0 +1,84 @@
+"""A GGUF file's tensors on a back end, each with the rotation that belongs to it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from ggtool.backends.base import Backend
+from ggtool.backends.ops import Buffer, Matrix, Rotation
+from ggtool.formats.gguf_read import Gguf
+from ggtool.weights.architecture import EMBEDDING, OUTPUT, ROPE_FACTORS, check_model
+from ggtool.weights.codecs import read_floats, require_runnable
+from ggtool.weights.hadamard import swap_head_axes
+from ggtool.weights.rotation import read_rotation
+
+
+@dataclass(frozen=True)
+class Linear:
+    matrix: Matrix
+    rotation: Rotation | None
+    bias: Buffer | None
+
+
+class Weights:
+    """Whatever is asked for twice is stored once, so a draft head shares the trunk's tables."""
+
+    def __init__(self, file: Gguf, backend: Backend) -> None:
+        self.file = file
+        self.backend = backend
+        self.arch = check_model(file)
+        self._plan = read_rotation(file)
+        self._matrices: dict[str, Matrix] = {}
+        self._rotations: dict[tuple[int, bool], Rotation] = {}
+
+    def first_of(self, *names: str) -> str:
+        return next(name for name in names if name in self.file.tensors)
+
+    def vector(self, name: str) -> Buffer:
+        return self.backend.constant(read_floats(self.file.tensors[name]))
+
+    def optional_vector(self, name: str) -> Buffer | None:
+        return self.vector(name) if name in self.file.tensors else None
+
+    def transposed(self, name: str) -> Buffer:
+        return self.backend.constant(read_floats(self.file.tensors[name]).T)
+
+    def linear(self, name: str) -> Linear:
+        """For the embedding, `rotation` is what a look-up undoes, and what a tied output applies."""
+        tensor = self.file.tensors[name]
+        if name not in self._matrices:
+            require_runnable(tensor)
+            self._matrices[name] = self.backend.matrix(tensor)
+        bias = self.optional_vector(name.removesuffix("weight") + "bias")
+        return Linear(self._matrices[name], self._rotation(name, tensor.n_columns), bias)
+
+    def output(self, *preferred: str) -> Linear:
+        return self.linear(self.first_of(*preferred, OUTPUT, EMBEDDING))
+
+    def _rotation(self, name: str, width: int) -> Rotation | None:
+        plan, net = self._plan, self.arch.delta_net
+        if plan is None or not (name in plan.matrices or (name == EMBEDDING and plan.embedding)):
+            return None
+        regrouped = plan.grouped_values and name.endswith("ssm_out.weight")
+        if (width, regrouped) not in self._rotations:
+            signs = self.backend.constant(np.array(plan.signs.get(width, [1] * width), np.float32))
+            order = None
+            if regrouped and net:
+                n_repeats = net.n_value_heads // net.n_key_heads
+                order = self.backend.constant(swap_head_axes(n_repeats, net.n_key_heads, net.head_size))
+            self._rotations[width, regrouped] = Rotation(plan.block_size, signs, order)
+        return self._rotations[width, regrouped]
+
+    @cached_property
+    def rope_frequencies(self) -> Buffer:
+        rope = self.arch.rope
+        pairs = np.arange(rope.n_dims // 2)
+        frequencies = rope.position_scale * rope.base ** (-2 * pairs / rope.n_dims)
+        if ROPE_FACTORS in self.file.tensors:
+            frequencies /= read_floats(self.file.tensors[ROPE_FACTORS])
+        if rope.sections:
+            # Pairs are dealt to three position axes in turn. Those left over get a fourth, which is 0 for text.
+            turn = pairs % sum(rope.sections)
+            frequencies[turn >= 3 * np.array(rope.sections)[turn % 3]] = 0
+        return self.backend.constant(frequencies)

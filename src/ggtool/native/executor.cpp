@@ -1,0 +1,89 @@
+#include "executor.h"
+
+#include <algorithm>
+
+#include "choose.h"
+#include "repack.h"
+
+namespace gg {
+namespace {
+
+struct NamedKernels {
+  const char* name;
+  const KernelSet* kernels;
+};
+
+std::vector<NamedKernels> usable_kernels() {
+  std::vector<NamedKernels> sets;
+#ifdef GG_X86
+#ifdef GG_AVX512_EMULATION
+  if (cpu_has_avx2()) sets.push_back({"avx512", &avx512_kernels});
+#else
+  if (cpu_has_avx512_vnni()) sets.push_back({"avx512", &avx512_kernels});
+#endif
+  if (cpu_has_avx2()) sets.push_back({"avx2", &avx2_kernels});
+#endif
+  sets.push_back({"portable", &portable_kernels});
+  return sets;
+}
+
+const KernelSet& kernels_named(const std::string& name) {
+  for (const NamedKernels& set : usable_kernels()) {
+    if (name == set.name) return *set.kernels;
+  }
+  throw std::invalid_argument("this processor cannot run the " + name + " kernels");
+}
+
+void copy_rows(const CopyRows& op) {
+  for (int row = 0; row < *op.n_rows; ++row) {
+    const ptrdiff_t from = op.source_rows ? op.source_rows[row] : row;
+    float* target = op.target + ptrdiff_t{op.target_rows ? op.target_rows[row] : row} * op.n_columns;
+    if (from < 0) {
+      std::fill_n(target, op.n_columns, 0.0f);
+    } else {
+      std::copy_n(op.source + from * op.n_columns, op.n_columns, target);
+    }
+  }
+}
+
+struct Dispatch {
+  const KernelSet& kernels;
+  ThreadPool& pool;
+
+  void operator()(const Embed& op) const { kernels.embed(op, pool); }
+  void operator()(const Norm& op) const { kernels.norm(op, pool); }
+  void operator()(const CopyRows& op) const { copy_rows(op); }
+  void operator()(const Prepare& op) const { kernels.prepare(op, pool); }
+  void operator()(const MatMul& op) const { kernels.mat_mul(op, pool); }
+  void operator()(const SwiGlu& op) const { kernels.swi_glu(op, pool); }
+  void operator()(const StoreKv& op) const { kernels.store_kv(op, pool); }
+  void operator()(const Attention& op) const { kernels.attention(op, pool); }
+  void operator()(const DeltaNet& op) const { kernels.delta_net(op, pool); }
+  void operator()(const Choose& op) const { choose(op, kernels, pool); }
+};
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const NamedKernels& set : usable_kernels()) names.emplace_back(set.name);
+  return names;
+}
+
+Executor::Executor(int n_threads, const std::string& instruction_set)
+    : kernels_(kernels_named(instruction_set)), pool_(std::max(1, n_threads)) {}
+
+void Executor::run(const Program& program) {
+  for (const Op& op : program.ops) std::visit(Dispatch{kernels_, pool_}, op);
+}
+
+void Executor::repack(Type type, const uint8_t* rows, size_t row_bytes, int n_rows, int n_columns, uint8_t* panels) {
+  const size_t stride = panel_bytes(type, n_columns);
+  pool_.for_each(ceil_div(n_rows, kLanes), [&](int panel, Scratch&) {
+    const int first = panel * kLanes;
+    gg::repack(type, rows + first * row_bytes, row_bytes, std::min(kLanes, n_rows - first), n_columns,
+               panels + panel * stride);
+  });
+}
+
+}  // namespace gg

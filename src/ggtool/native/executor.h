@@ -1,0 +1,34 @@
+// Runs step programs with one instruction set, on one pool of threads.
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "kernel_set.h"
+
+namespace gg {
+
+using Op = std::variant<Embed, Norm, CopyRows, Prepare, MatMul, SwiGlu, StoreKv, Attention, DeltaNet, Choose>;
+
+struct Program {
+  std::vector<Op> ops;
+};
+
+// The instruction sets that this processor runs, fastest first.
+std::vector<std::string> instruction_sets();
+
+// One call at a time.
+class Executor {
+ public:
+  Executor(int n_threads, const std::string& instruction_set);
+
+  void run(const Program& program);
+  void repack(Type type, const uint8_t* rows, size_t row_bytes, int n_rows, int n_columns, uint8_t* panels);
+
+ private:
+  const KernelSet& kernels_;
+  ThreadPool pool_;
+};
+
+}  // namespace gg

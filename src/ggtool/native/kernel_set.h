@@ -1,0 +1,23 @@
+// The kernels of one instruction set. kernel_set.cpp is compiled once for each.
+#pragma once
+
+#include "ops.h"
+#include "thread_pool.h"
+
+namespace gg {
+
+struct KernelSet {
+  void (*embed)(const Embed&, ThreadPool&);
+  void (*norm)(const Norm&, ThreadPool&);
+  void (*prepare)(const Prepare&, ThreadPool&);
+  void (*mat_mul)(const MatMul&, ThreadPool&);
+  void (*swi_glu)(const SwiGlu&, ThreadPool&);
+  void (*store_kv)(const StoreKv&, ThreadPool&);
+  void (*attention)(const Attention&, ThreadPool&);
+  void (*delta_net)(const DeltaNet&, ThreadPool&);
+  float (*log_sum_exp)(const float* x, int n);
+};
+
+extern const KernelSet portable_kernels, avx2_kernels, avx512_kernels;
+
+}  // namespace gg

@@ -1,0 +1,272 @@
+// Causal attention over the cache, read in place.
+//
+// Positions fold into a running softmax in chunks, chunks into splits, and splits into the result,
+// all at fixed absolute positions and in order. A thread takes a few rows of one sequence and one
+// KV head, so each chunk is read once for all their query heads. In a narrow batch it takes one
+// split of that, and a second job merges the splits; the bits are the same either way.
+#pragma once
+
+#include "../thread_pool.h"
+#include "kv_cache.h"
+#include "prepare.h"
+#include "tile.h"
+
+namespace gg {
+namespace {
+
+constexpr int kChunkTiles = 4, kChunkPositions = kChunkTiles * kLanes;
+constexpr int kMaxBandRows = 8;      // rows that share a pass over the cache
+constexpr int kMaxRowsToSplit = 32;  // more rows fill the threads by themselves
+
+// Splits are 256 wide at first, then eight to each doubling: 64 in all at 262,144 positions.
+constexpr int split_end(int start) { return start + larger(256, int(std::bit_floor(unsigned(start)) / 8)); }
+
+constexpr int split_start(int index) {
+  int start = 0;
+  while (index-- > 0) start = split_end(start);
+  return start;
+}
+
+constexpr int count_splits(int last_position) {
+  int n = 0;
+  for (int start = 0; start <= last_position; start = split_end(start)) ++n;
+  return n;
+}
+
+// A softmax in progress for one query: 16 floats that start with these two, then the weighted values.
+enum { kPeak, kTotal, kValues = kLanes };
+
+// Consecutive rows of one sequence.
+struct Band {
+  int first_row, n_rows;
+};
+
+// values[query] = values[query] * decay[query] + the sum over positions of weight * value.
+// `weights` is [tile][query][lane], with `tile_floats` between tiles.
+template <class Format, int Queries>
+__attribute__((noinline)) void add_values(const KvHead& kv, int start, int n_positions, int n_blocks,
+                                          const float* weights, int tile_floats, const float* decay, float* values,
+                                          int values_stride) {
+  constexpr int kHalves = 2 * Queries <= kMaxAccumulators ? 2 : 1;
+  for (int first = 0; first < 2 * n_blocks; first += kHalves, values += kHalves * kLanes) {
+    F32x16 sums[Queries][kHalves];
+    GG_UNROLL for (int i = 0; i < Queries * kHalves; ++i) {
+      const int query = i / kHalves, half = i % kHalves;
+      sums[query][half] = load(values + query * values_stride + half * kLanes) * splat(decay[query]);
+    }
+    for (int done = 0; done < n_positions; done += kLanes) {
+      const ValueBlock<Format> block(kv.values(start + done) + first / 2 * Format::kBlockBytes);
+      const float* tile_weights = weights + done / kLanes * tile_floats;
+      for (int lane = 0; lane < smaller(kLanes, n_positions - done); ++lane) {
+        GG_UNROLL for (int half = 0; half < kHalves; ++half) {
+          const F32x16 value = block.read(lane, kHalves == 2 ? half : first % 2);
+          GG_UNROLL for (int query = 0; query < Queries; ++query) {
+            sums[query][half] = fma(splat(tile_weights[query * kLanes + lane]), value, sums[query][half]);
+          }
+        }
+      }
+    }
+    GG_UNROLL for (int i = 0; i < Queries * kHalves; ++i) {
+      store(values + i / kHalves * values_stride + i % kHalves * kLanes, sums[i / kHalves][i % kHalves]);
+    }
+  }
+}
+
+class AttentionKernel {
+ public:
+  explicit AttentionKernel(const Attention& op)
+      : op_(op),
+        head_size_(op.cache.head_size),
+        n_blocks_(ceil_div(head_size_, kKvBlockColumns)),
+        n_queries_(op.n_heads / op.cache.n_heads),
+        softmax_floats_(kValues + n_blocks_ * kKvBlockColumns),
+        row_floats_(n_queries_ * softmax_floats_) {}
+
+  void run(ThreadPool& pool) const {
+    const int n_rows = *op_.n_rows, n_kv_heads = op_.cache.n_heads;
+    int n_splits = 1;
+    for (int row = 0; row < n_rows && n_rows <= kMaxRowsToSplit; ++row) {
+      n_splits = larger(n_splits, count_splits(op_.positions[row]));
+    }
+    // Shared: the softmax of each [row][KV head][split], if splits are shared out, then the bands.
+    const size_t n_floats = n_splits > 1 ? size_t(n_rows) * n_kv_heads * n_splits * row_floats_ : 0;
+    float* splits =
+        reinterpret_cast<float*>(pool.shared.take<uint8_t>(n_floats * sizeof(float) + n_rows * sizeof(Band)));
+    Band* bands = reinterpret_cast<Band*>(splits + n_floats);
+    const int n_bands = find_bands(bands);
+    const auto split_of = [&](int row, int head, int split) {
+      return splits + ((size_t(row) * n_kv_heads + head) * n_splits + split) * row_floats_;
+    };
+
+    pool.for_each(n_bands * n_kv_heads * n_splits, [&](int item, Scratch& scratch) {
+      // The deepest band goes first, since it has the most to do.
+      const Band band = bands[n_bands - 1 - item / (n_kv_heads * n_splits)];
+      const int head = item % n_kv_heads, split = item / n_kv_heads % n_splits;
+      const Work work = begin_work(band, head, scratch);
+      if (n_splits == 1) return attend_whole(work);
+      attend_split(work, split_start(split), split_of(band.first_row, head, split),
+                   size_t(n_kv_heads) * n_splits * row_floats_);
+    });
+    if (n_splits == 1) return;
+    pool.for_each(n_rows * n_kv_heads, [&](int item, Scratch& scratch) {
+      const int row = item / n_kv_heads, head = item % n_kv_heads;
+      float* total = scratch.take<float>(row_floats_);
+      clear(total);
+      for (int split = 0, n = count_splits(op_.positions[row]); split < n; ++split)
+        merge(total, split_of(row, head, split));
+      finish(total, row, head);
+    });
+  }
+
+ private:
+  struct Work {
+    Band band;
+    int head;
+    KvHead kv;
+    float* totals;     // [row][query] softmaxes
+    float* parts;      // the same, for one split
+    float* weights;    // [tile][query][lane], then a decay for each query
+    uint8_t* queries;  // [row][block][query] groups
+  };
+
+  int find_bands(Band* bands) const {
+    int n = 0;
+    for (int row = 0; row < *op_.n_rows; ++row) {
+      if (n == 0 || op_.slots[row] != op_.slots[row - 1] || bands[n - 1].n_rows == kMaxBandRows) bands[n++] = {row, 0};
+      ++bands[n - 1].n_rows;
+    }
+    return n;
+  }
+
+  Work begin_work(Band band, int head, Scratch& scratch) const {
+    const int softmaxes = band.n_rows * row_floats_, weights = n_queries_ * (kChunkPositions + kLanes);
+    const int row_groups = n_blocks_ * n_queries_;
+    float* memory = scratch.take<float>(2 * softmaxes + weights + band.n_rows * row_groups * FloatGroup::kSize);
+    const Work work{band,
+                    head,
+                    KvHead(op_.cache, op_.slots[band.first_row], head),
+                    memory,
+                    memory + softmaxes,
+                    memory + 2 * softmaxes,
+                    reinterpret_cast<uint8_t*>(memory + 2 * softmaxes + weights)};
+    with_kv_format(op_.cache.key_type, [&]<class Format>(Format) {
+      auto* groups = reinterpret_cast<typename Format::Group*>(work.queries);
+      for (int row = 0; row < band.n_rows; ++row) {
+        for (int query = 0; query < n_queries_; ++query) {
+          encode_row(op_.queries + offset_of(band.first_row + row, head, query), head_size_,
+                     groups + row * row_groups + query, n_queries_);
+        }
+      }
+    });
+    return work;
+  }
+
+  size_t offset_of(int row, int head, int query) const {
+    return (size_t(row) * op_.n_heads + head * n_queries_ + query) * head_size_;
+  }
+
+  int position_of(const Work& work, int row) const { return op_.positions[work.band.first_row + row]; }
+
+  void clear(float* softmaxes) const {
+    std::memset(softmaxes, 0, row_floats_ * sizeof(float));
+    for (int query = 0; query < n_queries_; ++query) softmaxes[query * softmax_floats_ + kPeak] = -kInfinity;
+  }
+
+  void attend_whole(const Work& work) const {
+    const int n_rows = work.band.n_rows;
+    for (int row = 0; row < n_rows; ++row) clear(work.totals + row * row_floats_);
+    for (int start = 0; start <= position_of(work, n_rows - 1); start = split_end(start)) {
+      attend_split(work, start, work.parts, row_floats_);
+      for (int row = 0; row < n_rows; ++row) {
+        if (start <= position_of(work, row)) merge(work.totals + row * row_floats_, work.parts + row * row_floats_);
+      }
+    }
+    for (int row = 0; row < n_rows; ++row)
+      finish(work.totals + row * row_floats_, work.band.first_row + row, work.head);
+  }
+
+  void attend_split(const Work& work, int start, float* parts, size_t row_stride) const {
+    for (int row = 0; row < work.band.n_rows; ++row) clear(parts + row * row_stride);
+    const int end = smaller(split_end(start), position_of(work, work.band.n_rows - 1) + 1);
+    for (int chunk = start; chunk < end; chunk += kChunkPositions) {
+      for (int row = 0; row < work.band.n_rows; ++row) {
+        const int n_positions = smaller(kChunkPositions, position_of(work, row) + 1 - chunk);
+        if (n_positions > 0) attend_chunk(work, row, chunk, n_positions, parts + row * row_stride);
+      }
+    }
+  }
+
+  void attend_chunk(const Work& work, int row, int start, int n_positions, float* softmaxes) const {
+    const int n_tiles = ceil_div(n_positions, kLanes), tile_floats = n_queries_ * kLanes;
+    float* decay = work.weights + kChunkTiles * tile_floats;
+    std::memset(work.weights, 0, n_tiles * tile_floats * sizeof(float));
+    with_kv_format(op_.cache.key_type, [&]<class Format>(Format) {
+      const auto* queries =
+          reinterpret_cast<const typename Format::Group*>(work.queries) + row * n_blocks_ * n_queries_;
+      for (int tile = 0; tile < n_tiles; ++tile) {
+        tiles<Format>(work.kv.keys(start + tile * kLanes), n_blocks_, queries, n_queries_, n_queries_,
+                      work.weights + tile * tile_floats);
+      }
+    });
+    for (int query = 0; query < n_queries_; ++query) {
+      float* softmax = softmaxes + query * softmax_floats_;
+      float* scores = work.weights + query * kLanes;
+      // Lanes past the live length hold stale keys.
+      for (int i = n_positions; i < n_tiles * kLanes; ++i)
+        scores[(n_tiles - 1) * tile_floats + i % kLanes] = -kInfinity;
+      F32x16 peaks = splat(softmax[kPeak]), sum = splat(0);
+      for (int tile = 0; tile < n_tiles; ++tile) peaks = max(peaks, load(scores + tile * tile_floats));
+      const float peak = reduce_max(peaks);
+      for (int tile = 0; tile < n_tiles; ++tile) {
+        const F32x16 weight = exp(load(scores + tile * tile_floats) - splat(peak));
+        store(scores + tile * tile_floats, weight);
+        sum = sum + weight;
+      }
+      decay[query] = exp(softmax[kPeak] - peak);
+      softmax[kTotal] = softmax[kTotal] * decay[query] + reduce_sum(sum);
+      softmax[kPeak] = peak;
+    }
+    with_kv_format(op_.cache.value_type, [&]<class Format>(Format) {
+      for_pieces<smaller(kMaxAccumulators, 8)>(n_queries_, [&](int query, auto n) {
+        add_values<Format, n>(work.kv, start, n_positions, n_blocks_, work.weights + query * kLanes, tile_floats,
+                              decay + query, softmaxes + query * softmax_floats_ + kValues, softmax_floats_);
+      });
+    });
+  }
+
+  void merge(float* total, const float* part) const {
+    for (int query = 0; query < n_queries_; ++query, total += softmax_floats_, part += softmax_floats_) {
+      const float peak = total[kPeak] > part[kPeak] ? total[kPeak] : part[kPeak];
+      const float old_share = exp(total[kPeak] - peak), new_share = exp(part[kPeak] - peak);
+      total[kPeak] = peak;
+      total[kTotal] = total[kTotal] * old_share + part[kTotal] * new_share;
+      for (int i = kValues; i < softmax_floats_; i += kLanes) {
+        store(total + i, fma(load(part + i), splat(new_share), load(total + i) * splat(old_share)));
+      }
+    }
+  }
+
+  void finish(float* softmax, int row, int head) const {
+    const int n = head_size_;
+    for (int query = 0; query < n_queries_; ++query, softmax += softmax_floats_) {
+      float* values = softmax + kValues;
+      scale(values, n, 1 / softmax[kTotal]);
+      if (const int block_size = kv_rotation_size(op_.cache.value_type, n)) hadamard(values, n, block_size);
+      const size_t offset = offset_of(row, head, query);
+      for (int i = 0; i < n; i += kLanes) {
+        const F32x16 gate = op_.gates ? sigmoid(load(op_.gates + 2 * offset + n + i, n - i)) : splat(1);
+        store(op_.out + offset + i, n - i, load(values + i) * gate);
+      }
+    }
+  }
+
+  const Attention& op_;
+  const int head_size_, n_blocks_;
+  const int n_queries_;  // query heads for each KV head
+  const int softmax_floats_, row_floats_;
+};
+
+void attention(const Attention& op, ThreadPool& pool) { AttentionKernel(op).run(pool); }
+
+}  // namespace
+}  // namespace gg

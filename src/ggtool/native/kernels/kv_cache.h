@@ -1,0 +1,115 @@
+// Where a position's key and value lie, and how they are written and read.
+//
+// A key block is as in layout.h. A value block covers the same 16 positions and 32 columns:
+//   floats   Element [position][32]
+//   q8_0     int8 [position][32], then Half scale[position]
+//   q4_0     uint8 [position][16], column j in the low nibble and j + 16 in the high, then the scales
+#pragma once
+
+#include "../ops.h"
+#include "vector_math.h"
+
+namespace gg {
+namespace {
+
+constexpr int kKvBlockColumns = 32;
+
+template <class Visit>
+auto with_kv_format(Type type, const Visit& visit) {
+  switch (type) {
+    case Type::F32: return visit(FloatFormat<float>{});
+    case Type::Q8_0: return visit(Q8Format{});
+    case Type::Q4_0: return visit(Q4Format{});
+    default: return visit(FloatFormat<Half>{});
+  }
+}
+
+// Quantized rows are stored rotated, which spreads their outliers. 0 means no rotation.
+inline int kv_rotation_size(Type type, int head_size) {
+  return type == Type::Q8_0 || type == Type::Q4_0 ? head_size & -head_size : 0;
+}
+
+// One KV head of one slot.
+struct KvHead {
+  KvHead(const KvCache& cache, int slot, int head) : key_bytes(panel_bytes(cache.key_type, cache.head_size)) {
+    const size_t head_bytes = key_bytes + panel_bytes(cache.value_type, cache.head_size);
+    tile_stride = cache.n_heads * head_bytes;
+    first_tile = cache.tiles + size_t(slot) * cache.n_tiles * tile_stride + head * head_bytes;
+  }
+
+  uint8_t* keys(int position) const { return first_tile + position / kLanes * tile_stride; }
+  uint8_t* values(int position) const { return keys(position) + key_bytes; }
+
+  size_t key_bytes, tile_stride;
+  uint8_t* first_tile;
+};
+
+// The rounding of ggml's Q8_0 and Q4_0. A NaN makes the scale NaN.
+template <class Format>
+Half quantize_kv_block(const float* x, uint8_t* codes) {
+  float extreme = 0;
+  for (int i = 0; i < kKvBlockColumns; ++i) {
+    if (std::fabs(x[i]) > std::fabs(extreme) || x[i] != x[i]) extreme = x[i];
+  }
+  const float scale = Format::kBits == 8 ? std::fabs(extreme) / 127 : extreme / -8;
+  const bool usable = std::fabs(scale) > 1e-30f && std::fabs(scale) < kInfinity;
+  const float inverse = usable ? 1 / scale : 0;
+  for (int i = 0; i < kKvBlockColumns; ++i) {
+    const float ratio = usable ? x[i] * inverse : 0;
+    const int code = Format::kBits == 8 ? int(ratio + std::copysign(0.5f, ratio)) : smaller(15, int(ratio + 8.5f));
+    codes[i] = static_cast<uint8_t>(code);
+  }
+  return to_half(scale);
+}
+
+template <class Format, bool IsKey>
+void write_kv_row(const float* x, int n_columns, uint8_t* block, int lane) {
+  for (int first = 0; first < n_columns; first += kKvBlockColumns, block += Format::kBlockBytes) {
+    if constexpr (Format::kIsFloat) {
+      auto* elements = reinterpret_cast<typename Format::Element*>(block);
+      for (int i = 0; i < smaller(kKvBlockColumns, n_columns - first); ++i) {
+        auto& element = elements[IsKey ? i * kLanes + lane : lane * kKvBlockColumns + i];
+        if constexpr (std::is_same_v<typename Format::Element, Half>) {
+          element = to_half(x[first + i]);
+        } else {
+          element = x[first + i];
+        }
+      }
+    } else {
+      uint8_t codes[kKvBlockColumns];
+      put_term<Format>(block, lane, 0, quantize_kv_block<Format>(x + first, codes));
+      if constexpr (IsKey) {
+        put_codes<Format>(block, lane, codes);
+      } else if constexpr (Format::kBits == 8) {
+        std::memcpy(block + lane * sizeof codes, codes, sizeof codes);
+      } else {
+        for (int j = 0; j < 16; ++j) block[lane * 16 + j] = static_cast<uint8_t>(codes[j] | codes[j + 16] << 4);
+      }
+    }
+  }
+}
+
+// Reads the value block of one tile, 16 columns at a time.
+template <class Format>
+struct ValueBlock {
+  GG_INLINE explicit ValueBlock(const uint8_t* block) : bytes(block) {
+    if constexpr (!Format::kIsFloat) store(scales, load(reinterpret_cast<const Half*>(block + Format::term_offset(0))));
+  }
+
+  GG_INLINE F32x16 read(int lane, int half) const {
+    if constexpr (Format::kIsFloat) {
+      return load(reinterpret_cast<const typename Format::Element*>(bytes) + lane * kKvBlockColumns + half * kLanes);
+    } else if constexpr (Format::kBits == 8) {
+      return load(reinterpret_cast<const int8_t*>(bytes) + lane * kKvBlockColumns + half * kLanes) *
+             splat(scales[lane]);
+    } else {
+      return (load_nibbles(bytes + lane * 16, half) - splat(Format::kZero)) * splat(scales[lane]);
+    }
+  }
+
+  const uint8_t* bytes;
+  float scales[kLanes];
+};
+
+}  // namespace
+}  // namespace gg

@@ -1,0 +1,170 @@
+// The ops of backends/ops.py, which gives their meaning, as plain data over memory that Python owns.
+// Float buffers are dense [row][column]. A pointer marked optional may be null.
+#pragma once
+
+#include "layout.h"
+
+namespace gg {
+
+using Count = const int32_t*;  // read each time a program runs
+
+struct Matrix {
+  Type type;
+  int n_rows, n_columns;
+  const uint8_t* panels;
+};
+
+struct Activations {
+  int group_size;  // of its Int8Group, or 0 for FloatGroup
+  int n_columns;
+  uint8_t* groups;
+};
+
+struct Rotation {
+  int block_size;  // 0: no rotation
+  const float* signs;
+  const int32_t* order;  // optional
+};
+
+struct Embed {
+  Count n_rows;
+  const int32_t* tokens;
+  Matrix table;
+  Rotation rotation;
+  float* out;
+};
+
+struct Norm {
+  Count n_rows;
+  int n_columns;
+  const float* x;
+  const float* weight;
+  float eps;
+  float* out;
+  int out_stride;
+};
+
+struct CopyRows {
+  Count n_rows;
+  int n_columns;
+  const float* source;
+  const int32_t* source_rows;  // optional
+  float* target;
+  const int32_t* target_rows;  // optional
+};
+
+struct Prepare {
+  Count n_rows;
+  const float* x;
+  const float* norm;  // optional
+  float eps;
+  Rotation rotation;
+  Activations out;
+};
+
+struct Product {
+  Activations x;
+  Matrix matrix;
+  const float* bias;  // optional
+};
+
+constexpr int kMaxProducts = 4;
+
+struct MatMul {
+  Count n_rows;
+  int n_products;
+  Product products[kMaxProducts];
+  float* outs[kMaxProducts];
+  bool accumulate;
+};
+
+struct SwiGlu {
+  Count n_rows;
+  Product gate, up;
+  float* out;
+};
+
+// Tiles of 16 positions, as [slot][tile][KV head][keys, values]. The keys are a panel with a
+// position in each lane, so scores are a matrix product. The values have blocks of the same size,
+// one for each 32 columns, but hold them as [position][column]; see kernels/kv_cache.h.
+struct KvCache {
+  Type key_type, value_type;
+  int n_heads, head_size, n_tiles;
+  uint8_t* tiles;
+};
+
+struct StoreKv {
+  Count n_rows;
+  const int32_t *positions, *slots;
+  const float *q, *k, *v;
+  const float *q_norm, *k_norm;  // optional
+  float eps;
+  const double* frequencies;
+  int n_frequencies;
+  bool adjacent_pairs, gated;
+  int n_heads;
+  KvCache cache;
+  float* queries;
+};
+
+struct Attention {
+  Count n_rows;
+  const int32_t *positions, *slots;
+  const float* queries;
+  const float* gates;  // optional: [row][head][query, gate][head_size]
+  int n_heads;
+  KvCache cache;
+  float* out;
+};
+
+struct Span {
+  int32_t slot, first_row, n_rows, n_logged, n_commit;
+};
+
+struct DeltaNet {
+  Count n_spans;
+  const Span* spans;
+  const int32_t* positions;
+  int n_key_heads, n_value_heads, head_size, conv_size, max_logged;
+  const float *qkv, *z, *alpha, *beta;
+  const float* conv;  // [tap][channel]
+  const float *a, *dt_bias, *norm;
+  float eps;
+  float* state;    // [slot][value head][16 value columns][key][column]
+  float* history;  // [slot][conv_size - 1 committed rows, then the log][channel]
+  float* gates;    // [slot][value head][log row][decay, write strength]
+  float* out;
+};
+
+struct ChoiceSettings {
+  uint64_t seed;
+  float temperature, top_p, min_p;
+  int32_t top_k, position, n_top, first_adjustment, n_adjustments;
+};
+
+struct Adjustment {
+  int32_t token;
+  float bias, repeat, penalty;
+};
+
+struct Choice {
+  int32_t token;
+  float logit, log_sum_exp;
+};
+
+struct Candidate {
+  int32_t token;
+  float logit;
+};
+
+struct Choose {
+  Count n_rows;
+  int n_vocab, max_top;
+  const float* logits;
+  const ChoiceSettings* settings;
+  const Adjustment* adjustments;
+  Choice* choices;
+  Candidate* top;
+};
+
+}  // namespace gg

@@ -1,0 +1,28 @@
+// Everything that differs between operating systems and compilers.
+#pragma once
+
+#include <cstddef>
+
+namespace gg {
+
+// Zeros, aligned to a cache line. A large buffer takes memory only as its pages are written.
+class Memory {
+ public:
+  explicit Memory(size_t n_bytes);
+  ~Memory();
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+
+  void* data() const { return data_; }
+  size_t size() const { return n_bytes_; }
+
+ private:
+  void* data_;
+  size_t n_bytes_;
+};
+
+bool cpu_has_avx2();  // with FMA and F16C
+bool cpu_has_avx512_vnni();
+void spin_pause();
+
+}  // namespace gg

@@ -1,0 +1,141 @@
+#include "repack.h"
+
+namespace gg {
+namespace {
+
+// One GGUF block, with its codes in column order.
+struct Decoded {
+  uint8_t codes[256];
+  Half terms[2];          // scale and min
+  int8_t factors[2][16];  // K-quants: of each term, for each group
+};
+
+Half read_half(const uint8_t* bytes) { return {static_cast<uint16_t>(bytes[0] | bytes[1] << 8)}; }
+
+// Digit n of byte j is element n * Bytes + j. A byte is a base-3 fraction of 256, so
+// multiplying by 3 carries its leading digit out.
+template <int Bytes, int Digits>
+uint8_t* read_base3(const uint8_t* bytes, uint8_t* codes) {
+  uint16_t rest[Bytes];
+  for (int j = 0; j < Bytes; ++j) rest[j] = bytes[j];
+  for (int digit = 0; digit < Digits; ++digit, codes += Bytes) {
+    for (int j = 0; j < Bytes; ++j) {
+      rest[j] = static_cast<uint16_t>((rest[j] & 255) * 3);
+      codes[j] = static_cast<uint8_t>(rest[j] >> 8);
+    }
+  }
+  return codes;
+}
+
+// Field f of byte j, counted from the lowest bits, is element f * Bytes + j. It is or-ed in at bit `shift`.
+template <int Bytes, int Bits>
+void read_fields(const uint8_t* bytes, uint8_t* codes, int shift = 0) {
+  for (int field = 0; field < 8 / Bits; ++field, codes += Bytes) {
+    for (int j = 0; j < Bytes; ++j) {
+      const int value = bytes[j] >> field * Bits & ((1 << Bits) - 1);
+      codes[j] = static_cast<uint8_t>(shift ? codes[j] | value << shift : value);
+    }
+  }
+}
+
+// Eight 6-bit scales and eight 6-bit mins in 12 bytes. The min is subtracted.
+void read_k_terms(const uint8_t* block, Decoded& out) {
+  out.terms[0] = read_half(block);
+  out.terms[1] = {static_cast<uint16_t>(read_half(block + 2).bits ^ 0x8000)};
+  const uint8_t* packed = block + 4;
+  for (int term = 0; term < 2; ++term) {
+    for (int j = 0; j < 4; ++j) {
+      const uint8_t first = packed[4 * term + j];
+      out.factors[term][j] = static_cast<int8_t>(first & 63);
+      out.factors[term][j + 4] = static_cast<int8_t>((packed[8 + j] >> 4 * term & 15) | (first >> 6) << 4);
+    }
+  }
+}
+
+void decode(Type type, const uint8_t* block, Decoded& out) {
+  uint8_t* codes = out.codes;
+  out.terms[0] = read_half(block);
+  switch (type) {
+    case Type::PTQ1_0:
+      read_base3<2, 4>(block + 24, read_base3<8, 5>(block + 16, read_base3<16, 5>(block, codes)));
+      out.terms[0] = read_half(block + 26);
+      break;
+    case Type::TQ1_0:
+      read_base3<4, 4>(block + 48, read_base3<16, 5>(block + 32, read_base3<32, 5>(block, codes)));
+      out.terms[0] = read_half(block + 52);
+      break;
+    case Type::TQ2_0:
+      for (int half = 0; half < 2; ++half) read_fields<32, 2>(block + 32 * half, codes + 128 * half);
+      out.terms[0] = read_half(block + 64);
+      break;
+    case Type::PQ2_0:
+    case Type::Q2_0:
+      for (int j = 0; j < (type == Type::PQ2_0 ? 32 : 16); ++j) read_fields<1, 2>(block + 2 + j, codes + 4 * j);
+      break;
+    case Type::Q8_0: std::memcpy(codes, block + 2, 32); break;
+    case Type::Q4_0: read_fields<16, 4>(block + 2, codes); break;
+    case Type::Q5_1: out.terms[1] = read_half(block += 2); [[fallthrough]];
+    case Type::Q5_0:
+      read_fields<16, 4>(block + 6, codes);
+      for (int j = 0; j < 4; ++j) read_fields<1, 1>(block + 2 + j, codes + 8 * j, 4);
+      break;
+    case Type::Q4_K:
+    case Type::Q5_K:
+      read_k_terms(block, out);
+      for (int j = 0; j < 4; ++j) read_fields<32, 4>(block + (type == Type::Q4_K ? 16 : 48) + 32 * j, codes + 64 * j);
+      if (type == Type::Q5_K) read_fields<32, 1>(block + 16, codes, 4);
+      break;
+    case Type::Q6_K:
+      for (int half = 0; half < 2; ++half) {
+        read_fields<64, 4>(block + 64 * half, codes + 128 * half);
+        read_fields<32, 2>(block + 128 + 32 * half, codes + 128 * half, 4);
+      }
+      std::memcpy(out.factors[0], block + 192, 16);
+      out.terms[0] = read_half(block + 208);
+      break;
+    case Type::F32:
+    case Type::F16:
+    case Type::BF16: break;
+  }
+}
+
+template <class Format>
+void repack_row(Type type, const uint8_t* row, size_t row_bytes, int n_columns, uint8_t* panel, int lane) {
+  if constexpr (Format::kIsFloat) {
+    constexpr size_t kSize = sizeof(typename Format::Element);
+    for (size_t column = 0; column < size_t(n_columns); ++column) {
+      std::memcpy(panel + (column * kLanes + lane) * kSize, row + column * kSize, kSize);
+    }
+  } else {
+    // A TQ block has one scale for 256 columns, and becomes two of ours.
+    const int n_parts = type == Type::TQ1_0 || type == Type::TQ2_0 ? 2 : 1;
+    const int n_blocks = n_columns / (n_parts * Format::kBlockColumns);
+    const size_t block_bytes = row_bytes / n_blocks;
+    Decoded decoded;
+    for (int block = 0; block < n_blocks; ++block) {
+      decode(type, row + block * block_bytes, decoded);
+      for (int part = 0; part < n_parts; ++part, panel += Format::kBlockBytes) {
+        put_codes<Format>(panel, lane, decoded.codes + part * Format::kBlockColumns);
+        for (int term = 0; term < Format::kTerms; ++term) {
+          put_term<Format>(panel, lane, term, decoded.terms[term]);
+          for (int group = 0; Format::kIsKQuant && group < Format::kGroups; ++group) {
+            panel[Format::factor_offset(term, group) + lane] = static_cast<uint8_t>(decoded.factors[term][group]);
+          }
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+
+void repack(Type type, const uint8_t* rows, size_t row_bytes, int n_rows, int n_columns, uint8_t* panels) {
+  with_format(type, [&]<class Format>(Format) {
+    for (int row = 0; row < n_rows; ++row) {
+      uint8_t* panel = panels + row / kLanes * panel_bytes<Format>(n_columns);
+      repack_row<Format>(type, rows + row * row_bytes, row_bytes, n_columns, panel, row % kLanes);
+    }
+  });
+}
+
+}  // namespace gg

@@ -1,0 +1,103 @@
+// The vector interface of portable.h on AVX-512 with VNNI. Each vector is one register.
+#pragma once
+
+#ifdef GG_AVX512_EMULATION
+#include GG_AVX512_EMULATION
+#else
+#include <immintrin.h>
+#define GG_INLINE inline __attribute__((always_inline))
+#endif
+
+#include "../layout.h"
+
+namespace gg {
+namespace {
+
+// Of 32 registers, each row of a tile takes one for its integer sum and one for its float sum.
+constexpr int kPackedTileRows = 8, kTileRows = 12;
+constexpr int kMaxAccumulators = 16;
+
+struct F32x16 {
+  __m512 all;
+};
+
+GG_INLINE __m128i load_128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
+GG_INLINE __m256i load_256(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
+GG_INLINE __m512i as_int(F32x16 x) { return _mm512_castps_si512(x.all); }
+GG_INLINE F32x16 as_float(__m512i x) { return {_mm512_castsi512_ps(x)}; }
+
+GG_INLINE F32x16 splat(float x) { return {_mm512_set1_ps(x)}; }
+GG_INLINE F32x16 load(const float* p) { return {_mm512_loadu_ps(p)}; }
+GG_INLINE F32x16 load(const Half* p) { return {_mm512_cvtph_ps(load_256(p))}; }
+GG_INLINE F32x16 load(const BFloat* p) { return as_float(_mm512_slli_epi32(_mm512_cvtepu16_epi32(load_256(p)), 16)); }
+GG_INLINE F32x16 load(const int8_t* p) { return {_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_128(p)))}; }
+
+GG_INLINE F32x16 load_nibbles(const uint8_t* p, bool high) {
+  const __m512i bytes = _mm512_cvtepu8_epi32(load_128(p));
+  return {_mm512_cvtepi32_ps(high ? _mm512_srli_epi32(bytes, 4) : _mm512_and_si512(bytes, _mm512_set1_epi32(15)))};
+}
+
+GG_INLINE void store(float* p, F32x16 x) { _mm512_storeu_ps(p, x.all); }
+
+GG_INLINE void store_rounded(int8_t* p, F32x16 x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x.all)));
+}
+
+GG_INLINE F32x16 operator+(F32x16 a, F32x16 b) { return {_mm512_add_ps(a.all, b.all)}; }
+GG_INLINE F32x16 operator-(F32x16 a, F32x16 b) { return {_mm512_sub_ps(a.all, b.all)}; }
+GG_INLINE F32x16 operator*(F32x16 a, F32x16 b) { return {_mm512_mul_ps(a.all, b.all)}; }
+GG_INLINE F32x16 operator/(F32x16 a, F32x16 b) { return {_mm512_div_ps(a.all, b.all)}; }
+GG_INLINE F32x16 max(F32x16 a, F32x16 b) { return {_mm512_max_ps(a.all, b.all)}; }
+GG_INLINE F32x16 min(F32x16 a, F32x16 b) { return {_mm512_min_ps(a.all, b.all)}; }
+GG_INLINE F32x16 fma(F32x16 a, F32x16 b, F32x16 c) { return {_mm512_fmadd_ps(a.all, b.all, c.all)}; }
+
+GG_INLINE F32x16 max_magnitude(F32x16 peak, F32x16 x) {
+  return as_float(_mm512_max_epi32(as_int(peak), _mm512_and_si512(as_int(x), _mm512_set1_epi32(0x7fffffff))));
+}
+
+GG_INLINE F32x16 shift_into_exponent(F32x16 x) { return as_float(_mm512_slli_epi32(as_int(x), 23)); }
+
+template <int Stride>
+GG_INLINE F32x16 swap_lanes(F32x16 x) {
+  const __m512i lanes = _mm512_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+  return {_mm512_permutexvar_ps(_mm512_xor_si512(lanes, _mm512_set1_epi32(Stride)), x.all)};
+}
+
+GG_INLINE float first_lane(F32x16 x) { return _mm_cvtss_f32(_mm512_castps512_ps128(x.all)); }
+
+struct U8x64 {
+  __m512i all;
+};
+
+GG_INLINE U8x64 load_bytes(const uint8_t* p) { return {_mm512_loadu_si512(p)}; }
+GG_INLINE void store(uint8_t* p, U8x64 x) { _mm512_storeu_si512(p, x.all); }
+
+template <int Shift, int Mask>
+GG_INLINE U8x64 bit_field(U8x64 x) {
+  // Shifts are of 32-bit words; the mask drops whatever crosses between bytes.
+  if constexpr (Shift > 0) x.all = _mm512_srli_epi32(x.all, Shift);
+  if constexpr (Shift < 0) x.all = _mm512_slli_epi32(x.all, -Shift);
+  return {_mm512_and_si512(x.all, _mm512_set1_epi8(Mask))};
+}
+
+GG_INLINE U8x64 operator|(U8x64 a, U8x64 b) { return {_mm512_or_si512(a.all, b.all)}; }
+
+template <int MaxCode, int Steps>
+struct Dot {
+  // The instruction wants one side unsigned, so signed codes are raised by 128.
+  static constexpr int kBias = MaxCode == 255 ? 128 : 0;
+  static constexpr int kChains = 4;
+  __m512i sum = _mm512_setzero_si512();
+
+  GG_INLINE void add(U8x64 codes, const int8_t* x) {
+    int32_t four;
+    std::memcpy(&four, x, 4);
+    if constexpr (kBias != 0) codes.all = _mm512_xor_si512(codes.all, _mm512_set1_epi8(-128));
+    sum = _mm512_dpbusd_epi32(sum, codes.all, _mm512_set1_epi32(four));
+  }
+  GG_INLINE void merge(const Dot& other) { sum = _mm512_add_epi32(sum, other.sum); }
+  GG_INLINE F32x16 total() const { return {_mm512_cvtepi32_ps(sum)}; }
+};
+
+}  // namespace
+}  // namespace gg

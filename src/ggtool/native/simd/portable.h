@@ -1,0 +1,154 @@
+// The vector interface, in plain C++. It defines the bits that the other instruction sets must give.
+#pragma once
+
+#include <cmath>
+
+#include "../layout.h"
+
+#define GG_INLINE inline
+#define GG_FOR_LANES for (int i = 0; i < kLanes; ++i)
+
+namespace gg {
+namespace {
+
+// Activation rows per tile, for packed weights and for those that need no unpacking.
+constexpr int kPackedTileRows = 2, kTileRows = 2;
+constexpr int kMaxAccumulators = 4;  // F32x16 sums that a loop may keep in registers
+
+struct F32x16 {
+  float lane[kLanes];
+};
+
+template <class Lane>
+GG_INLINE F32x16 make_lanes(const Lane& lane) {
+  F32x16 out;
+  GG_FOR_LANES
+  out.lane[i] = lane(i);
+  return out;
+}
+
+GG_INLINE F32x16 splat(float x) {
+  return make_lanes([&](int) { return x; });
+}
+GG_INLINE F32x16 load(const float* p) {
+  return make_lanes([&](int i) { return p[i]; });
+}
+GG_INLINE F32x16 load(const Half* p) {
+  return make_lanes([&](int i) { return to_float(p[i]); });
+}
+GG_INLINE F32x16 load(const BFloat* p) {
+  return make_lanes([&](int i) { return to_float(p[i]); });
+}
+GG_INLINE F32x16 load(const int8_t* p) {
+  return make_lanes([&](int i) { return float(p[i]); });
+}
+GG_INLINE void store(float* p, F32x16 x) {
+  GG_FOR_LANES
+  p[i] = x.lane[i];
+}
+
+GG_INLINE F32x16 load_nibbles(const uint8_t* p, bool high) {
+  return make_lanes([&](int i) { return float(high ? p[i] >> 4 : p[i] & 15); });
+}
+
+// Rounds ties to even. Lanes lie within [-127, 127], or are NaN, which stores any value.
+GG_INLINE void store_rounded(int8_t* p, F32x16 x) {
+  GG_FOR_LANES
+  p[i] = x.lane[i] == x.lane[i] ? static_cast<int8_t>(std::nearbyint(x.lane[i])) : 0;
+}
+
+GG_INLINE F32x16 operator+(F32x16 a, F32x16 b) {
+  return make_lanes([&](int i) { return a.lane[i] + b.lane[i]; });
+}
+GG_INLINE F32x16 operator-(F32x16 a, F32x16 b) {
+  return make_lanes([&](int i) { return a.lane[i] - b.lane[i]; });
+}
+GG_INLINE F32x16 operator*(F32x16 a, F32x16 b) {
+  return make_lanes([&](int i) { return a.lane[i] * b.lane[i]; });
+}
+GG_INLINE F32x16 operator/(F32x16 a, F32x16 b) {
+  return make_lanes([&](int i) { return a.lane[i] / b.lane[i]; });
+}
+
+GG_INLINE F32x16 fma(F32x16 a, F32x16 b, F32x16 c) {
+  return make_lanes([&](int i) { return std::fma(a.lane[i], b.lane[i], c.lane[i]); });
+}
+
+// If either is NaN, these two give b.
+GG_INLINE F32x16 max(F32x16 a, F32x16 b) {
+  return make_lanes([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
+}
+
+GG_INLINE F32x16 min(F32x16 a, F32x16 b) {
+  return make_lanes([&](int i) { return a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]; });
+}
+
+// max(peak, |x|), compared as integers so that NaN beats everything.
+GG_INLINE F32x16 max_magnitude(F32x16 peak, F32x16 x) {
+  return make_lanes([&](int i) {
+    const uint32_t a = std::bit_cast<uint32_t>(peak.lane[i]), b = std::bit_cast<uint32_t>(x.lane[i]) & 0x7fffffffu;
+    return std::bit_cast<float>(a > b ? a : b);
+  });
+}
+
+// Moves the low bits of each lane into the exponent field.
+GG_INLINE F32x16 shift_into_exponent(F32x16 x) {
+  return make_lanes([&](int i) { return std::bit_cast<float>(std::bit_cast<uint32_t>(x.lane[i]) << 23); });
+}
+
+// Lane i takes lane i ^ Stride.
+template <int Stride>
+GG_INLINE F32x16 swap_lanes(F32x16 x) {
+  return make_lanes([&](int i) { return x.lane[i ^ Stride]; });
+}
+
+GG_INLINE float first_lane(F32x16 x) { return x.lane[0]; }
+
+struct U8x64 {
+  uint8_t byte[kVectorBytes];
+};
+
+GG_INLINE U8x64 load_bytes(const uint8_t* p) {
+  U8x64 out;
+  std::memcpy(out.byte, p, kVectorBytes);
+  return out;
+}
+
+GG_INLINE void store(uint8_t* p, U8x64 x) { std::memcpy(p, x.byte, kVectorBytes); }
+
+// (byte >> Shift) & Mask, where a negative shift goes left.
+template <int Shift, int Mask>
+GG_INLINE U8x64 bit_field(U8x64 x) {
+  for (uint8_t& byte : x.byte) byte = static_cast<uint8_t>(byte << 8 >> (8 + Shift) & Mask);
+  return x;
+}
+
+GG_INLINE U8x64 operator|(U8x64 a, U8x64 b) {
+  for (int i = 0; i < kVectorBytes; ++i) a.byte[i] |= b.byte[i];
+  return a;
+}
+
+// The exact sum over at most `Steps` steps of (code + kBias) * activation, for each lane.
+template <int MaxCode, int Steps>
+struct Dot {
+  static constexpr int kBias = 0;
+  static constexpr int kChains = 1;  // independent sums that hide the latency of `add`
+  int32_t sum[kLanes] = {};
+
+  GG_INLINE void add(const U8x64& codes, const int8_t* x) {
+    GG_FOR_LANES
+    {
+      for (int j = 0; j < 4; ++j) sum[i] += static_cast<int8_t>(codes.byte[4 * i + j]) * x[j];
+    }
+  }
+  GG_INLINE void merge(const Dot& other) {
+    GG_FOR_LANES
+    sum[i] += other.sum[i];
+  }
+  GG_INLINE F32x16 total() const {
+    return make_lanes([&](int i) { return float(sum[i]); });
+  }
+};
+
+}  // namespace
+}  // namespace gg

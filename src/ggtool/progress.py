@@ -1,0 +1,23 @@
+"""How long jobs report their progress."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+Advance = Callable[[int], object]
+
+
+@contextmanager
+def byte_progress(label: str, n_bytes: int) -> Iterator[Advance]:
+    """A bar on standard error, drawn only on a terminal. Yields the function that advances it."""
+    from tqdm import tqdm
+
+    with tqdm(desc=label, total=n_bytes, unit="B", unit_scale=True, file=sys.stderr, disable=None, leave=False) as bar:
+        yield bar.update
+
+
+def format_bytes(n_bytes: float) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if n_bytes >= size:
+            return f"{n_bytes / size:.1f} {unit}"
+    return f"{n_bytes:.0f} B"

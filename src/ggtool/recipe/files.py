@@ -1,0 +1,87 @@
+"""Recipe files: TOML whose keys are the settings."""
+
+import tomllib
+from dataclasses import dataclass, fields
+from importlib import resources
+from importlib.resources.abc import Traversable
+from pathlib import Path
+from typing import Any
+
+from ggtool.errors import GgtoolError, nearest
+from ggtool.formats import hub
+from ggtool.recipe.schema import Settings
+from ggtool.recipe.values import TYPES, parse_value
+
+VERSION = 1
+MAX_BYTES = 1 << 20
+# Each spelling that someone may try, and the key to suggest for it.
+_SPELLINGS = {key: key for key in (*TYPES, "version", "description")} | {
+    alias.lstrip("-"): setting.name for setting in fields(Settings) for alias in setting.metadata["about"].aliases
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    description: str
+    settings: dict[str, Any]
+    text: str
+
+
+def _bundled() -> dict[str, Traversable]:
+    files = resources.files("ggtool").joinpath("recipes").iterdir()
+    return {file.name.removesuffix(".toml"): file for file in files if file.name.endswith(".toml")}
+
+
+def bundled_recipes() -> list[Recipe]:
+    return [load_recipe(name) for name in sorted(_bundled())]
+
+
+def _parse(name: str, data: bytes) -> Recipe:
+    if len(data) > MAX_BYTES:
+        raise GgtoolError(f"{name}: a recipe is a TOML file of at most {MAX_BYTES >> 20} MiB")
+    try:
+        text = data.decode("utf-8-sig")
+        document = tomllib.loads(text)
+    except UnicodeDecodeError:
+        raise GgtoolError(f"{name}: a recipe must be saved as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        raise GgtoolError(f"{name}: not valid TOML: {error}") from None
+    if (version := document.pop("version", VERSION)) != VERSION:
+        raise GgtoolError(f"{name}: recipe version {version!r} is not supported; this ggtool reads version {VERSION}")
+    description, settings = str(document.pop("description", "")), {}
+    for written, value in document.items():
+        key = written.replace("-", "_")
+        if isinstance(value, dict):
+            raise GgtoolError(f"{name}: [{written}] is a table; a recipe's keys all stand at the top level")
+        if key not in TYPES:
+            raise GgtoolError(
+                f"{name}: unknown key {written!r}; did you mean {_SPELLINGS[nearest(key.lower(), _SPELLINGS)]!r}?"
+            )
+        if key in settings:
+            raise GgtoolError(f"{name}: {key} is set twice")
+        try:
+            settings[key] = parse_value(TYPES[key], value)
+        except ValueError as error:
+            raise GgtoolError(f"{name}: {written}: {error}") from None
+    return Recipe(name, description, settings, text)
+
+
+def load_recipe(name: str) -> Recipe:
+    """A bundled recipe by its name, or any other by its path."""
+    bundled = _bundled()
+    if name in bundled:
+        return _parse(name, bundled[name].read_bytes())
+    path = Path(name).expanduser()
+    if not path.exists() or path.is_dir():
+        raise GgtoolError(f"{name}: no such recipe file; the nearest bundled recipe is {nearest(name, bundled)!r}")
+    with path.open("rb") as file:
+        recipe = _parse(name, file.read(MAX_BYTES + 1))
+    if (model := recipe.settings.get("model")) and not model.startswith(hub.PREFIX):
+        recipe.settings["model"] = str(path.parent / Path(model).expanduser())
+    return recipe
+
+
+def resolve_settings(recipe_name: str | None, flags: dict[str, Any]) -> Settings:
+    """Flags win over the recipe, and the recipe over the defaults."""
+    return Settings(**(load_recipe(recipe_name).settings if recipe_name else {}) | flags)

@@ -1,0 +1,1 @@
+"""HTTP routes: one adapter per API onto the engine's request and events."""

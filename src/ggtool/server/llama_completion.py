@@ -1,0 +1,99 @@
+"""llama-server's `/completion`."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
+
+from ggtool.engine.request import Done, Request, Token
+from ggtool.engine.settings import Sampling
+from ggtool.server.bodies import GenerationBody, TopCount, read_body
+from ggtool.server.generation import Generation, Json, loaded_model, logprob_entry
+from ggtool.text.tokenizer import Tokenizer
+from ggtool.workflows.loaded_model import LoadedModel
+
+
+class _CompletionBody(GenerationBody):
+    prompt: str | list[int | str]
+    n_probs: TopCount | None = None
+    return_tokens: bool | None = None
+    response_fields: list[str] | None = None
+
+    def tokens(self, tokenizer: Tokenizer) -> list[int]:
+        tokens: list[int] = []
+        for index, part in enumerate([self.prompt] if isinstance(self.prompt, str) else self.prompt):
+            tokens += tokenizer.encode(part, add_bos=index == 0) if isinstance(part, str) else [part]
+        return tokens
+
+
+def generation_settings(sampling: Sampling, max_tokens: int) -> Json:
+    biases = [
+        {"token": token, "bias": bias if math.isfinite(bias) else False} for token, bias in sampling.logit_bias.items()
+    ]
+    return asdict(sampling) | {"logit_bias": biases, "n_predict": max_tokens, "max_tokens": max_tokens}
+
+
+def _select(reply: Json, paths: list[str]) -> Json:
+    """A path names a field, or a nested one as `outer/inner`. Those that do not exist are left out."""
+    selected = {}
+    for path in paths:
+        value: Any = reply
+        for name in path.split("/"):
+            value = value.get(name) if isinstance(value, dict) else None
+        if value is not None:
+            selected[path] = value
+    return selected
+
+
+class _Reply:
+    def __init__(self, model: LoadedModel, body: _CompletionBody, request: Request) -> None:
+        self._model, self._body, self._request = model, body, request
+        self._n_sent = 0
+
+    def _content(self, tokens: list[Token], with_ids: bool) -> Json:
+        content = {
+            "index": 0,
+            "content": "".join(token.text for token in tokens),
+            "tokens": [token.id for token in tokens] if with_ids else [],
+            "tokens_evaluated": len(self._request.prompt),
+        }
+        if self._request.n_probs and tokens:
+            content["completion_probabilities"] = [
+                logprob_entry(token, self._model.engine.tokenizer) for token in tokens
+            ]
+        return content
+
+    def whole(self, tokens: list[Token], done: Done) -> Json:
+        request = self._request
+        settings = generation_settings(request.sampling, request.max_tokens)
+        reply = self._content(tokens, bool(self._body.return_tokens)) | {
+            "model": self._model.alias,
+            "stop": True,
+            "stop_type": "limit" if done.reason == "context" else done.reason,
+            "stopping_word": done.stop_word or "",
+            "truncated": done.reason == "context",
+            "tokens_predicted": done.timings.n_predicted,
+            "tokens_cached": done.timings.n_cached,
+            "id_slot": done.slot,
+            "generation_settings": settings | {"seed": done.seed, "stop": request.stop, "n_probs": request.n_probs},
+            "timings": done.timings.report(),
+        }
+        return _select(reply, self._body.response_fields) if self._body.response_fields else reply
+
+    def chunks(self, event: Token | Done) -> Iterator[Json]:
+        if isinstance(event, Done):
+            yield self.whole([], event)
+        else:
+            self._n_sent += 1
+            yield self._content([event], with_ids=True) | {"stop": False, "tokens_predicted": self._n_sent}
+
+
+async def completion(http: HttpRequest) -> Response:
+    model, body = loaded_model(http), await read_body(http, _CompletionBody)
+    request = body.request(model, await run_in_threadpool(body.tokens, model.engine.tokenizer), body.n_probs or 0)
+    generation, reply = Generation(http, request), _Reply(model, body, request)
+    return generation.stream(reply.chunks) if body.stream else JSONResponse(reply.whole(*await generation.collect()))

@@ -1,0 +1,44 @@
+"""Everything in the Python code that differs between operating systems."""
+
+import errno
+import os
+import sys
+from pathlib import Path
+
+
+def physical_cores() -> int:
+    """The cores this process may use, not counting SMT siblings."""
+    import psutil
+
+    n_cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
+    if sys.platform == "darwin":  # has no affinity masks
+        return n_cores
+    return min(n_cores, len(psutil.Process().cpu_affinity() or [0]))
+
+
+def memory_bytes() -> int:
+    import psutil
+
+    return int(psutil.virtual_memory().total)
+
+
+def open_unnamed(folder: Path) -> int | None:
+    """Open a file in `folder` that the kernel deletes if we die, or None if there is no such thing."""
+    if sys.platform != "linux" or not Path("/proc/self/fd").is_dir():
+        return None
+    try:
+        return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
+    except OSError as error:
+        if error.errno in (errno.EOPNOTSUPP, errno.EISDIR):
+            return None
+        raise
+
+
+def name_unnamed(descriptor: int, path: Path) -> None:
+    """Give a file from `open_unnamed` its first name."""
+    # With a directory descriptor Python calls linkat, which can follow the /proc link.
+    folder = os.open("/proc/self/fd", os.O_RDONLY)
+    try:
+        os.link(str(descriptor), path, src_dir_fd=folder, follow_symlinks=True)
+    finally:
+        os.close(folder)

@@ -1,0 +1,1 @@
+"""Tokenizer, chat template and the parsing of generated text."""

@@ -1,0 +1,71 @@
+"""The `graft.*` keys: where a head came from, and all that it takes to get the trunk back."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ggtool.formats.gguf_read import Cursor
+from ggtool.formats.metadata import Metadata, Value, ValueType, string, u32
+from ggtool.formats.tensors import TensorSpec
+
+VERSION = 1
+_ORIGIN_KEYS = ("graft.donor.name", "bonsai.mtp.source", "opencoti.mtp.source")  # ours, then other tools'
+
+
+@dataclass(frozen=True)
+class TrunkRecord:
+    sha256: str
+    types: str  # from `count_types`; it changes when the grafted file is converted
+    data_bytes: int  # from the start of the trunk's data to the end of its file
+    padding: bytes  # between its header and its data, less trailing zeros
+    replaced: dict[str, Value]  # its own values of the keys that the graft overwrote
+    added: list[str]  # the keys that it did not have
+
+    def encode(self) -> dict[str, Value]:
+        replaced = b"".join(value.encode(key) for key, value in self.replaced.items())
+        return {
+            "graft.version": u32(VERSION),
+            "graft.trunk.sha256": string(self.sha256),
+            "graft.trunk.types": string(self.types),
+            "graft.trunk.data_bytes": Value.of(ValueType.U64, self.data_bytes),
+            # Hex, because llama.cpp's Python tools drop or refuse empty arrays.
+            "graft.trunk.padding": string(self.padding.hex()),
+            "graft.trunk.replaced": string(replaced.hex()),
+            "graft.trunk.added": Value.array(ValueType.STRING, self.added),
+        }
+
+
+def count_types(tensors: Iterable[TensorSpec]) -> str:
+    counts = Counter(tensor.type.name for tensor in tensors)
+    return ",".join(f"{name}:{count}" for name, count in sorted(counts.items()))
+
+
+def head_origin(metadata: Metadata) -> str | None:
+    return next((str(metadata.values[key].decode()) for key in _ORIGIN_KEYS if key in metadata), None)
+
+
+def _read_hex(metadata: Metadata, key: str) -> bytes:
+    try:
+        return bytes.fromhex(metadata.get(key, str))
+    except ValueError:
+        raise metadata.error(f"metadata key {key} is corrupt") from None
+
+
+def read_record(metadata: Metadata) -> TrunkRecord | None:
+    """None unless ggtool grafted this file."""
+    version = metadata.optional("graft.version", int)
+    if version is None:
+        return None
+    if version != VERSION:
+        raise metadata.error(f"its graft record has version {version}; this ggtool reads version {VERSION}")
+    cursor, replaced = Cursor(_read_hex(metadata, "graft.trunk.replaced"), metadata.origin), []
+    while cursor.at < len(cursor.data):
+        replaced.append(cursor.entry())
+    return TrunkRecord(
+        metadata.get("graft.trunk.sha256", str),
+        metadata.get("graft.trunk.types", str),
+        metadata.get("graft.trunk.data_bytes", int),
+        _read_hex(metadata, "graft.trunk.padding"),
+        dict(replaced),
+        metadata.get_list("graft.trunk.added", str),
+    )

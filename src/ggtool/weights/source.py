@@ -1,0 +1,33 @@
+"""A model as `quantize` sees it: GGUF metadata, and tensors that can be read by rows."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ggtool.formats.gguf_read import Gguf
+from ggtool.formats.metadata import Metadata
+from ggtool.formats.tensors import StoredTensor, TensorSpec
+from ggtool.weights.codecs import Floats, read_floats
+
+
+@dataclass(frozen=True)
+class SourceTensor(TensorSpec):
+    read: Callable[[range], Floats]  # [rows, columns]
+    stored: StoredTensor | None  # set if the bytes on disk are exactly this tensor
+
+
+@dataclass(frozen=True)
+class Source:
+    metadata: Metadata
+    tensors: list[SourceTensor]
+    paths: tuple[Path, ...]
+    gguf_version: int = 3
+
+
+def unchanged(tensor: StoredTensor) -> SourceTensor:
+    return SourceTensor(tensor.name, tensor.shape, tensor.type, partial(read_floats, tensor), tensor)
+
+
+def gguf_source(model: Gguf) -> Source:
+    return Source(model.metadata, list(map(unchanged, model.tensors.values())), model.paths, model.version)

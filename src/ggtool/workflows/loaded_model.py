@@ -1,0 +1,55 @@
+"""A model that is ready to answer: its engine, chat template and default sampling."""
+
+import logging
+from dataclasses import dataclass, fields
+from typing import Any
+
+from ggtool.engine.engine import Engine
+from ggtool.engine.loading import load_engine
+from ggtool.engine.settings import Sampling
+from ggtool.formats.gguf_read import Gguf
+from ggtool.recipe.schema import Settings
+from ggtool.recipe.values import TYPES, parse_value
+from ggtool.text.chat_template import ChatTemplate
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    file: Gguf
+    alias: str
+    engine: Engine
+    template: ChatTemplate
+    sampling: Sampling
+    max_tokens: int
+
+
+def _default_sampling(file: Gguf, settings: Settings) -> Sampling:
+    chosen: dict[str, Any] = {}
+    for name in (option.name for option in fields(Sampling)):
+        key = "temp" if name == "temperature" else name
+        if key not in TYPES:
+            continue
+        if (value := getattr(settings, key)) is not None:
+            chosen[name] = value
+        elif stored := file.metadata.values.get(f"general.sampling.{key}"):
+            try:
+                value = parse_value(TYPES[key], stored.decode())
+            except ValueError as error:
+                raise file.metadata.error(f"general.sampling.{key}: {error}") from None
+            chosen[name] = round(value, 6)  # an F32 0.95 reads back as 0.949999988
+    return Sampling(**chosen)
+
+
+def load_model(file: Gguf, settings: Settings) -> LoadedModel:
+    sampling = _default_sampling(file, settings)
+    engine = load_engine(file, settings.engine())
+    capacity = engine.capacity
+    log.info(
+        "%s on %s: %d x %d positions, %s",
+        *(file.path.name, engine.backend.description, capacity.n_slots, capacity.n_positions),
+        f"MTP drafts of {engine.drafter.length}" if engine.drafter else "no drafting",
+    )
+    template = ChatTemplate(file.metadata.optional("tokenizer.chat_template", str), engine.tokenizer)
+    return LoadedModel(file, settings.alias or file.path.name, engine, template, sampling, settings.n_predict)
