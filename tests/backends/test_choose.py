@@ -1,0 +1,86 @@
+"""Token choice, on every back end."""
+
+import numpy as np
+import pytest
+from support.backends import BACKENDS, count, on_every_kernel_set, open_backend
+
+from ggtool.backends import ops
+
+every_backend = pytest.mark.parametrize("backend", BACKENDS)
+
+
+def choose(backend, logits, adjustments=(), **settings):
+    """Row i is position i. Returns the choices and the top candidates."""
+    b = open_backend(backend) if isinstance(backend, str) else backend
+    logits = np.asarray(logits, np.float32)
+    n_rows = len(logits)
+    records = np.zeros(n_rows, ops.CHOICE_SETTINGS)
+    for name, value in ({"top_p": 1, "position": range(n_rows), "n_adjustments": len(adjustments)} | settings).items():
+        records[name] = value
+    op = ops.Choose(
+        count(b, n_rows),
+        *map(b.constant, (logits, records, np.array(list(adjustments), ops.ADJUSTMENT))),
+        b.buffer((n_rows,), ops.CHOICE),
+        b.buffer((n_rows, 5), ops.CANDIDATE),
+    )
+    b.compile([op])()
+    return b.read(op.choices, n_rows), b.read(op.top, n_rows)
+
+
+def test_kernels_choose_what_the_reference_does():
+    rng, n = np.random.default_rng(0), 300
+    logits = rng.standard_normal((n, 1001)) * rng.choice([0.5, 3, 40], (n, 1))
+    logits[::7] = logits[::7].round()  # ties
+    adjustments = [(token, rng.normal(), rng.uniform(1, 2), rng.normal()) for token in range(0, 1001, 9)]
+    settings = {
+        "seed": rng.integers(0, 2**64, n, np.uint64),
+        "temperature": rng.choice([0, 0.3, 1, 5], n),
+        "top_k": rng.choice([0, -1, 1, 20, 1001], n),
+        "top_p": rng.choice([0, 0.5, 0.95, 1], n),
+        "min_p": rng.choice([0, 0.05, 1], n),
+        "n_adjustments": rng.choice([0, len(adjustments)], n),
+        "n_top": 5,
+    }
+    found = on_every_kernel_set(lambda backend: choose(backend, logits, adjustments, **settings)[0])
+    expected, expected_top = choose("reference", logits, adjustments, **settings)
+    np.testing.assert_array_equal(found[["token", "logit"]], expected[["token", "logit"]])
+    np.testing.assert_allclose(found["log_sum_exp"], expected["log_sum_exp"], rtol=3e-7)
+    np.testing.assert_array_equal(choose("cpu", logits, adjustments, **settings)[1], expected_top)
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, [0.1, 0.4, 0.2, 0.3]),
+        ({"temperature": 0.5}, [0.01, 0.16, 0.04, 0.09]),
+        ({"top_k": 2}, [0, 0.4, 0, 0.3]),
+        ({"top_p": 0.75}, [0, 0.4, 0.2, 0.3]),
+        ({"top_k": 3, "top_p": 0.75}, [0, 0.4, 0, 0.3]),
+        ({"min_p": 0.4, "temperature": 2}, np.sqrt([0, 0.4, 0.2, 0.3])),
+    ],
+)
+def test_draws_follow_the_distribution(backend, settings, weights):
+    n = 4000
+    choices, _ = choose(backend, np.log([[0.1, 0.4, 0.2, 0.3]] * n), **{"temperature": 1, "seed": 5} | settings)
+    counts, expected = np.bincount(choices["token"], minlength=4), n * np.array(weights) / sum(weights)
+    assert (counts[expected == 0] == 0).all()
+    chi_square = ((counts - expected)[expected > 0] ** 2 / expected[expected > 0]).sum()
+    assert chi_square < 16.3  # 3 degrees of freedom, p = 0.001
+
+
+@every_backend
+def test_adjustments_steer_the_choice_but_not_the_reported_logits(backend):
+    logits = [[4, 3, -1, 0]]
+    assert choose(backend, logits, [(0, 0, 2, 0)])[0]["token"] == 1
+    assert choose(backend, logits, [(0, 0, 1, 0.5)])[0]["token"] == 0
+    choices, top = choose(backend, logits, [(2, 9, 1, 0)], n_top=2)
+    assert choices[["token", "logit"]].tolist() == [(2, -1)]
+    assert top[0, :2].tolist() == [(0, 4), (1, 3)]
+
+
+@every_backend
+def test_a_row_with_nothing_finite_to_choose_gives_no_token(backend):
+    choices, _ = choose(backend, [[0, np.nan, 1], [np.inf, 0, 1], [0, 2, 1]], temperature=1, top_k=1, n_top=2)
+    assert choices["token"].tolist() == [-1, -1, 1]
+    assert choose(backend, [[0, 1]], [(0, -np.inf, 1, 0), (1, -np.inf, 1, 0)])[0]["token"] == -1

@@ -1,0 +1,155 @@
+"""Look-ups, activations and matrix products: each kernel set against the reference."""
+
+import numpy as np
+import pytest
+from support.backends import count, on_every_kernel_set, open_backend, relative_error, same_bits
+from support.files import random_blocks
+
+from ggtool.backends import ops
+from ggtool.formats.tensors import F32, FLOAT_TYPES, PQ2_0, Q8_0, RUNNABLE_TYPES, StoredTensor
+from ggtool.weights import codecs
+
+every_type = pytest.mark.parametrize("kind", RUNNABLE_TYPES, ids=lambda kind: kind.name)
+# Float32 sums of about a thousand terms.
+FLOAT_ERROR = 2e-6
+
+
+def stored(folder, name, kind, shape, data):
+    (folder / name).write_bytes(data)
+    return StoredTensor(name, shape, kind, folder / name, 0)
+
+
+def random_matrix(folder, kind, n_rows, n_columns, seed=0):
+    data = random_blocks(np.random.default_rng(seed), kind, n_rows, n_columns)
+    return stored(folder, f"{kind.name}-{seed}", kind, (n_rows, n_columns), data)
+
+
+def int8_exact(n_rows, n_columns):
+    """Rows that int8 activations hold exactly, whatever their group size."""
+    rng = np.random.default_rng(1)
+    x = rng.integers(-127, 128, (n_rows, n_columns)).astype(np.float32)
+    x[:, ::16] = 127
+    return x * 2.0 ** rng.integers(-8, -4, (n_rows, 1)).astype(np.float32)
+
+
+def product(backend, program, tensor, x, bias=None, norm=None, rotation=None):
+    activations = backend.activations(tensor.type, len(x), x.shape[1])
+    program.append(ops.Prepare(count(backend, len(x)), backend.constant(x), norm, 1e-6, rotation, activations))
+    return ops.Product(activations, backend.matrix(tensor), None if bias is None else backend.constant(bias))
+
+
+def run(backend, program, out):
+    backend.load_weights()
+    backend.compile(program)()
+    return backend.read(out, out.shape[0])
+
+
+def multiply(backend, tensor, x, **options):
+    program, out = [], backend.buffer((len(x), tensor.n_rows))
+    program.append(ops.MatMul(count(backend, len(x)), (product(backend, program, tensor, x, **options),), (out,)))
+    return run(backend, program, out)
+
+
+@every_type
+def test_products_match_the_reference_at_every_width(kind, tmp_path):
+    # More than one slice of columns, more than one patch of panels, and a last panel that is not full.
+    tensor = random_matrix(tmp_path, kind, 16 * 9 + 5, 1283 if kind in FLOAT_TYPES else 1280)
+    x = int8_exact(14, tensor.n_columns)
+
+    def at_every_width(backend):
+        whole = multiply(backend, tensor, x)
+        for n_rows in range(1, len(x)):
+            assert same_bits(multiply(backend, tensor, x[:n_rows]), whole[:n_rows]), n_rows
+        return whole
+
+    assert (
+        relative_error(on_every_kernel_set(at_every_width), multiply(open_backend("reference"), tensor, x))
+        < FLOAT_ERROR
+    )
+
+
+def test_a_batch_of_several_patches_equals_its_rows_alone(tmp_path):
+    tensor, x = random_matrix(tmp_path, PQ2_0, 37, 256), int8_exact(301, 256)
+    alone = np.vstack([multiply(open_backend("cpu", 1), tensor, row[None]) for row in x])
+    assert same_bits(on_every_kernel_set(lambda backend: multiply(backend, tensor, x)), alone)
+
+
+@pytest.mark.parametrize(
+    "kind", [kind for kind in RUNNABLE_TYPES if kind not in FLOAT_TYPES], ids=lambda kind: kind.name
+)
+@pytest.mark.parametrize("byte", [0xFF, 0x80, 0x7F])
+def test_the_largest_codes_do_not_overflow(kind, byte, tmp_path):
+    blocks = (
+        np.frombuffer(random_blocks(np.random.default_rng(0), kind, 16, 256), np.uint8)
+        .reshape(-1, kind.block_bytes)
+        .copy()
+    )
+    scale_last = kind.name in ("PTQ1_0", "TQ1_0", "TQ2_0", "Q6_K")
+    blocks[:, slice(0, -2) if scale_last else slice(4 if kind.name in ("Q5_1", "Q4_K", "Q5_K") else 2, None)] = byte
+    tensor = stored(tmp_path, "extreme", kind, (16, 256), blocks.tobytes())
+    for x in (np.full((1, 256), 127, np.float32), np.full((9, 256), -127, np.float32)):
+        found = on_every_kernel_set(lambda backend, x=x: multiply(backend, tensor, x))
+        np.testing.assert_allclose(found, multiply(open_backend("reference"), tensor, x), rtol=1e-4, atol=1e-3)
+
+
+@every_type
+def test_embedding_rows_are_the_decoded_weights(kind, tmp_path):
+    tensor = random_matrix(tmp_path, kind, 21, 512)
+    tokens = np.array([20, 0, 16, 15, 3], np.int32)
+
+    def embed(backend):
+        out = backend.buffer((5, 512))
+        return run(
+            backend, [ops.Embed(count(backend, 5), backend.constant(tokens), backend.matrix(tensor), None, out)], out
+        )
+
+    np.testing.assert_array_equal(on_every_kernel_set(embed), codecs.read_floats(tensor)[tokens])
+
+
+@pytest.mark.parametrize(("n_columns", "block_size"), [(40, 8), (48, 16), (6, 2), (512, 256), (96, 1)])
+def test_norm_order_signs_and_hadamard(n_columns, block_size, tmp_path):
+    rng = np.random.default_rng(2)
+    identity = stored(tmp_path, "identity", F32, (n_columns, n_columns), np.eye(n_columns, dtype=np.float32).tobytes())
+    x, weight = rng.standard_normal((3, n_columns), np.float32), rng.standard_normal(n_columns, np.float32)
+    signs, order = rng.choice([-1, 1], n_columns).astype(np.float32), rng.permutation(n_columns).astype(np.int32)
+
+    def prepare(backend):
+        rotation = ops.Rotation(block_size, backend.constant(signs), backend.constant(order))
+        return multiply(backend, identity, x, norm=backend.constant(weight), rotation=rotation)
+
+    assert relative_error(on_every_kernel_set(prepare), prepare(open_backend("reference"))) < FLOAT_ERROR
+
+
+def test_activations_round_to_the_nearest_step(tmp_path):
+    identity = stored(tmp_path, "identity", PQ2_0, (256, 256), codecs.encode(np.eye(256), PQ2_0))
+    x = np.random.default_rng(3).standard_normal((4, 256), np.float32)
+    x[0, :128], x[1, :128] = 0, 1e-42
+    half_steps = np.abs(x).reshape(4, 2, 128).max(axis=2).repeat(128, axis=1) / 254
+    found = on_every_kernel_set(lambda backend: multiply(backend, identity, x))
+    assert (np.abs(found - x) <= half_steps * 1.0001 + 1e-30).all()
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_quantizing_activations_does_not_hide_a_nan(poison, tmp_path):
+    x = int8_exact(2, 256)
+    x[1, 77] = poison
+    tensor = random_matrix(tmp_path, Q8_0, 16, 256)
+    finite = on_every_kernel_set(lambda backend: np.isfinite(multiply(backend, tensor, x)))
+    assert finite[0].all() and not finite[1].any()
+
+
+@pytest.mark.parametrize("n_rows", [1, 5, 11])
+def test_merged_products_bias_residual_and_swiglu(n_rows, tmp_path):
+    gate, up = random_matrix(tmp_path, PQ2_0, 45, 256), random_matrix(tmp_path, Q8_0, 45, 256)
+    x, bias = int8_exact(n_rows, 256), np.linspace(-90, 90, 45, dtype=np.float32)
+
+    def compute(backend):
+        program, rows = [], count(backend, n_rows)
+        products = (product(backend, program, gate, x, bias), product(backend, program, up, x))
+        outs = tuple(backend.constant(np.full((n_rows, 45), 2, np.float32)) for _ in range(3))
+        program += [ops.MatMul(rows, products, outs[:2], accumulate=True), ops.SwiGlu(rows, *products, outs[2])]
+        run(backend, program, outs[0])
+        return np.stack([backend.read(out, n_rows) for out in outs])
+
+    for found, expected in zip(on_every_kernel_set(compute), compute(open_backend("reference")), strict=True):
+        assert relative_error(found, expected) < FLOAT_ERROR

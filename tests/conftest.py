@@ -1,0 +1,41 @@
+import json
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support.files import HEAD, TRUNK
+
+from ggtool.weights.graft import graft
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GGTOOL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of larger golden files and other people's test data."""
+    if "GGTOOL_TEST_DATA" not in os.environ:
+        pytest.skip("GGTOOL_TEST_DATA is not set")
+    return Path(os.environ["GGTOOL_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def real_vectors(shared):
+    return json.loads((shared / "spec/bonsai2-27b-vectors.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def grafted(tmp_path_factory):
+    path = tmp_path_factory.mktemp("grafted") / "bonsai-tiny-mtp.gguf"
+    graft(TRUNK, HEAD, path)
+    return path

@@ -1,0 +1,115 @@
+"""Both back ends against llama.cpp's recorded outputs. tests/data/README.md describes the arrays."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.backends import BACKENDS, Model, relative_error
+from support.files import DATA
+
+from ggtool.formats.tensors import F16, Q4_0, Q8_0
+from ggtool.models.batch import Span
+
+
+@dataclass
+class Case:
+    path: Path
+    backend: str
+    arrays: dict
+    is_int8: bool  # the CPU rounds activations for quantized weights
+
+    def __getitem__(self, name):
+        return self.arrays[name]
+
+    def check(self, found, name):
+        if self.is_int8:
+            assert relative_error(found, self[name]) < 0.03, name
+        else:
+            assert np.abs(found - self[name]).max() < 1e-3, name
+
+
+@pytest.fixture(
+    params=[(s, b, p) for s in ("plain", "ternary") for b in BACKENDS for p in ("short_", "long_")], ids="-".join
+)
+def case(request):
+    family, backend, prefix = request.param
+    if family == "plain":
+        golden = request.getfixturevalue("shared") / "golden"
+        path, records = golden / "qwen35-tiny-mtp.gguf", [golden / "qwen35-tiny.npz", golden / "qwen35-tiny-mtp.npz"]
+    else:
+        path, records = request.getfixturevalue("grafted"), [DATA / "bonsai-tiny.npz", DATA / "bonsai-tiny-head.npz"]
+    arrays = {
+        name.removeprefix(prefix): array
+        for r in records
+        for name, array in np.load(r).items()
+        if name.startswith(prefix)
+    }
+    return Case(path, backend, arrays, family == "ternary" and backend == "cpu")
+
+
+def test_trunk(case):
+    model, n = Model(case.path, case.backend), len(case["tokens"])
+    logits = model.logits(case["tokens"])
+    case.check(logits, "logits")
+    case.check(model.hidden(n), "hidden")
+    steps = np.vstack([logits[-1:], *(model.logits([token], n + i) for i, token in enumerate(case["greedy"][:-1]))])
+    case.check(steps, "greedy_logits")
+    assert case.is_int8 or steps.argmax(axis=1).tolist() == case["greedy"].tolist()
+
+
+def read_by_trunk(model, tokens, position):
+    model.logits(tokens, position)
+    model.head.remember([Span(0, position, tokens)])
+
+
+def test_head_prompt_and_chain(case):
+    model, n = Model(case.path, case.backend, with_head=True), len(case["tokens"])
+    read_by_trunk(model, case["tokens"], 0)
+    case.check(model.logits(case["tokens"], part=model.head), "prompt_logits")
+
+    read_by_trunk(model, case["tokens"], 0)
+    logits, hidden = [], []
+    for step, token in enumerate([case["greedy"][0], *case["chain_tokens"][:-1]]):
+        logits.append(model.logits([token], n + step, model.head))
+        hidden.append(model.hidden(1))
+    case.check(np.vstack(logits), "chain_logits")
+    case.check(np.vstack(hidden), "chain_hidden")
+
+
+def test_head_rounds_with_catch_up_in_the_first_draft_pass(case):
+    model, sequence = (
+        Model(case.path, case.backend, with_head=True),
+        [*case["tokens"].tolist(), *case["greedy"].tolist()],
+    )
+    n_read = n_true = 0
+    first_logits = []
+    for anchor, draft, margins in zip(
+        case["round_pos"].tolist(), case["round_draft"], case["round_margin"], strict=True
+    ):
+        read_by_trunk(model, sequence[n_read:anchor], n_read)
+        first_logits.append(model.run(model.head, [Span(0, n_true, sequence[n_true : anchor + 1], n_outputs=1)]))
+        n_read, n_true = anchor, anchor + 1
+        chain = [
+            first_logits[-1],
+            *(model.logits([token], anchor + 1 + i, model.head) for i, token in enumerate(draft[:-1])),
+        ]
+        is_clear = margins > (0.5 if case.is_int8 else 1e-3)
+        assert (np.vstack(chain).argmax(axis=1) == draft)[is_clear].all()
+    case.check(np.vstack(first_logits), "round_logits")
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_the_default_f16_cache_is_within_the_f16_tolerance(shared, backend):
+    golden = np.load(shared / "golden/qwen35-tiny.npz")
+    logits = Model(shared / "golden/qwen35-tiny.gguf", backend, kv_type=F16).logits(golden["long_tokens"])
+    assert np.abs(logits - golden["long_logits"]).max() < 3e-2
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [(F16, 0.03), (Q8_0, 0.03), (Q4_0, 0.08)])
+def test_smaller_caches_stay_close(grafted, kind, tolerance):
+    golden = np.load(DATA / "bonsai-tiny.npz")
+    assert (
+        relative_error(Model(grafted, "cpu", kv_type=kind).logits(golden["long_tokens"]), golden["long_logits"])
+        < tolerance
+    )

@@ -1,0 +1,23 @@
+#!/usr/bin/env bash
+# Rebuild the runtime with AddressSanitizer and UndefinedBehaviorSanitizer, and run the tests that reach it.
+# Without an AVX-512 VNNI processor those kernels run through SIMDe (Debian: libsimde-dev).
+# Needs GCC, and a Python environment where ggtool is installed, but not as editable.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+target=$(mktemp -d)
+trap 'rm -rf "$target"' EXIT
+
+emulate=OFF
+if grep -qw avx2 /proc/cpuinfo && ! grep -qw avx512_vnni /proc/cpuinfo; then emulate=ON; fi
+python -m pip install --quiet --no-deps --target "$target" . \
+  -Ccmake.define.GGTOOL_SANITIZE=ON -Ccmake.define.GGTOOL_EMULATE_AVX512=$emulate -Cinstall.strip=false
+
+# Python itself is not instrumented, and never frees everything.
+export PYTHONPATH=$target ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1
+runtime="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)"
+LD_PRELOAD=$runtime python -c "
+from ggtool import _native
+assert _native.__file__.startswith('$target'), 'another ggtool shadows the sanitized one'
+print('sanitized kernel sets:', *_native.instruction_sets())"
+LD_PRELOAD=$runtime python -m pytest -q --capture=sys -k "not reference-" \
+  tests/backends tests/models/test_invariance.py tests/weights/test_convert.py "$@"

@@ -1,0 +1,69 @@
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from ggtool.errors import GgtoolError
+from ggtool.recipe.files import bundled_recipes, load_recipe, resolve_settings
+from ggtool.recipe.schema import Settings
+
+
+def recipe_of(tmp_path, content):
+    path = tmp_path / "my recipe.toml"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return str(path)
+
+
+def test_bundled_recipes_are_described_and_valid():
+    recipes = {recipe.name: recipe for recipe in bundled_recipes()}
+    assert recipes.keys() >= {"demo", "cpu"} and all(recipe.description for recipe in recipes.values())
+    assert resolve_settings("demo", {}).model == "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert resolve_settings("cpu", {}).spec_type == "draft-mtp"
+
+
+def test_flags_beat_the_recipe_which_beats_the_defaults(tmp_path):
+    settings = resolve_settings(recipe_of(tmp_path, "port = 1\ntemp = 1\nseed = 5"), {"port": 2, "temp": 0.0})
+    assert settings == Settings(port=2, temp=0, seed=5)
+
+
+def test_a_recipe_reads_the_same_however_it_was_saved_or_typed(tmp_path):
+    clean = 'ctx_size = 4096\ncache_type_k = "q4_0"\nmodel = "my models/a.gguf"\n'
+    typed = "\ufeff# mine\r\nctx-size='4096'\r\n\r\n  cache-type-k = 'Q4_0'\r\nmodel = './my models/a.gguf'"
+    expected = {"ctx_size": 4096, "cache_type_k": "q4_0", "model": str(tmp_path / "my models/a.gguf")}
+    assert [load_recipe(recipe_of(tmp_path, text)).settings for text in (clean, typed)] == [expected] * 2
+    assert load_recipe(recipe_of(tmp_path, 'model = "~/a.gguf"')).settings["model"] == str(Path.home() / "a.gguf")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("ctx_sise = 1", "unknown key 'ctx_sise'; did you mean 'ctx_size'"),
+        ("ctk = 'q4_0'", "did you mean 'cache_type_k'"),
+        ("temperature = 1", "did you mean 'temp'"),
+        ("top_p = 1.5", "top_p: 1.5 should be less than or equal to 1"),
+        ("temp = nan", "temp: nan"),
+        ("threads = true", "threads: true and false"),
+        ("threads = 1.5", "threads: 1.5 should be a valid integer"),
+        ("cache_type_v = 'q5_0'", "'q5_0' is not one of f16, q8_0"),
+        ("top-k = 1\ntop_k = 2", "top_k is set twice"),
+        ("[server]\nport = 1", r"\[server\] is a table"),
+        ("port = 1\nhost = localhost", "not valid TOML.*line 2"),
+        ("version = 2", "recipe version 2 is not supported"),
+        ("port = 1".encode("utf-16"), "UTF-8"),
+        ("#" * (1 << 20 | 1), "at most 1 MiB"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_bad_recipe_names_the_key_and_the_fix(tmp_path, content, message):
+    with pytest.raises(GgtoolError, match=message):
+        load_recipe(recipe_of(tmp_path, content))
+
+
+def test_a_misspelt_name_suggests_a_bundled_recipe():
+    with pytest.raises(GgtoolError, match="nearest bundled recipe is 'demo'"):
+        load_recipe("deno")
+
+
+def test_every_setting_is_in_the_manual():
+    manual = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    assert [setting.name for setting in fields(Settings) if f"`{setting.name}`" not in manual] == []

@@ -1,0 +1,92 @@
+"""The tiny ternary model, and altered copies of model files."""
+
+import hashlib
+import json
+import struct
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from ggtool.formats.gguf_read import read_gguf
+from ggtool.formats.gguf_write import PendingTensor, write_gguf
+from ggtool.formats.metadata import Value, ValueType, boolean, u32
+from ggtool.formats.tensors import F32, FLOAT_TYPES, PTQ1_0, Q4_K, Q5_1, Q5_K, Q6_K, TERNARY_TYPES, TQ1_0
+from ggtool.weights import codecs, ternary
+
+DATA = Path(__file__).parent.parent / "data"
+TRUNK, HEAD = DATA / "bonsai-tiny.gguf", DATA / "bonsai-tiny-head.gguf"
+
+
+def sha256(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()
+
+
+def raw_tensor(name, shape, kind, data):
+    return PendingTensor(name, tuple(shape), kind, lambda: [data])
+
+
+def float_tensor(name, values, kind=F32):
+    return raw_tensor(name, values.shape, kind, codecs.encode(values, kind))
+
+
+def rewrite(source, path, keys=None, tensors=None, version=3):
+    """Copy a GGUF with some keys and tensors replaced or added. None removes one."""
+    model = read_gguf(source)
+    values = {key: value for key, value in (model.metadata.values | (keys or {})).items() if value is not None}
+    merged = model.tensors | (tensors or {})
+    write_gguf(path, values, [replace(tensor, name=name) for name, tensor in merged.items() if tensor], version=version)
+    return path
+
+
+def split(source, folder, n_shards):
+    """Shards as llama-gguf-split writes them. Returns their paths."""
+    model = read_gguf(source)
+    tensors, paths = list(model.tensors.values()), []
+    for index, part in enumerate(np.array_split(range(len(tensors)), n_shards)):
+        keys = {
+            "split.no": Value.of(ValueType.U16, index),
+            "split.count": Value.of(ValueType.U16, n_shards),
+            "split.tensors.count": Value.of(ValueType.I32, len(tensors)),
+        }
+        paths.append(folder / f"model-{index + 1:05}-of-{n_shards:05}.gguf")
+        write_gguf(paths[-1], model.metadata.values | keys if index == 0 else keys, [tensors[i] for i in part])
+    return paths
+
+
+def tied_variant(source, path):
+    """A rotated model whose embedding is also its output."""
+    names = read_gguf(source).metadata.get_list("prism.hadamard.weight_names", str)
+    keys = {
+        "prism.hadamard.version": u32(2),
+        "prism.hadamard.tied_output": boolean(True),
+        "prism.hadamard.weight_names": Value.array(ValueType.STRING, [n for n in names if n != "output.weight"]),
+    }
+    return rewrite(source, path, keys, {"output.weight": None})
+
+
+def write_safetensors(path, arrays, dtype="F32"):
+    kind = next(kind for kind in FLOAT_TYPES if kind.name == dtype)
+    header, data = {"__metadata__": {"format": "pt"}}, b""
+    for name, values in arrays.items():
+        encoded = codecs.encode(values, kind)
+        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": [len(data), len(data) + len(encoded)]}
+        data += encoded
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + data)
+    return path
+
+
+def random_blocks(rng, kind, n_rows, n_columns):
+    """Valid bytes of any runnable type, with every code and sub-scale in use."""
+    if kind in FLOAT_TYPES:
+        return codecs.encode(rng.standard_normal((n_rows, n_columns)), kind)
+    n_blocks = n_rows * n_columns // kind.block_weights
+    if kind in TERNARY_TYPES:
+        codes = rng.integers(0, 3 if kind in (PTQ1_0, TQ1_0) else 4, (n_blocks, kind.block_weights), np.uint8)
+        return ternary.pack(ternary.Trits(codes, rng.uniform(-1, 1, n_blocks).astype(np.float16)), kind)
+    blocks = rng.integers(0, 256, (n_blocks, kind.block_bytes), np.uint8)
+    scale_offsets = {Q6_K: [208], Q4_K: [0, 2], Q5_K: [0, 2], Q5_1: [0, 2]}.get(kind, [0])
+    for offset in scale_offsets:
+        blocks[:, offset : offset + 2] = rng.uniform(-0.01, 0.01, (n_blocks, 1)).astype(np.float16).view(np.uint8)
+    return blocks.tobytes()

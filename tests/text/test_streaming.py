@@ -1,0 +1,50 @@
+"""However generated text is cut into pieces, what comes out is the same."""
+
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ggtool.text.reasoning import ThoughtSplitter
+from ggtool.text.stream import TextStream
+
+cuts = st.lists(st.integers(0, 40), max_size=20)
+
+
+def pieces(whole, cuts):
+    return [whole[start:end] for start, end in pairwise([0, *sorted(cuts), None])]
+
+
+@given(st.text("aé🙂b", max_size=12), st.text("aé🙂b", min_size=1, max_size=3), cuts)
+def test_text_ends_before_its_stop_string(text, stop, cuts):
+    stream, sent = TextStream([stop, ""]), ""
+    for piece in pieces(text.encode(), cuts):
+        sent += stream.push(piece)
+        if stream.stop_found:
+            break
+    else:
+        sent += stream.push(b"", is_last=True)
+    assert (sent, stream.stop_found) == (text.partition(stop)[0], stop if stop in text else None)
+
+
+def test_a_character_cut_by_the_end_becomes_a_replacement():
+    stream = TextStream()
+    assert [stream.push(b"a\xc3"), stream.push(b"", is_last=True)] == ["a", "\ufffd"]
+
+
+@pytest.mark.parametrize(
+    ("starts_in_thought", "text", "expected"),
+    [
+        (True, "a <b\n</think>\n\n c </think> ", ("a <b", "c </think> ")),
+        (True, "\ncut short </thi", ("cut short </thi", "")),
+        (False, "\n<think>\na\n\nb\n</think>\n\nc", ("a\n\nb", "c")),
+        (False, " <thin air <think>", ("", " <thin air <think>")),
+        (False, "<thi", ("", "<thi")),
+    ],
+)
+@given(cuts=cuts)
+def test_thought_and_answer_are_split(starts_in_thought, text, expected, cuts):
+    splitter = ThoughtSplitter(starts_in_thought)
+    parts = [*map(splitter.push, pieces(text, cuts)), splitter.push("", is_last=True)]
+    assert tuple(map("".join, zip(*parts, strict=True))) == expected

@@ -1,0 +1,119 @@
+"""Block codecs and the Hadamard transform, against real-model bytes and the gguf package."""
+
+import hashlib
+
+import gguf
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.files import random_blocks
+
+from ggtool.formats.tensors import BF16, F16, PQ2_0, PTQ1_0, Q2_0, Q4_0, Q8_0, TERNARY_TYPES, TQ1_0, TQ2_0
+from ggtool.weights import codecs, ternary
+from ggtool.weights.hadamard import hadamard, swap_head_axes
+
+seeds = st.integers(0, 2**32)
+ternary_types = st.sampled_from(TERNARY_TYPES)
+
+
+def digest(values):
+    return hashlib.sha256(values.astype("<f4").tobytes()).hexdigest()
+
+
+def test_a_real_row_decodes_to_its_digest_and_repacks_to_its_twin(real_vectors):
+    row = real_vectors["row"]
+    packed = {PTQ1_0: bytes.fromhex(row["ptq1_0_hex"]), PQ2_0: bytes.fromhex(row["pq2_0_hex"])}
+    for kind, data in packed.items():
+        trits = ternary.unpack(data, kind)
+        assert digest(codecs.decode(data, kind)) == row["decoded_sha256"]
+        assert (trits.codes[0].astype(int) - 1).tolist() == row["first_block"]["trits"]
+        for target, expected in packed.items():
+            assert ternary.pack(trits, target) == expected
+            assert codecs.encode(trits.values(), target) == expected
+
+
+def test_the_transform_reproduces_the_real_digests(real_vectors):
+    bits = np.unpackbits(np.frombuffer(bytes.fromhex(real_vectors["signs"]["bits_hex"]), np.uint8), bitorder="little")
+    widths = real_vectors["signs"]["widths"]
+    signs = dict(zip(widths, np.split(bits.astype(np.float32) * 2 - 1, np.cumsum(widths)[:-1]), strict=True))
+    cases = real_vectors["transform"]["cases"]
+    assert len(cases) == 5
+    for case in cases:
+        width = case["width"]
+        x = np.random.default_rng(20260925 + width).standard_normal((2, width), dtype=np.float32)
+        assert digest(x) == case["input_sha256"]
+        if case["op"].startswith("permute"):
+            x = x[:, swap_head_axes(3, 16, 128)]
+        if case["op"].endswith("forward"):
+            x = hadamard(x * signs[width], 1024)
+        if case["op"] == "inverse":
+            x = hadamard(x, 1024) * signs[width]
+        assert digest(x) == case["output_sha256"], case["op"]
+
+
+@pytest.mark.parametrize(
+    ("trits", "expected"),
+    [
+        ([(e + e // 7) % 3 - 1 for e in range(128)], "0284f70e8eab2cfd0584e40eaaac81f781f70eaa0080ff02c8460038"),
+        ([0] * 128, "80" * 24 + "7f7f0000"),
+        ([1] * 128, "ff" * 24 + "fdfd0038"),
+        ([-1] * 128, "00" * 26 + "0038"),
+    ],
+)
+def test_worked_ptq1_0_blocks(trits, expected):
+    values = np.array(trits, np.float32) / 2
+    assert codecs.encode(values, PTQ1_0).hex() == expected
+    assert codecs.decode(bytes.fromhex(expected), PTQ1_0).tolist() == values.tolist()
+
+
+@given(seeds, st.sampled_from([Q8_0, Q4_0, TQ1_0, TQ2_0, BF16, F16]), st.integers(-14, 12))
+def test_encoders_write_the_bytes_of_the_gguf_package(seed, kind, exponent):
+    rng = np.random.default_rng(seed)
+    values = rng.standard_normal((3, 256), np.float32) * np.float32(2.0**exponent)
+    values[0, : rng.integers(257)] = 0
+    values[1] = np.round(values[1] * 4 / 2.0**exponent)  # ties
+    their_type = gguf.GGMLQuantizationType[kind.name]
+    theirs = gguf.quantize(values, their_type)
+    assert codecs.encode(values, kind) == theirs.tobytes()
+    np.testing.assert_array_equal(codecs.decode(theirs.tobytes(), kind), gguf.dequantize(theirs, their_type).ravel())
+
+
+@given(seeds, ternary_types, ternary_types)
+def test_a_repack_keeps_every_value_and_is_undone(seed, source, target):
+    rng = np.random.default_rng(seed)
+    codes = rng.integers(0, 3, (4, 256), np.uint8)
+    codes[0, : rng.choice([64, 128, 256])] = 1  # a block of zeros keeps its scale
+    trits = ternary.Trits(codes, rng.standard_normal(4).astype(np.float16))
+    original = ternary.pack(trits, source)
+    repacked = ternary.pack(ternary.unpack(original, source), target)
+    np.testing.assert_array_equal(codecs.decode(repacked, target), trits.values().ravel())
+    assert ternary.pack(ternary.unpack(repacked, target), source) == original
+
+
+@given(seeds, ternary_types, ternary_types)
+def test_a_repack_of_any_blocks_is_exact_or_refused(seed, source, target):
+    data = random_blocks(np.random.default_rng(seed), source, 2, 256)
+    is_possible = target.block_weights <= source.block_weights and (
+        source in (PTQ1_0, TQ1_0) or target not in (PTQ1_0, TQ1_0)
+    )
+    if is_possible:
+        np.testing.assert_array_equal(
+            codecs.decode(ternary.pack(ternary.unpack(data, source), target), target), codecs.decode(data, source)
+        )
+    else:
+        with pytest.raises(ternary.NotRepresentableError):
+            ternary.pack(ternary.unpack(data, source), target)
+
+
+def test_a_block_of_zeros_merges_under_its_neighbours_scale():
+    codes = np.array([[1] * 64, [2] * 64, [0] * 64, [2] * 64], np.uint8)
+    trits = ternary.Trits(codes, np.array([3, 0.5, 0, 0.5], np.float16))
+    merged = ternary.pack(ternary.unpack(ternary.pack(trits, Q2_0), Q2_0), TQ1_0)
+    assert codecs.decode(merged, TQ1_0).tolist() == ([0] * 64 + [0.5] * 64) * 2
+
+
+@pytest.mark.parametrize("kind", [F16, Q8_0, Q4_0, PTQ1_0], ids=lambda kind: kind.name)
+def test_a_value_too_large_for_f16_is_refused(kind):
+    with pytest.raises(OverflowError):
+        codecs.encode(np.full(128, 1e9, np.float32), kind)
