@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numba
@@ -29,20 +30,22 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-@numba.njit(parallel=True)
-def _read_all(words: np.ndarray) -> int:
-    """Each thread reads four distant streams, which keeps more cache lines in flight than one."""
-    total, quarter = 0, len(words) // 4
-    for i in numba.prange(quarter):
-        total += words[i] ^ words[i + quarter] ^ words[i + 2 * quarter] ^ words[i + 3 * quarter]
+@numba.njit(nogil=True)
+def _read_all(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> int:
+    """Four distant streams keep more cache lines in flight than one does."""
+    total = 0
+    for i in range(len(a)):
+        total ^= a[i] ^ b[i] ^ c[i] ^ d[i]
     return total
 
 
 def read_bandwidth(n_threads: int) -> float:
-    """The best of five passes over 2 GB, in bytes a second."""
-    numba.set_num_threads(min(n_threads, numba.config.NUMBA_NUM_THREADS))
-    words = np.ones(1 << 28, np.int64)
-    return words.nbytes / min(seconds(lambda: _read_all(words)) for _ in range(5))
+    """The best of ten passes over 2 GB, in bytes a second."""
+    words = np.ones((n_threads, 4, 62_500_007 // n_threads), np.int64)
+    with ThreadPoolExecutor(n_threads) as pool:
+        return words.nbytes / min(
+            seconds(lambda: list(pool.map(lambda own: _read_all(*own), words))) for _ in range(10)
+        )
 
 
 def time_peer(path: Path, n_threads: int) -> Figures:
@@ -102,7 +105,9 @@ def main() -> None:
         ours = time_ours(our_file, options.threads)
         rounds.append((ours, json_from(__file__, "--time-peer", peer_file, "--threads", options.threads)))
         print(*rounds[-1], file=sys.stderr)
-    ours, peer = ({key: statistics.median(run[key] for run in runs) for key in runs[0]} for runs in zip(*rounds, strict=True))
+    ours, peer = (
+        {key: statistics.median(run[key] for run in runs) for key in runs[0]} for runs in zip(*rounds, strict=True)
+    )
 
     print(f"{'':<22}{'ggtool':>8}{'llama.cpp':>11}{'ratio':>8}")
     for label, key in (("decode, tok/s", "decode"), (f"prefill of {PROMPT_TOKENS}, tok/s", "prefill")):

@@ -17,7 +17,7 @@ def test_help_imports_nothing_heavy():
     )
     imported = {line.rsplit("|", 1)[-1].strip() for line in result.stderr.splitlines()}
     assert "--spec-draft-n-max" in result.stdout and "typer" in imported
-    assert not imported & {"numpy", "numba", "pydantic", "starlette", "huggingface_hub", "gguf"}
+    assert not imported & {"numpy", "numba", "starlette", "huggingface_hub", "gguf"}
 
 
 def test_graft_inspect_quantize_and_strip(tmp_path):

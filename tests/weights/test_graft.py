@@ -1,4 +1,3 @@
-
 import numpy as np
 import pytest
 from support.files import HEAD, TRUNK, float_tensor, rewrite, sha256, split, write_safetensors

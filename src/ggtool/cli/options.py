@@ -14,9 +14,7 @@ from ggtool.recipe.values import TYPES, choices_of, parse_value
 
 Command = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-_RECIPE = typer.Option(
-    "--recipe", metavar="NAME|FILE", help="Settings from a recipe. Flags win.", rich_help_panel="Model"
-)
+_RECIPE = typer.Option("--recipe", metavar="NAME|FILE", help="Settings from a recipe. Flags win.")
 
 
 def print_json(result: object) -> None:
@@ -41,9 +39,7 @@ def _options(groups: tuple[Group, ...]) -> Iterator[tuple[str, object]]:
         help += f" Default: {setting.default}." if setting.default is not None else ""
         yield (
             setting.name,
-            typer.Option(
-                flag_of(setting.name), *about.aliases, metavar="VALUE", help=help, rich_help_panel=about.group
-            ),
+            typer.Option(flag_of(setting.name), *about.aliases, metavar="VALUE", help=help),
         )
 
 

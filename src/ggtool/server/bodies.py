@@ -97,7 +97,7 @@ class GenerationBody(Body):
 
     def request(self, model: LoadedModel, prompt: list[int], n_probs: int, max_tokens: int | None = None) -> Request:
         refuse_unsupported(grammar=self.grammar, json_schema=self.json_schema is not None)
-        given = {option.name: getattr(self, option.name) for option in fields(Sampling)} | {
+        given: dict[str, Any] = {option.name: getattr(self, option.name) for option in fields(Sampling)} | {
             "logit_bias": self._biases(model)
         }
         limits = (max_tokens, self.n_predict, self.max_tokens)

@@ -30,9 +30,9 @@ def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
-def _to_json(value: object, **options: Any) -> str:
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Unlike Jinja's own filter, this sorts no keys and escapes no HTML."""
-    return json.dumps(value, **{"ensure_ascii": False} | options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _effort_variables(variables: Mapping[str, Any]) -> dict[str, Any]:

@@ -37,7 +37,9 @@ def _listing(tensors: Collection[StoredTensor]) -> list[Summary]:
 
 def _rotation(model: Gguf) -> Summary | None:
     plan = read_rotation(model)
-    return plan and {
+    if plan is None:
+        return None
+    return {
         "block_size": plan.block_size,
         "n_matrices": len(plan.matrices),
         "signs": "explicit" if plan.signs else "identity",

@@ -13,7 +13,7 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The finalizer of SplitMix64."""
     x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
-    return x ^ x >> 31
+    return np.asarray(x ^ x >> 31, np.uint64)
 
 
 def gumbel(seed: int, position: int, tokens: NDArray[np.integer]) -> Floats:

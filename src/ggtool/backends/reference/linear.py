@@ -20,7 +20,7 @@ def rms_norm(x: Floats, weight: ops.Buffer | None, eps: float) -> Floats:
 
 
 def sigmoid(x: Floats) -> Floats:
-    return 1 / (1 + np.exp(-x.astype(np.float64)))
+    return np.asarray(1 / (1 + np.exp(-x.astype(np.float64))))
 
 
 def silu(x: Floats) -> Floats:

@@ -133,11 +133,7 @@ constexpr bool is_packed() {
 
 template <class Format>
 constexpr int tile_rows() {
-  if constexpr (!Format::kIsFloat) {
-    // Widening each step costs the registers that unpacking would.
-    if (Format::kBits < 8 || Format::kMaxCode > 15) return kPackedTileRows;
-  }
-  return kTileRows;
+  return Format::kIsFloat ? kFloatTileRows : kIntTileRows;
 }
 
 // `tile`, for any number of activation rows.

@@ -11,8 +11,8 @@ namespace gg {
 namespace {
 
 // Of 16 registers, a tile needs two for the weights, two for temporaries and two for each row.
-// Packed weights take four more while they are unpacked.
-constexpr int kPackedTileRows = 4, kTileRows = 6;
+// Integer tiles need up to four more, to unpack and to fold; with six rows they spill and lose 20%.
+constexpr int kIntTileRows = 4, kFloatTileRows = 6;
 constexpr int kMaxAccumulators = 6;
 
 struct F32x16 {

@@ -14,7 +14,7 @@ namespace gg {
 namespace {
 
 // Of 32 registers, each row of a tile takes one for its integer sum and one for its float sum.
-constexpr int kPackedTileRows = 8, kTileRows = 12;
+constexpr int kIntTileRows = 8, kFloatTileRows = 12;
 constexpr int kMaxAccumulators = 16;
 
 struct F32x16 {

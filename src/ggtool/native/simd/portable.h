@@ -11,8 +11,7 @@
 namespace gg {
 namespace {
 
-// Activation rows per tile, for packed weights and for those that need no unpacking.
-constexpr int kPackedTileRows = 2, kTileRows = 2;
+constexpr int kIntTileRows = 2, kFloatTileRows = 2;  // the most activation rows in a tile
 constexpr int kMaxAccumulators = 4;  // F32x16 sums that a loop may keep in registers
 
 struct F32x16 {
