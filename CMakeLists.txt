@@ -21,13 +21,15 @@ add_library(settings INTERFACE)
 # A contracted multiply-add would round differently on each instruction set.
 target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra)
 if(GGTOOL_SANITIZE)
-  target_compile_options(settings INTERFACE -O1 -g1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
+  target_compile_options(settings INTERFACE -Og -g1 -fsanitize=address,undefined,float-cast-overflow
+    -fno-sanitize-recover=all -fno-sanitize-address-use-after-scope)
   target_link_options(settings INTERFACE -fsanitize=address,undefined)
 endif()
 
 nanobind_add_module(_native NOMINSIZE NOSTRIP
   ${native}/bindings.cpp ${native}/choose.cpp ${native}/executor.cpp
-  ${native}/os.cpp ${native}/repack.cpp ${native}/thread_pool.cpp)
+  ${native}/gguf_blocks.cpp ${native}/os.cpp
+  ${native}/repack_cpu.cpp ${native}/repack_gpu.cpp ${native}/thread_pool.cpp)
 target_link_libraries(_native PRIVATE settings Threads::Threads)
 
 # The linker keeps the first copy of an inline function, so the plainest set is added first.

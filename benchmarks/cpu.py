@@ -12,22 +12,15 @@ import json
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numba
 import numpy as np
+from synthetic import parser_for, seconds, synthetic_file
 
 PROMPT_TOKENS, DECODE_TOKENS = 64, 8
 Figures = dict[str, float]
-
-
-def seconds(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
 
 
 @numba.njit(nogil=True)
@@ -67,7 +60,7 @@ def json_from(*command: object) -> dict:
 
 def time_ours(path: Path, n_threads: int) -> Figures:
     sizes = ("-p", PROMPT_TOKENS, "-n", DECODE_TOKENS, "-r", 1)
-    report = json_from("-m", "ggtool", "bench", "-m", path, "-t", n_threads, *sizes, "--json")
+    report = json_from("-m", "ggtool", "bench", "--backend", "cpu", "-m", path, "-t", n_threads, *sizes, "--json")
     print(report["backend"], file=sys.stderr)
     return {
         "prefill": report["prefill_tokens_per_second"],
@@ -76,21 +69,8 @@ def time_ours(path: Path, n_threads: int) -> Figures:
     }
 
 
-def synthetic_file(options: argparse.Namespace, type_name: str) -> Path:
-    path = options.folder / f"synth-{options.layers}-{type_name}.gguf"
-    if not path.exists():
-        partial = path.with_suffix(".part")
-        command = [sys.executable, options.synth, partial, "--type", type_name, "--layers", str(options.layers)]
-        subprocess.run(command, check=True)
-        partial.rename(path)
-    return path
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--synth", type=Path, default=Path("../shared/tools/synth27b.py"))
-    parser.add_argument("--folder", type=Path, default=Path("build"))
-    parser.add_argument("--layers", type=int, default=64)
+    parser = parser_for(__doc__)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--time-peer", type=Path, help=argparse.SUPPRESS)
@@ -98,7 +78,6 @@ def main() -> None:
     if options.time_peer:
         return print(json.dumps(time_peer(options.time_peer, options.threads)))
 
-    options.folder.mkdir(parents=True, exist_ok=True)
     our_file, peer_file = synthetic_file(options, "PTQ1_0"), synthetic_file(options, "TQ2_0")
     rounds = []
     for _ in range(options.rounds):

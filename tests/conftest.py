@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from support.backends import OPEN_DEVICES
 from support.files import HEAD, TRUNK
 
 from ggtool.weights.graft import graft
@@ -19,6 +20,13 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GGTOOL_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def free_device_memory():
+    yield
+    for device in OPEN_DEVICES:
+        device.release()
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,11 @@ def byte_progress(label: str, n_bytes: int) -> Iterator[Advance]:
         yield bar.update
 
 
+def format_gib(n_bytes: int) -> str:
+    """In the unit that cards are sold in."""
+    return f"{n_bytes / 2**30:.2f} GiB"
+
+
 def format_bytes(n_bytes: float) -> str:
     for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if n_bytes >= size:

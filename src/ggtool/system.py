@@ -22,6 +22,12 @@ def memory_bytes() -> int:
     return int(psutil.virtual_memory().total)
 
 
+def cache_folder() -> Path:
+    import platformdirs
+
+    return Path(os.environ.get("GGTOOL_CACHE") or platformdirs.user_cache_dir("ggtool"))
+
+
 def open_unnamed(folder: Path) -> int | None:
     """Open a file in `folder` that the kernel deletes if we die, or None if there is no such thing."""
     if sys.platform != "linux" or not Path("/proc/self/fd").is_dir():

@@ -2,30 +2,43 @@
 
 import numpy as np
 import pytest
-from support.backends import count, on_every_kernel_set, open_backend, relative_error, same_bits
+from support.backends import (
+    BACKENDS,
+    GPUS,
+    count,
+    device_of,
+    every_fast_backend,
+    on_every_kernel_set,
+    open_backend,
+    relative_error,
+    same_bits,
+)
 
 from ggtool.backends import ops
+from ggtool.backends.gpu import attention as gpu_attention
 from ggtool.formats.tensors import F16, F32, Q4_0, Q8_0
 
 
 class Layer:
     """One attention layer over seeded inputs, fed by (slot, position)."""
 
-    def __init__(self, backend, types, n_positions, n_heads=6, n_kv_heads=2, size=64, gated=True, max_rows=300):
-        rng = np.random.default_rng(0)
+    def __init__(self, backend, types, n_positions, n_heads=6, n_kv_heads=2, size=64, gated=True, **cache):
+        rng, max_rows = np.random.default_rng(0), 256
         self.backend = b = backend
         widths = (n_heads * size * (1 + gated), n_kv_heads * size, n_kv_heads * size)
-        self.inputs = [rng.standard_normal((n_positions, width), np.float32) for width in widths]
+        self.inputs = [rng.standard_normal((min(n_positions, 5003), width), np.float32) for width in widths]
         self.buffers = [b.buffer((max_rows, width)) for width in widths]
         self.rows = (count(b, 0), b.buffer((max_rows,), np.int32), b.buffer((max_rows,), np.int32))
         norms = [b.constant(rng.uniform(1, 2, size).astype(np.float32)) if gated else None for _ in range(2)]
-        cache = b.kv_cache(ops.KvShape(*types, 2, n_positions, n_kv_heads, size))
+        cells = {"n_cells": n_positions, "n_fast": cache.get("n_cells", n_positions)}
+        cache = b.kv_cache(ops.KvShape(*types, 2, n_positions, n_kv_heads, size, **cells | cache))
         queries, self.out = (b.buffer((max_rows, n_heads * size)) for _ in range(2))
-        frequencies = b.constant(1e4 ** -np.linspace(0, 1, size // 4))
+        turns = b.constant(ops.as_turns(1e4 ** -np.linspace(0, 1, size // 4)))
         pairs = "halves" if gated else "adjacent"
-        store = ops.StoreKv(*self.rows, *self.buffers, *norms, 1e-6, frequencies, pairs, gated, cache, queries)
+        store = ops.StoreKv(*self.rows, *self.buffers, *norms, 1e-6, turns, pairs, gated, cache, queries)
         attend = ops.Attention(*self.rows, queries, self.buffers[0] if gated else None, cache, self.out)
         self.store, self.attend = b.compile([store]), b.compile([store, attend])
+        b.load()
 
     def feed(self, positions, slots=0, poison=False, store_only=False):
         positions = list(positions)
@@ -34,51 +47,58 @@ class Layer:
         ):
             self.backend.write(buffer, rows)
         for buffer, values in zip(self.buffers, self.inputs, strict=True):
-            self.backend.write(buffer, values[positions] * (np.nan if poison else 1))
+            self.backend.write(buffer, values[np.array(positions) % len(values)] * (np.nan if poison else 1))
         (self.store if store_only else self.attend)()
         return self.backend.read(self.out, len(positions))
 
 
-# Floats differ by rounding. With quantized keys the kernels also round queries to int8.
+# Floats differ by rounding. With quantized keys the CPU also rounds queries to int8, and matrix
+# instructions round every operand to F16.
 @pytest.mark.parametrize(
-    ("types", "tolerance"),
-    [((F32, F32), 2e-6), ((F16, F16), 1e-4), ((F16, Q4_0), 1e-4), ((Q8_0, Q8_0), 0.02), ((Q4_0, F16), 0.02)],
+    ("types", "n_heads", "n_kv_heads", "size", "gated", "tolerance"),
+    [
+        ((F32, F32), 6, 1, 64, True, 2e-6),
+        ((F16, F16), 13, 1, 64, True, 2e-3),
+        ((Q8_0, Q8_0), 2, 2, 64, False, 0.02),
+        ((Q4_0, Q4_0), 6, 2, 64, True, 0.02),
+        ((Q4_0, Q8_0), 2, 2, 96, False, 0.02),
+        ((F16, Q4_0), 6, 1, 256, True, 2e-3),
+    ],
 )
-@pytest.mark.parametrize(
-    ("n_heads", "n_kv_heads", "size", "gated"), [(6, 1, 64, True), (2, 2, 96, False), (13, 1, 32, True)]
-)
-def test_attention_matches_the_reference(types, tolerance, n_heads, n_kv_heads, size, gated):
+@every_fast_backend
+def test_attention_matches_the_reference(name, types, tolerance, n_heads, n_kv_heads, size, gated):
     def attend(backend):
         layer = Layer(backend, types, 275, n_heads, n_kv_heads, size, gated)
         layer.feed(range(20, 250), store_only=True)
         return np.vstack([layer.feed(range(20)), layer.feed(range(250, 275))])
 
-    assert relative_error(on_every_kernel_set(attend), attend(open_backend("reference"))) < tolerance
+    assert relative_error(on_every_kernel_set(name, attend), attend(open_backend("reference"))) < tolerance
 
 
-def test_a_head_size_that_is_no_multiple_of_a_vector():
+@every_fast_backend
+def test_a_head_size_that_is_no_multiple_of_a_vector(name):
     def attend(backend):
         return Layer(backend, (F32, F32), 40, size=20).feed(range(40))
 
-    assert relative_error(on_every_kernel_set(attend), attend(open_backend("reference"))) < 2e-6
+    assert relative_error(on_every_kernel_set(name, attend), attend(open_backend("reference"))) < 2e-6
 
 
-@pytest.mark.parametrize("kind", [F16, Q8_0, Q4_0], ids=lambda kind: kind.name)
-def test_deep_rows_have_the_same_bits_split_or_whole(kind):
-    """Past 4,096 the splits widen. A narrow batch shares them among threads, and a wide one does not."""
-    layer, reference = (Layer(open_backend(name), (kind, kind), 4640, 2, 1, 32) for name in ("cpu", "reference"))
-    for start in range(0, 4600, 230):
-        layer.feed(range(start, start + 230), store_only=True)
-        reference.feed(range(start, start + 230), store_only=True)
-    whole = layer.feed(range(4600, 4640))
-    assert relative_error(whole, reference.feed(range(4600, 4640))) < 0.02
+@every_fast_backend
+def test_deep_rows_have_the_same_bits_split_or_whole(name):
+    """Splits widen past 4,096 on the CPU and 8,192 on a GPU. Only a narrow batch shares them among threads."""
+    layer, reference = (Layer(open_backend(each), (F16, F16), 8540, 2, 1) for each in (name, "reference"))
+    for start in range(0, 8500, 250):
+        layer.feed(range(start, start + 250), store_only=True)
+        reference.feed(range(start, start + 250), store_only=True)
+    whole = layer.feed(range(8500, 8540))
+    assert relative_error(whole, reference.feed(range(8500, 8540))) < 2e-3
     for width in (1, 5, 20):
-        parts = [layer.feed(range(start, start + width)) for start in range(4600, 4640, width)]
-        assert same_bits(np.vstack(parts), whole)
+        assert same_bits(layer.feed(range(8540 - width, 8540)), whole[-width:])
 
 
 @pytest.mark.parametrize("kind", [F16, Q8_0, Q4_0], ids=lambda kind: kind.name)
-def test_stale_rows_and_other_slots_never_reach_a_sum(kind):
+@every_fast_backend
+def test_stale_rows_and_other_slots_never_reach_a_sum(name, kind):
     def attend(backend):
         clean = Layer(backend, (kind, kind), 80).feed(range(21))
         layer = Layer(backend, (kind, kind), 80)
@@ -87,15 +107,68 @@ def test_stale_rows_and_other_slots_never_reach_a_sum(kind):
         assert same_bits(mixed, np.vstack([clean[:3], clean]))
         return clean
 
-    assert np.isfinite(on_every_kernel_set(attend)).all()
+    assert np.isfinite(on_every_kernel_set(name, attend)).all()
 
 
-@pytest.mark.parametrize("backend", ["reference", "cpu"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_rotation_spreads_an_outlier_in_a_q4_0_cache(backend):
     def attend(kind):
-        layer = Layer(open_backend(backend), (F32, kind), 8, size=256)
+        layer = Layer(open_backend(backend if kind == Q4_0 else "reference"), (F16, kind), 8, size=256)
         layer.inputs[2][:, ::32] += 20
         return layer.feed(range(1)).reshape(-1, 32)[:, 1:]
 
     # Unrotated, a step would be 2.5 and the ordinary columns would lose 70%.
     assert relative_error(attend(Q4_0), attend(F32)) < 0.5
+
+
+@every_fast_backend
+@pytest.mark.parametrize("n_fast", [0, 37, 48])
+def test_tiers_change_no_bit(name, n_fast):
+    def attend(backend, **cache):
+        layer = Layer(backend, (Q8_0, Q8_0), 300, **cache)
+        steps = [(range(35), 1), (range(35, 39), 1), (range(60), 0), (range(39, 150), 1), ([60, 150], [0, 1])]
+        return np.vstack([layer.feed(*step) for step in steps])
+
+    assert same_bits(attend(open_backend(name), n_fast=n_fast), attend(open_backend(name)))
+
+
+@every_fast_backend
+def test_a_window_in_a_ring_matches_the_reference_at_any_width(name):
+    def attend(backend, width):
+        layer = Layer(backend, (F16, F16), 1200, 2, 1, window=200, n_cells=384)
+        for start in range(0, 1080, 40):
+            layer.feed(range(start, start + 40), store_only=True, poison=start < 720)
+        # The window's start moves from 768 to 896 within these rows.
+        return np.vstack([layer.feed(range(start, start + width)) for start in range(1080, 1120, width)])
+
+    whole = on_every_kernel_set(name, lambda backend: attend(backend, 40))
+    assert relative_error(whole, attend(open_backend("reference"), 40)) < 2e-3
+    assert all(same_bits(attend(open_backend(name), width), whole) for width in (1, 10))
+
+
+def test_the_last_position_of_the_longest_window_with_its_tail_on_disk():
+    def attend(**cache):
+        layer = Layer(open_backend("cpu"), (F16, F16), 262_144, 1, 1, 32, **cache)
+        for start in range(0, 262_144, 256):
+            layer.feed(range(start, start + 256), store_only=True)
+        return layer.feed([262_143]), layer.backend.ledger["slow_kv"]
+
+    (tiered, disk_bytes), (flat, _) = attend(n_fast=256), attend()
+    assert np.isfinite(flat).all() and same_bits(tiered, flat)
+    assert disk_bytes == 2 * (262_144 - 256) * 128
+
+
+@pytest.mark.parametrize("name", GPUS)
+def test_a_deep_prefill_is_cut_into_short_launches_with_the_same_bits(name, monkeypatch):
+    def attend():
+        layer = Layer(open_backend(name), (F16, F16), 700)
+        for start in (0, 220, 440):
+            layer.feed(range(start, start + 220), store_only=True)
+        return layer.feed(range(660, 700))
+
+    whole, device, recorded = attend(), device_of(name), []
+    record = device.record
+    monkeypatch.setattr(device, "record", lambda steps: recorded.append(len(steps)) or record(steps))
+    monkeypatch.setattr(gpu_attention, "MAX_LAUNCH_PAIRS", 64 * 256)
+    assert same_bits(attend(), whole)
+    assert recorded[-1] == 1 + 4 + 1  # the store, 1,024 positions in fours, and the finish

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.backends import BACKENDS, count, on_every_kernel_set, open_backend
+from support.backends import BACKENDS, count, every_fast_backend, on_every_kernel_set, open_backend
 
 from ggtool.backends import ops
 
@@ -23,11 +23,14 @@ def choose(backend, logits, adjustments=(), **settings):
         b.buffer((n_rows,), ops.CHOICE),
         b.buffer((n_rows, 5), ops.CANDIDATE),
     )
-    b.compile([op])()
+    program = b.compile([op])
+    b.load()
+    program()
     return b.read(op.choices, n_rows), b.read(op.top, n_rows)
 
 
-def test_kernels_choose_what_the_reference_does():
+@every_fast_backend
+def test_kernels_choose_what_the_reference_does(name):
     rng, n = np.random.default_rng(0), 300
     logits = rng.standard_normal((n, 1001)) * rng.choice([0.5, 3, 40], (n, 1))
     logits[::7] = logits[::7].round()  # ties
@@ -41,11 +44,11 @@ def test_kernels_choose_what_the_reference_does():
         "n_adjustments": rng.choice([0, len(adjustments)], n),
         "n_top": 5,
     }
-    found = on_every_kernel_set(lambda backend: choose(backend, logits, adjustments, **settings)[0])
+    found = on_every_kernel_set(name, lambda backend: choose(backend, logits, adjustments, **settings)[0])
     expected, expected_top = choose("reference", logits, adjustments, **settings)
     np.testing.assert_array_equal(found[["token", "logit"]], expected[["token", "logit"]])
     np.testing.assert_allclose(found["log_sum_exp"], expected["log_sum_exp"], rtol=3e-7)
-    np.testing.assert_array_equal(choose("cpu", logits, adjustments, **settings)[1], expected_top)
+    np.testing.assert_array_equal(choose(name, logits, adjustments, **settings)[1], expected_top)
 
 
 @every_backend
@@ -61,7 +64,7 @@ def test_kernels_choose_what_the_reference_does():
     ],
 )
 def test_draws_follow_the_distribution(backend, settings, weights):
-    n = 4000
+    n = 4000 if backend in ("reference", "cpu") else 400
     choices, _ = choose(backend, np.log([[0.1, 0.4, 0.2, 0.3]] * n), **{"temperature": 1, "seed": 5} | settings)
     counts, expected = np.bincount(choices["token"], minlength=4), n * np.array(weights) / sum(weights)
     assert (counts[expected == 0] == 0).all()

@@ -2,7 +2,15 @@
 
 import numpy as np
 import pytest
-from support.backends import BACKENDS, count, on_every_kernel_set, open_backend, relative_error, same_bits
+from support.backends import (
+    BACKENDS,
+    count,
+    every_fast_backend,
+    on_every_kernel_set,
+    open_backend,
+    relative_error,
+    same_bits,
+)
 
 from ggtool.backends import ops
 from ggtool.weights.architecture import DeltaNetShape
@@ -16,7 +24,7 @@ class Layer:
         self.inputs = [rng.standard_normal((64, width), np.float32) for width in widths]
         self.inputs[2][5] = 100  # the straight part of softplus
         self.buffers = [b.buffer((64, width)) for width in widths]
-        self.batch = (count(b, 0), b.buffer((2,), ops.SPAN), b.buffer((64,), np.int32))
+        self.batch = (count(b, 0), count(b, 0), b.buffer((2,), ops.SPAN), b.buffer((64,), np.int32))
         conv, a, dt_bias, norm = (
             rng.standard_normal(size).astype(np.float32)
             for size in ((shape.conv_size, shape.n_channels), shape.n_value_heads, shape.n_value_heads, shape.head_size)
@@ -26,6 +34,7 @@ class Layer:
         self.program = b.compile(
             [ops.DeltaNet(*self.batch, *self.buffers, *constants, 1e-6, b.recurrent_state(shape, 2, 6), self.out)]
         )
+        b.load()
 
     def feed(self, *spans):
         """Each span is (slot, first position, input rows, n_logged, n_commit)."""
@@ -34,7 +43,7 @@ class Layer:
             records.append((slot, len(rows), len(inputs), n_logged, n_commit))
             positions += range(position, position + len(inputs))
             rows += inputs
-        for buffer, values in zip(self.batch, ([len(spans)], records, positions), strict=True):
+        for buffer, values in zip(self.batch, ([len(rows)], [len(spans)], records, positions), strict=True):
             self.backend.write(buffer, values)
         for buffer, values in zip(self.buffers, self.inputs, strict=True):
             self.backend.write(buffer, values[rows])
@@ -42,18 +51,19 @@ class Layer:
         return self.backend.read(self.out, len(rows))
 
 
-@pytest.mark.parametrize("shape", [DeltaNetShape(2, 6, 128, 4), DeltaNetShape(1, 1, 20, 2), DeltaNetShape(3, 3, 16, 1)])
-def test_delta_net_matches_the_reference(shape):
+@pytest.mark.parametrize("shape", [DeltaNetShape(2, 6, 128, 4), DeltaNetShape(1, 1, 20, 2), DeltaNetShape(3, 3, 20, 1)])
+@every_fast_backend
+def test_delta_net_matches_the_reference(name, shape):
     def run(backend):
         layer = Layer(backend, shape)
         return np.vstack([layer.feed((1, 0, range(9), 0, 5)), layer.feed((1, 7, range(20, 25), 2, 7))])
 
-    assert relative_error(on_every_kernel_set(run), run(open_backend("reference"))) < 5e-6
+    assert relative_error(on_every_kernel_set(name, run), run(open_backend("reference"))) < 5e-6
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_replay_gives_the_bits_of_a_straight_run(backend):
-    layer = Layer(open_backend(backend), DeltaNetShape(2, 4, 32, 4))
+    layer = Layer(open_backend(backend), DeltaNetShape(2, 4, 20, 4))
     straight = layer.feed((0, 0, range(40), 0, 40))
     rng, position, n_logged = np.random.default_rng(0), 0, 0
     while position < 36:

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from support.backends import count, on_every_kernel_set, open_backend, relative_error, same_bits
-from support.files import random_blocks
+from support.backends import count, every_fast_backend, on_every_kernel_set, open_backend, relative_error, same_bits
 
 from ggtool.backends import ops
 from ggtool.formats.tensors import F32, FLOAT_TYPES, PQ2_0, Q8_0, RUNNABLE_TYPES, StoredTensor
 from ggtool.weights import codecs
+from ggtool.weights.random_blocks import random_blocks
 
 every_type = pytest.mark.parametrize("kind", RUNNABLE_TYPES, ids=lambda kind: kind.name)
 # Float32 sums of about a thousand terms.
@@ -39,8 +39,9 @@ def product(backend, program, tensor, x, bias=None, norm=None, rotation=None):
 
 
 def run(backend, program, out):
-    backend.load_weights()
-    backend.compile(program)()
+    compiled = backend.compile(program)
+    backend.load()
+    compiled()
     return backend.read(out, out.shape[0])
 
 
@@ -51,34 +52,40 @@ def multiply(backend, tensor, x, **options):
 
 
 @every_type
-def test_products_match_the_reference_at_every_width(kind, tmp_path):
+@every_fast_backend
+def test_products_match_the_reference_at_every_width(name, kind, tmp_path):
     # More than one slice of columns, more than one patch of panels, and a last panel that is not full.
-    tensor = random_matrix(tmp_path, kind, 16 * 9 + 5, 1283 if kind in FLOAT_TYPES else 1280)
-    x = int8_exact(14, tensor.n_columns)
+    tensor = random_matrix(tmp_path, kind, 16 * 9 + 5 if name == "cpu" else 21, 1283 if kind in FLOAT_TYPES else 1280)
+    x = int8_exact(14 if name == "cpu" else 67, tensor.n_columns)
 
     def at_every_width(backend):
         whole = multiply(backend, tensor, x)
-        for n_rows in range(1, len(x)):
+        for n_rows in range(1, len(x)) if name == "cpu" else (1, 3, 9, 17):
             assert same_bits(multiply(backend, tensor, x[:n_rows]), whole[:n_rows]), n_rows
         return whole
 
     assert (
-        relative_error(on_every_kernel_set(at_every_width), multiply(open_backend("reference"), tensor, x))
+        relative_error(on_every_kernel_set(name, at_every_width), multiply(open_backend("reference"), tensor, x))
         < FLOAT_ERROR
     )
 
 
-def test_a_batch_of_several_patches_equals_its_rows_alone(tmp_path):
-    tensor, x = random_matrix(tmp_path, PQ2_0, 37, 256), int8_exact(301, 256)
-    alone = np.vstack([multiply(open_backend("cpu", 1), tensor, row[None]) for row in x])
-    assert same_bits(on_every_kernel_set(lambda backend: multiply(backend, tensor, x)), alone)
+@every_fast_backend
+@pytest.mark.parametrize(("n_rows", "n_outputs", "n_columns"), [(301, 37, 256), (65, 270, 128), (3, 17, 17 * 512)])
+def test_shapes_of_several_tiles_equal_their_rows_alone(name, n_rows, n_outputs, n_columns, tmp_path):
+    tensor, x = random_matrix(tmp_path, PQ2_0, n_outputs, n_columns), int8_exact(n_rows, n_columns)
+    whole = on_every_kernel_set(name, lambda backend: multiply(backend, tensor, x))
+    assert relative_error(whole, multiply(open_backend("reference"), tensor, x)) < FLOAT_ERROR
+    for row in (0, n_rows // 2, n_rows - 1):
+        assert same_bits(multiply(open_backend(name, 1), tensor, x[row, None])[0], whole[row])
 
 
 @pytest.mark.parametrize(
     "kind", [kind for kind in RUNNABLE_TYPES if kind not in FLOAT_TYPES], ids=lambda kind: kind.name
 )
 @pytest.mark.parametrize("byte", [0xFF, 0x80, 0x7F])
-def test_the_largest_codes_do_not_overflow(kind, byte, tmp_path):
+@every_fast_backend
+def test_the_largest_codes_do_not_overflow(name, kind, byte, tmp_path):
     blocks = (
         np.frombuffer(random_blocks(np.random.default_rng(0), kind, 16, 256), np.uint8)
         .reshape(-1, kind.block_bytes)
@@ -88,12 +95,13 @@ def test_the_largest_codes_do_not_overflow(kind, byte, tmp_path):
     blocks[:, slice(0, -2) if scale_last else slice(4 if kind.name in ("Q5_1", "Q4_K", "Q5_K") else 2, None)] = byte
     tensor = stored(tmp_path, "extreme", kind, (16, 256), blocks.tobytes())
     for x in (np.full((1, 256), 127, np.float32), np.full((9, 256), -127, np.float32)):
-        found = on_every_kernel_set(lambda backend, x=x: multiply(backend, tensor, x))
+        found = on_every_kernel_set(name, lambda backend, x=x: multiply(backend, tensor, x))
         np.testing.assert_allclose(found, multiply(open_backend("reference"), tensor, x), rtol=1e-4, atol=1e-3)
 
 
 @every_type
-def test_embedding_rows_are_the_decoded_weights(kind, tmp_path):
+@every_fast_backend
+def test_embedding_rows_are_the_decoded_weights(name, kind, tmp_path):
     tensor = random_matrix(tmp_path, kind, 21, 512)
     tokens = np.array([20, 0, 16, 15, 3], np.int32)
 
@@ -103,11 +111,12 @@ def test_embedding_rows_are_the_decoded_weights(kind, tmp_path):
             backend, [ops.Embed(count(backend, 5), backend.constant(tokens), backend.matrix(tensor), None, out)], out
         )
 
-    np.testing.assert_array_equal(on_every_kernel_set(embed), codecs.read_floats(tensor)[tokens])
+    np.testing.assert_array_equal(on_every_kernel_set(name, embed), codecs.read_floats(tensor)[tokens])
 
 
 @pytest.mark.parametrize(("n_columns", "block_size"), [(40, 8), (48, 16), (6, 2), (512, 256), (96, 1)])
-def test_norm_order_signs_and_hadamard(n_columns, block_size, tmp_path):
+@every_fast_backend
+def test_norm_order_signs_and_hadamard(name, n_columns, block_size, tmp_path):
     rng = np.random.default_rng(2)
     identity = stored(tmp_path, "identity", F32, (n_columns, n_columns), np.eye(n_columns, dtype=np.float32).tobytes())
     x, weight = rng.standard_normal((3, n_columns), np.float32), rng.standard_normal(n_columns, np.float32)
@@ -117,39 +126,46 @@ def test_norm_order_signs_and_hadamard(n_columns, block_size, tmp_path):
         rotation = ops.Rotation(block_size, backend.constant(signs), backend.constant(order))
         return multiply(backend, identity, x, norm=backend.constant(weight), rotation=rotation)
 
-    assert relative_error(on_every_kernel_set(prepare), prepare(open_backend("reference"))) < FLOAT_ERROR
+    assert relative_error(on_every_kernel_set(name, prepare), prepare(open_backend("reference"))) < FLOAT_ERROR
 
 
-def test_activations_round_to_the_nearest_step(tmp_path):
+@every_fast_backend
+def test_activations_round_to_the_nearest_step(name, tmp_path):
     identity = stored(tmp_path, "identity", PQ2_0, (256, 256), codecs.encode(np.eye(256), PQ2_0))
     x = np.random.default_rng(3).standard_normal((4, 256), np.float32)
     x[0, :128], x[1, :128] = 0, 1e-42
     half_steps = np.abs(x).reshape(4, 2, 128).max(axis=2).repeat(128, axis=1) / 254
-    found = on_every_kernel_set(lambda backend: multiply(backend, identity, x))
+    found = on_every_kernel_set(name, lambda backend: multiply(backend, identity, x))
     assert (np.abs(found - x) <= half_steps * 1.0001 + 1e-30).all()
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_quantizing_activations_does_not_hide_a_nan(poison, tmp_path):
+@every_fast_backend
+def test_quantizing_activations_does_not_hide_a_nan(name, poison, tmp_path):
     x = int8_exact(2, 256)
     x[1, 77] = poison
     tensor = random_matrix(tmp_path, Q8_0, 16, 256)
-    finite = on_every_kernel_set(lambda backend: np.isfinite(multiply(backend, tensor, x)))
+    finite = on_every_kernel_set(name, lambda backend: np.isfinite(multiply(backend, tensor, x)))
     assert finite[0].all() and not finite[1].any()
 
 
-@pytest.mark.parametrize("n_rows", [1, 5, 11])
-def test_merged_products_bias_residual_and_swiglu(n_rows, tmp_path):
+@pytest.mark.parametrize("n_rows", [1, 5, 70])
+@every_fast_backend
+def test_merged_products_bias_residual_and_swiglu(name, n_rows, tmp_path):
     gate, up = random_matrix(tmp_path, PQ2_0, 45, 256), random_matrix(tmp_path, Q8_0, 45, 256)
     x, bias = int8_exact(n_rows, 256), np.linspace(-90, 90, 45, dtype=np.float32)
 
     def compute(backend):
         program, rows = [], count(backend, n_rows)
         products = (product(backend, program, gate, x, bias), product(backend, program, up, x))
-        outs = tuple(backend.constant(np.full((n_rows, 45), 2, np.float32)) for _ in range(3))
-        program += [ops.MatMul(rows, products, outs[:2], accumulate=True), ops.SwiGlu(rows, *products, outs[2])]
+        twins = [
+            ops.Product(products[0].x, backend.matrix(random_matrix(tmp_path, PQ2_0, 45, 256, seed))) for seed in (1, 2)
+        ]
+        outs = tuple(backend.constant(np.full((n_rows, 45), 2, np.float32)) for _ in range(6))
+        program.append(ops.MatMul(rows, (*products, *twins), outs[:4], accumulate=True))
+        program += [ops.SwiGlu(rows, *products, outs[4]), ops.SwiGlu(rows, *twins, outs[5])]
         run(backend, program, outs[0])
         return np.stack([backend.read(out, n_rows) for out in outs])
 
-    for found, expected in zip(on_every_kernel_set(compute), compute(open_backend("reference")), strict=True):
+    for found, expected in zip(on_every_kernel_set(name, compute), compute(open_backend("reference")), strict=True):
         assert relative_error(found, expected) < FLOAT_ERROR

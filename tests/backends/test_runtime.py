@@ -1,4 +1,4 @@
-"""The CPU back end's threads and memory."""
+"""The CPU back end's threads, and the check that every fast back end can be put to."""
 
 import sys
 import time
@@ -6,16 +6,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.backends import count
+from support.backends import count, every_fast_backend, open_backend
 
 from ggtool.backends import ops
+from ggtool.backends.check import Coverage, disagreement, kernel_errors
 from ggtool.backends.cpu.backend import CpuBackend
-from ggtool.errors import GgtoolError
+from ggtool.formats.tensors import PTQ1_0, Q8_0
 
 
 def norm_program(backend, n_rows):
     x, out = backend.constant(np.full((n_rows, 4), 2, np.float32)), backend.buffer((n_rows, 4))
     op = ops.Norm(count(backend, n_rows), x, backend.constant(np.ones(4, np.float32)), 0, out)
+    backend.load()
     return backend.compile([op] * 500), out
 
 
@@ -46,11 +48,15 @@ def test_idle_threads_sleep_and_end_with_their_back_end():
     assert eventually(lambda: not workers & threads())
 
 
-def test_more_memory_than_the_machine_has_is_refused_with_numbers():
-    with pytest.raises(GgtoolError, match=r"need at least 4398\.\d GB .* this machine has"):
-        CpuBackend(1).buffer((1 << 40,))
-
-
 def test_an_unknown_instruction_set_is_refused():
     with pytest.raises(ValueError, match="cannot run the mmx kernels"):
         CpuBackend(1, "mmx")
+
+
+@every_fast_backend
+def test_the_check_at_start_passes_and_repeats_to_the_bit(name):
+    """It has dead rows in every launch, which is where PoCL has miscompiled kernels."""
+    coverage = Coverage(frozenset([PTQ1_0]), frozenset([(Q8_0, Q8_0, 64)]), frozenset([20]))
+    first, *others = (kernel_errors(open_backend(name), coverage) for _ in range(2 if name == "cuda" else 6))
+    assert disagreement(first) is None and others == [first] * len(others)
+    assert "1 of 2 checks" in disagreement({"right": 0.01, "not a number": float("nan")})

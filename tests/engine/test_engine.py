@@ -24,7 +24,7 @@ SAMPLED = Sampling(seed=7, temperature=0.7, repeat_penalty=1.2, frequency_penalt
 
 
 def engine_for(path, **settings):
-    return load_engine(read_gguf(path), EngineSettings(**settings))
+    return load_engine(read_gguf(path), EngineSettings(**{"backend": "cpu"} | settings))
 
 
 def generate(engine, prompt, sampling=GREEDY, max_tokens=48, **options):

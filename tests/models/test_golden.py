@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.backends import BACKENDS, Model, relative_error
+from support.backends import BACKENDS, Model, every_fast_backend, relative_error
 from support.files import DATA
 
 from ggtool.formats.tensors import F16, Q4_0, Q8_0
@@ -17,7 +17,7 @@ class Case:
     path: Path
     backend: str
     arrays: dict
-    is_int8: bool  # the CPU rounds activations for quantized weights
+    is_int8: bool  # the fast back ends round activations for quantized weights
 
     def __getitem__(self, name):
         return self.arrays[name]
@@ -45,58 +45,56 @@ def case(request):
         for name, array in np.load(r).items()
         if name.startswith(prefix)
     }
-    return Case(path, backend, arrays, family == "ternary" and backend == "cpu")
+    return Case(path, backend, arrays, family == "ternary" and backend != "reference")
 
 
-def test_trunk(case):
-    model, n = Model(case.path, case.backend), len(case["tokens"])
-    logits = model.logits(case["tokens"])
-    case.check(logits, "logits")
-    case.check(model.hidden(n), "hidden")
-    steps = np.vstack([logits[-1:], *(model.logits([token], n + i) for i, token in enumerate(case["greedy"][:-1]))])
-    case.check(steps, "greedy_logits")
-    assert case.is_int8 or steps.argmax(axis=1).tolist() == case["greedy"].tolist()
-
-
-def read_by_trunk(model, tokens, position):
-    model.logits(tokens, position)
-    model.head.remember([Span(0, position, tokens)])
-
-
-def test_head_prompt_and_chain(case):
-    model, n = Model(case.path, case.backend, with_head=True), len(case["tokens"])
-    read_by_trunk(model, case["tokens"], 0)
-    case.check(model.logits(case["tokens"], part=model.head), "prompt_logits")
-
-    read_by_trunk(model, case["tokens"], 0)
+def check_chain(case, model, position):
     logits, hidden = [], []
     for step, token in enumerate([case["greedy"][0], *case["chain_tokens"][:-1]]):
-        logits.append(model.logits([token], n + step, model.head))
+        logits.append(model.logits([token], position + step, model.head))
         hidden.append(model.hidden(1))
     case.check(np.vstack(logits), "chain_logits")
     case.check(np.vstack(hidden), "chain_hidden")
 
 
-def test_head_rounds_with_catch_up_in_the_first_draft_pass(case):
-    model, sequence = (
-        Model(case.path, case.backend, with_head=True),
-        [*case["tokens"].tolist(), *case["greedy"].tolist()],
-    )
-    n_read = n_true = 0
-    first_logits = []
+def read_by_trunk(model, tokens, position):
+    logits = model.logits(tokens, position)
+    model.head.remember([Span(0, position, tokens)])
+    return logits
+
+
+def check_rounds(case, model, sequence, n_read):
+    """Catch-up rows ride in each round's first draft pass. Returns the trunk's logits from `n_read` on."""
+    n_true, first_logits, trunk_logits = n_read, [], []
     for anchor, draft, margins in zip(
         case["round_pos"].tolist(), case["round_draft"], case["round_margin"], strict=True
     ):
-        read_by_trunk(model, sequence[n_read:anchor], n_read)
+        if anchor > n_read:
+            trunk_logits.append(read_by_trunk(model, sequence[n_read:anchor], n_read))
         first_logits.append(model.run(model.head, [Span(0, n_true, sequence[n_true : anchor + 1], n_outputs=1)]))
         n_read, n_true = anchor, anchor + 1
-        chain = [
-            first_logits[-1],
-            *(model.logits([token], anchor + 1 + i, model.head) for i, token in enumerate(draft[:-1])),
-        ]
+        chain = [first_logits[-1], *(model.logits([t], anchor + 1 + i, model.head) for i, t in enumerate(draft[:-1]))]
         is_clear = margins > (0.5 if case.is_int8 else 1e-3)
         assert (np.vstack(chain).argmax(axis=1) == draft)[is_clear].all()
     case.check(np.vstack(first_logits), "round_logits")
+    return [*trunk_logits, model.logits(sequence[n_read:-1], n_read)]
+
+
+def test_trunk_and_head(case):
+    model, prompt = Model(case.path, case.backend, with_head=True), case["tokens"].tolist()
+    logits = read_by_trunk(model, prompt, 0)
+    case.check(logits, "logits")
+    case.check(hidden := model.hidden(len(prompt)), "hidden")
+    case.check(model.logits(prompt, part=model.head), "prompt_logits")
+
+    # Those output rows left the head's own states in its ring, so the trunk's go back in.
+    model.backend.write(model.trunk.hidden, hidden)
+    model.trunk.recorder.batch.load([Span(0, 0, prompt)])
+    model.head.remember([Span(0, 0, prompt)])
+    check_chain(case, model, len(prompt))
+    steps = np.vstack([logits[-1:], *check_rounds(case, model, prompt + case["greedy"].tolist(), len(prompt))])
+    case.check(steps, "greedy_logits")
+    assert case.is_int8 or steps.argmax(axis=1).tolist() == case["greedy"].tolist()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -107,9 +105,10 @@ def test_the_default_f16_cache_is_within_the_f16_tolerance(shared, backend):
 
 
 @pytest.mark.parametrize(("kind", "tolerance"), [(F16, 0.03), (Q8_0, 0.03), (Q4_0, 0.08)])
-def test_smaller_caches_stay_close(grafted, kind, tolerance):
+@every_fast_backend
+def test_smaller_caches_stay_close(name, grafted, kind, tolerance):
     golden = np.load(DATA / "bonsai-tiny.npz")
     assert (
-        relative_error(Model(grafted, "cpu", kv_type=kind).logits(golden["long_tokens"]), golden["long_logits"])
+        relative_error(Model(grafted, name, kv_type=kind).logits(golden["long_tokens"]), golden["long_logits"])
         < tolerance
     )

@@ -15,15 +15,15 @@ TOKENS = np.load(DATA / "bonsai-tiny.npz")["long_tokens"].tolist()
 @pytest.mark.parametrize("kv_type", [F16, Q8_0, Q4_0], ids=lambda kind: kind.name)
 def test_instruction_sets_and_threads_agree(kv_type):
     assert np.isfinite(
-        on_every_kernel_set(lambda backend: Model(TRUNK, backend, kv_type=kv_type).logits(TOKENS[:21]))
+        on_every_kernel_set("cpu", lambda backend: Model(TRUNK, backend, kv_type=kv_type).logits(TOKENS[:21]))
     ).all()
 
 
-@pytest.mark.parametrize(("backend", "n_tokens"), [("cpu", 300), ("reference", 40)])
+@pytest.mark.parametrize(("backend", "n_tokens"), [("cpu", 300), ("reference", 40), ("opencl", 140), ("cuda", 140)])
 @pytest.mark.parametrize("kv_type", [F16, Q4_0], ids=lambda kind: kind.name)
-def test_chunks_neighbours_and_rejected_drafts_change_no_bit(backend, n_tokens, kv_type):
+def test_chunks_tiers_neighbours_and_rejected_drafts_change_no_bit(backend, n_tokens, kv_type):
     whole = Model(TRUNK, open_backend(backend, 1), kv_type=kv_type).logits(TOKENS[:n_tokens])
-    model, rng = Model(TRUNK, backend, kv_type=kv_type, n_slots=2), np.random.default_rng(0)
+    model, rng = Model(TRUNK, backend, kv_type=kv_type, n_slots=2, n_fast=37), np.random.default_rng(0)
     position = n_kept = 0
     while position < n_tokens:
         true = TOKENS[position : min(n_tokens, position + rng.choice([1, 1, 2, 5, 9, 33]))]

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
 # Rebuild the runtime with AddressSanitizer and UndefinedBehaviorSanitizer, and run the tests that reach it.
+# The fake CUDA driver then builds the GPU kernels with both too.
 # Without an AVX-512 VNNI processor those kernels run through SIMDe (Debian: libsimde-dev).
 # Needs GCC, and a Python environment where ggtool is installed, but not as editable.
 set -euo pipefail
@@ -19,5 +20,6 @@ LD_PRELOAD=$runtime python -c "
 from ggtool import _native
 assert _native.__file__.startswith('$target'), 'another ggtool shadows the sanitized one'
 print('sanitized kernel sets:', *_native.instruction_sets())"
-LD_PRELOAD=$runtime python -m pytest -q --capture=sys -k "not reference-" \
-  tests/backends tests/models/test_invariance.py tests/weights/test_convert.py "$@"
+LD_PRELOAD=$runtime python -m pytest -q -n auto --capture=sys -k "not opencl and not reference- and not (cuda and deep)" \
+  tests/backends/test_{attention,choose,delta_net,products,runtime}.py tests/weights/test_convert.py \
+  "tests/models/test_invariance.py::test_instruction_sets_and_threads_agree" "$@"

@@ -20,7 +20,20 @@ CHAT = "/v1/chat/completions"
 @pytest.fixture(scope="module")
 def http(grafted):
     with server(
-        "-m", grafted, "--temp", 0, "-c", 200_000, "--spec-type", "draft-mtp", "--spec-draft-n-max", 3, "-a", "tiny"
+        "-m",
+        grafted,
+        "--temp",
+        0,
+        "-c",
+        200_000,
+        "--spec-type",
+        "draft-mtp",
+        "--spec-draft-n-max",
+        3,
+        "--backend",
+        "cpu",
+        "-a",
+        "tiny",
     ) as client:
         yield client
 
@@ -79,7 +92,7 @@ def test_completion_has_the_golden_probabilities_before_any_adjustment(http):
 def test_served_with_drafts_equals_served_without(http):
     body = {"prompt": PROMPT, "n_predict": 64, "n_probs": 4, "return_tokens": True}
     drafted = post(http, "/completion", **body)
-    with server("-m", TRUNK, "--temp", 0, "-t", 1, "-ub", 5) as plain_server:
+    with server("-m", TRUNK, "--backend", "cpu", "--temp", 0, "-t", 1, "-ub", 5) as plain_server:
         plain = post(plain_server, "/completion", **body)
     for field in ("tokens", "content", "completion_probabilities"):
         assert drafted[field] == plain[field]

@@ -1,10 +1,23 @@
 """Every back end that this machine can run, and a way to hold them to one another."""
 
+import os
+import platform
+import subprocess
+import sys
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import fake_cuda
 import numpy as np
+import pytest
 
 from ggtool import _native
 from ggtool.backends.cpu.backend import CpuBackend
-from ggtool.backends.reference.backend import ReferenceBackend
+from ggtool.backends.gpu.backend import GpuBackend
+from ggtool.backends.gpu.device import DeviceError, DeviceInfo
+from ggtool.backends.select import Target, open_opencl
+from ggtool.engine.assembly import assemble, lay_out
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import F32
 from ggtool.models.batch import Capacity, Span
@@ -12,26 +25,85 @@ from ggtool.models.chooser import Rule
 from ggtool.models.mtp import MtpHead
 from ggtool.models.trunk import Trunk
 from ggtool.models.weights import Weights
+from ggtool.recipe.files import resolve_settings
+from support.flagship import write_flagship_header
 
-INSTRUCTION_SETS = _native.instruction_sets()
-BACKENDS = ["reference", "cpu"]
+GPUS = ["opencl", "cuda"]
+OPEN_DEVICES = []
+FAST_BACKENDS = ["cpu", *GPUS]
+BACKENDS = ["reference", *FAST_BACKENDS]
+every_fast_backend = pytest.mark.parametrize("name", FAST_BACKENDS)
+
+
+@cache
+def real_gpu_error():
+    """Why there is no real CUDA device, or None. Another process asks, so that this one can still load the fake."""
+    script = "from ggtool.backends.select import open_cuda; open_cuda()"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    return result.stderr.splitlines()[-1] if result.returncode else None
+
+
+def fake_driver():
+    pytest.importorskip("cuda.bindings", reason="needs the cuda-test extra")
+    if platform.machine() != "x86_64" or sys.platform != "linux" or real_gpu_error() is None:
+        pytest.skip("the fake CUDA driver needs x86-64 Linux, and no real card")
+    return fake_cuda.install()
+
+
+def _open_device(api):
+    if api == "opencl":
+        try:
+            return open_opencl()
+        except DeviceError as error:
+            if os.environ.get("CI"):
+                raise
+            pytest.skip(str(error))
+    if real_gpu_error():
+        fake_driver()
+    from ggtool.backends.cuda.device import CudaDevice
+
+    return CudaDevice(pooled=False)
+
+
+@cache
+def device_of(api):
+    """One for the whole run, so that kernels compile once. CUDA is a real card if there is one, else the fake."""
+    OPEN_DEVICES.append(_open_device(api))
+    return OPEN_DEVICES[-1]
+
+
+def target_of(name):
+    return Target(name, device_of(name) if name in GPUS else None)
 
 
 def open_backend(name, n_threads=2):
-    """`reference`, `cpu`, or the CPU held to one instruction set."""
-    return ReferenceBackend() if name == "reference" else CpuBackend(n_threads, None if name == "cpu" else name)
+    return target_of(name).backend(n_threads)
+
+
+@cache
+def flagship_launches(has_matrix_units):
+    """A launch of every kernel that the 27B needs under its 12 GB recipe."""
+    with tempfile.TemporaryDirectory() as folder:
+        file = read_gguf(write_flagship_header(Path(folder) / "27b.gguf"), header_only=True)
+    backend, device = GpuBackend("cuda"), DeviceInfo("cuda", "any", "", 0, False, 64 << 10, has_matrix_units)
+    assemble(file, backend, lay_out(file, resolve_settings("12gb-262k", {}).engine(), is_gpu=True))
+    return [launch for program in backend.programs for launch in program.launches(device)]
 
 
 def same_bits(a, b):
     return a.shape == b.shape and a.tobytes() == b.tobytes()
 
 
-def on_every_kernel_set(compute):
-    """Run compute(backend) for each instruction set and thread count, and return the one result that all give."""
-    results = {name: compute(CpuBackend(1 + index, name)) for index, name in enumerate([*INSTRUCTION_SETS])}
-    results["three threads"] = compute(CpuBackend(3))
-    for name, result in results.items():
-        assert same_bits(result, results["portable"]), f"{name} differs from portable"
+def on_every_kernel_set(name, compute):
+    """compute(backend). On the CPU it runs for each instruction set and thread count, and all must agree."""
+    if name != "cpu":
+        return compute(open_backend(name))
+    results = {
+        kernels: compute(CpuBackend(1 + index, kernels))
+        for index, kernels in enumerate(_native.instruction_sets()[::-1])
+    }
+    for kernels, result in results.items():
+        assert same_bits(result, results["portable"]), f"{kernels} differs from portable"
     return results["portable"]
 
 
@@ -46,12 +118,14 @@ def count(backend, n):
 class Model:
     """A trunk, and its head if asked for, that give back logits for every row."""
 
-    def __init__(self, path, backend, with_head=False, kv_type=F32, max_rows=320, n_slots=1, n_positions=512):
+    def __init__(
+        self, path, backend, with_head=False, kv_type=F32, max_rows=320, n_slots=1, n_positions=512, **options
+    ):
         self.backend = open_backend(backend) if isinstance(backend, str) else backend
-        capacity = Capacity(n_positions, n_slots, max_rows, max_rows, 8, kv_type, kv_type)
+        capacity = Capacity(n_positions, n_slots, max_rows, max_rows, 8, kv_type, kv_type, **options)
         self.trunk = Trunk(Weights(read_gguf(path), self.backend), capacity)
         self.head = MtpHead(self.trunk) if with_head else None
-        self.backend.load_weights()
+        self.backend.load()
 
     def run(self, part, spans):
         n_outputs = sum(span.n_outputs for span in spans)

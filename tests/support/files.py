@@ -11,8 +11,8 @@ import numpy as np
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.gguf_write import PendingTensor, write_gguf
 from ggtool.formats.metadata import Value, ValueType, boolean, u32
-from ggtool.formats.tensors import F32, FLOAT_TYPES, PTQ1_0, Q4_K, Q5_1, Q5_K, Q6_K, TERNARY_TYPES, TQ1_0
-from ggtool.weights import codecs, ternary
+from ggtool.formats.tensors import F32, FLOAT_TYPES
+from ggtool.weights import codecs
 
 DATA = Path(__file__).parent.parent / "data"
 TRUNK, HEAD = DATA / "bonsai-tiny.gguf", DATA / "bonsai-tiny-head.gguf"
@@ -75,18 +75,3 @@ def write_safetensors(path, arrays, dtype="F32"):
     text = json.dumps(header).encode()
     path.write_bytes(struct.pack("<Q", len(text)) + text + data)
     return path
-
-
-def random_blocks(rng, kind, n_rows, n_columns):
-    """Valid bytes of any runnable type, with every code and sub-scale in use."""
-    if kind in FLOAT_TYPES:
-        return codecs.encode(rng.standard_normal((n_rows, n_columns)), kind)
-    n_blocks = n_rows * n_columns // kind.block_weights
-    if kind in TERNARY_TYPES:
-        codes = rng.integers(0, 3 if kind in (PTQ1_0, TQ1_0) else 4, (n_blocks, kind.block_weights), np.uint8)
-        return ternary.pack(ternary.Trits(codes, rng.uniform(-1, 1, n_blocks).astype(np.float16)), kind)
-    blocks = rng.integers(0, 256, (n_blocks, kind.block_bytes), np.uint8)
-    scale_offsets = {Q6_K: [208], Q4_K: [0, 2], Q5_K: [0, 2], Q5_1: [0, 2]}.get(kind, [0])
-    for offset in scale_offsets:
-        blocks[:, offset : offset + 2] = rng.uniform(-0.01, 0.01, (n_blocks, 1)).astype(np.float16).view(np.uint8)
-    return blocks.tobytes()

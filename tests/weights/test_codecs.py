@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.files import random_blocks
 
 from ggtool.formats.tensors import BF16, F16, PQ2_0, PTQ1_0, Q2_0, Q4_0, Q8_0, TERNARY_TYPES, TQ1_0, TQ2_0
 from ggtool.weights import codecs, ternary
 from ggtool.weights.hadamard import hadamard, swap_head_axes
+from ggtool.weights.random_blocks import random_blocks
 
 seeds = st.integers(0, 2**32)
 ternary_types = st.sampled_from(TERNARY_TYPES)

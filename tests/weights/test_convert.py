@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from support.backends import BACKENDS, Model
+from support.backends import Model
 from support.checkpoints import CONFIGS, TOKENS, layer_shapes, random_weights, trunk_weights, write_checkpoint
 from support.files import DATA
 
@@ -22,7 +22,7 @@ def convert(folder, config, weights):
     return output
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_converted_model_gives_the_logits_of_transformers(name, backend, tmp_path):
     path = convert(tmp_path / name, CONFIGS[name], trunk_weights(CONFIGS[name]))

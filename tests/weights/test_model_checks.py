@@ -61,7 +61,7 @@ def strings(*items):
 )
 def test_a_wrong_model_is_refused_at_load(keys, tensors, message, tmp_path):
     with pytest.raises(GgtoolError, match=message):
-        load_engine(read_gguf(rewrite(TRUNK, tmp_path / "model.gguf", keys, tensors)), EngineSettings())
+        load_engine(read_gguf(rewrite(TRUNK, tmp_path / "model.gguf", keys, tensors)), EngineSettings(backend="cpu"))
 
 
 def test_the_real_27b_header_has_the_tensors_and_offsets_that_we_expect(shared):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ggtool.formats.tensors import TensorSpec, TensorType
 from ggtool.weights.architecture import DeltaNetShape
@@ -26,6 +27,11 @@ ADJUSTMENT = np.dtype([("token", np.int32), ("bias", np.float32), ("repeat", np.
 # `token` is -1 if the logits are not finite or every token is banned.
 CHOICE = np.dtype([("token", np.int32), ("logit", np.float32), ("log_sum_exp", np.float32)])
 CANDIDATE = np.dtype([("token", np.int32), ("logit", np.float32)])
+
+
+def as_turns(radians: NDArray[np.floating]) -> NDArray[np.uint64]:
+    """Angles in the form that `StoreKv` takes."""
+    return np.asarray(radians / (2 * np.pi) % 1 * 2.0**63, np.uint64) << np.uint64(1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,12 +58,21 @@ class Activations:
 
 @dataclass(frozen=True)
 class KvShape:
+    """Position p of a slot is in cell p % n_cells, and the first `n_fast` cells are in the fast tier.
+
+    With a `window`, p attends only to the latest positions: from p + 1 - window, rounded down to a
+    multiple of 128. Only then may there be fewer cells than positions, and they are a multiple of 128.
+    """
+
     key_type: TensorType
     value_type: TensorType
     n_slots: int
     n_positions: int
     n_heads: int
     head_size: int
+    n_cells: int
+    n_fast: int
+    window: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,7 +182,8 @@ class StoreKv:
     """Norm and RoPE each head of q and k, and write k and v to the cache.
 
     `queries` gets q / sqrt(head size), in the basis of the cached keys. If `gated`, each head of
-    `q` is followed by its gate. `frequencies` is float64, in radians per position for each pair.
+    `q` is followed by its gate. `turns` is each pair's angle for one position, as a uint64
+    fraction of a whole turn.
     """
 
     n_rows: Buffer
@@ -179,7 +195,7 @@ class StoreKv:
     q_norm: Buffer | None
     k_norm: Buffer | None
     eps: float
-    frequencies: Buffer
+    turns: Buffer
     pairs: Literal["adjacent", "halves"]
     gated: bool
     cache: KvCache
@@ -206,6 +222,7 @@ class DeltaNet:
     `conv` is [tap, channel], oldest tap first.
     """
 
+    n_rows: Buffer
     n_spans: Buffer
     spans: Buffer
     positions: Buffer

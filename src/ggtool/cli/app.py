@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ggtool import __version__
-from ggtool.cli import bench, chat, graft, inspect, quantize, recipes, run, serve
+from ggtool.cli import bench, chat, doctor, graft, inspect, plan, quantize, recipes, run, serve
 from ggtool.errors import GgtoolError
 
 app = typer.Typer(
@@ -19,7 +19,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command in (
-    inspect.inspect, graft.graft, quantize.quantize, run.run, chat.chat, serve.serve, recipes.recipes, bench.bench,
+    inspect.inspect, graft.graft, quantize.quantize, run.run, chat.chat, serve.serve, recipes.recipes,
+    plan.plan, doctor.doctor, bench.bench,
 ):  # fmt: skip
     app.command()(command)
 

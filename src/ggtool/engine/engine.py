@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from ggtool.engine.job import Job
 from ggtool.engine.mtp_drafter import MtpDrafter
+from ggtool.engine.plan import Plan
 from ggtool.engine.request import ContextExceededError, Done, Event, Failed, Request, Token
 from ggtool.engine.slot import Slot
 from ggtool.errors import RequestError
@@ -19,14 +20,14 @@ from ggtool.text.tokenizer import Tokenizer
 class Engine:
     """`submit` may be called from any thread. Everything else belongs to one."""
 
-    def __init__(self, trunk: Trunk, drafter: MtpDrafter | None, tokenizer: Tokenizer, prefill_rows: int) -> None:
+    def __init__(self, trunk: Trunk, drafter: MtpDrafter | None, tokenizer: Tokenizer, plan: Plan) -> None:
         self.trunk = trunk
         self.drafter = drafter
         self.tokenizer = tokenizer
         self.arch = trunk.recorder.arch
         self.backend = trunk.recorder.backend
         self.capacity = trunk.recorder.capacity
-        self._prefill_rows = prefill_rows
+        self.plan = plan
         # Recurrent state cannot be cut back, and a draft head needs the hidden state at the cut.
         self._can_rewind = not any(self.arch.recurrent) and drafter is None
         self._slots = [Slot(index) for index in range(self.capacity.n_slots)]
@@ -87,7 +88,7 @@ class Engine:
 
         spans: dict[Slot, Span] = {}
         rules: list[Rule] = []
-        n_prompt_rows = self._prefill_rows
+        n_prompt_rows = self.plan.layout.prefill_rows
         for slot, job in jobs.items():
             position, draft = len(slot.consumed), drafts.get(slot, [])
             if slot in decoding:

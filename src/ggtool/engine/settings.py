@@ -41,8 +41,13 @@ class EngineSettings:
     n_threads: int | None = None
     n_ctx: int | None = None  # for all slots together. 0 is the model's own window
     n_slots: int = 1
-    prefill_rows: int = 128
+    prefill_rows: int | None = None
     key_type: str = "f16"
     value_type: str = "f16"
     spec_type: str = "auto"
     max_draft: int = 2
+    draft_window: int = 0
+    n_fast_cells: int | None = None  # for all slots together. None is as many as fit
+    vram_bytes: int | None = None
+    vram_reserve_bytes: int = 1 << 30  # with less free, Windows pages VRAM silently and runs ten times slower
+    min_verify_rows: int = 1  # room for wider passes than the drafter needs, to time them

@@ -146,7 +146,7 @@ class Cursor:
         return tensor
 
 
-def _parse(cursor: Cursor, path: Path) -> Gguf:
+def _parse(cursor: Cursor, path: Path, header_only: bool) -> Gguf:
     _, version, n_tensors, n_keys = cursor.unpack("<4sIQQ")
     if version in (2 << 24, 3 << 24):
         raise cursor.error("this GGUF is big-endian; only little-endian files are read")
@@ -171,11 +171,11 @@ def _parse(cursor: Cursor, path: Path) -> Gguf:
         if tensor.name in model.tensors:
             raise cursor.error(f"tensor {tensor.name} appears twice")
         model.tensors[tensor.name] = replace(tensor, offset=data_start + tensor.offset)
-    _check_extents(model)
+    _check_extents(model, header_only)
     return model
 
 
-def _check_extents(model: Gguf) -> None:
+def _check_extents(model: Gguf, header_only: bool) -> None:
     """Every tensor is aligned, and ends before the next one and within the file."""
     error, alignment = model.metadata.error, alignment_of(model.metadata)
     ordered = sorted(model.tensors.values(), key=lambda tensor: tensor.offset)
@@ -183,7 +183,7 @@ def _check_extents(model: Gguf) -> None:
         if tensor.offset % alignment:
             raise error(f"tensor {tensor.name} is at an offset that is no multiple of {alignment}")
         limit = following.offset if following else model.file_bytes
-        if tensor.offset + tensor.n_bytes <= limit:
+        if tensor.offset + tensor.n_bytes <= limit or (header_only and not following):
             continue
         legacy_bytes = tensor.n_rows * PQ2_0.row_bytes(tensor.n_columns)
         if tensor.type == Q2_0 and limit - tensor.offset in (legacy_bytes, align(legacy_bytes, alignment)):
@@ -196,19 +196,22 @@ def _check_extents(model: Gguf) -> None:
         )
 
 
-def _read_one(path: Path) -> Gguf:
+def _read_one(path: Path, header_only: bool) -> Gguf:
     start = first_bytes(path)
     if not b"GGUF".startswith(start[:4]):
         if is_safetensors(path):
             raise GgtoolError(f"{path}: not a GGUF file; `ggtool quantize` converts a Hugging Face folder")
         raise GgtoolError(f"{path}: not a GGUF file (it starts with {start[:8]!r})")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return _parse(Cursor(data, str(path)), path)
+        return _parse(Cursor(data, str(path)), path, header_only)
 
 
-def read_gguf(path: Path) -> Gguf:
-    """Read the header of a GGUF file, or of all its shards given any one of them."""
-    named = _read_one(path)
+def read_gguf(path: Path, header_only: bool = False) -> Gguf:
+    """Read the header of a GGUF file, or of all its shards given any one of them.
+
+    With `header_only`, the file may end before its tensors do.
+    """
+    named = _read_one(path, header_only)
     n_shards = named.metadata.get("split.count", int, 0)
     if n_shards <= 1:
         return named
@@ -223,7 +226,7 @@ def read_gguf(path: Path) -> Gguf:
         shard_path = path.with_name(f"{match[1]}-{index + 1:05}-of-{n_shards:05}.gguf")
         if not shard_path.exists():
             raise GgtoolError(f"{shard_path}: shard {index + 1} of {n_shards} is missing")
-        shard = named if shard_path == path else _read_one(shard_path)
+        shard = named if shard_path == path else _read_one(shard_path, header_only)
         if shard.metadata.get("split.no", int) != index or shard.tensors.keys() & tensors.keys():
             raise GgtoolError(f"{shard_path}: does not hold shard {index + 1} of this model")
         shards.append(shard)

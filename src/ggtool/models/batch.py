@@ -21,6 +21,8 @@ class Capacity:
     max_logged: int = 0  # uncommitted rows, in each slot
     key_type: TensorType = F16
     value_type: TensorType = F16
+    n_fast: int | None = None  # positions of each slot in the fast tier; None is all
+    draft_window: int = 0  # positions that a draft head attends to; 0 is all
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from ggtool.errors import GgtoolError
 from ggtool.models.recorder import Recorder
 
 
-def _kv_cache(r: Recorder) -> ops.KvCache:
+def _kv_cache(r: Recorder, window: int) -> ops.KvCache:
     heads, capacity = r.arch.attention, r.capacity
     for kind in (capacity.key_type, capacity.value_type):
         if heads.head_size % kind.block_weights:
@@ -15,14 +15,21 @@ def _kv_cache(r: Recorder) -> ops.KvCache:
                 f"and this model's are {heads.head_size}; use f16"
             )
     sizes = (capacity.n_slots, capacity.n_positions, heads.n_kv_heads, heads.head_size)
-    return r.backend.kv_cache(ops.KvShape(capacity.key_type, capacity.value_type, *sizes))
+    # A ring holds the window from its rounded start, a whole batch, and rejected drafts beyond that.
+    ring_cells = -(-(window + 128 + capacity.max_rows + capacity.max_logged) // 128) * 128
+    if window and ring_cells < capacity.n_positions:
+        n_cells = n_fast = ring_cells
+    else:
+        n_cells = capacity.n_positions
+        n_fast = n_cells if capacity.n_fast is None else min(n_cells, capacity.n_fast)
+    return r.backend.kv_cache(ops.KvShape(capacity.key_type, capacity.value_type, *sizes, n_cells, n_fast, window))
 
 
-def attention(r: Recorder, x: Buffer, block: str) -> None:
+def attention(r: Recorder, x: Buffer, block: str, window: int = 0) -> None:
     w, batch, heads = r.weights, r.batch, r.arch.attention
     q, k, v = r.project(x, w.vector(block + "attn_norm.weight"), block, "attn_q", "attn_k", "attn_v")
     queries, mixed = (r.scratch(name, heads.n_heads * heads.head_size) for name in ("queries", "mixed"))
-    cache = _kv_cache(r)
+    cache = _kv_cache(r, window)
     rows = (batch.n_rows, batch.positions, batch.slots)
     r.ops.append(
         ops.StoreKv(
@@ -30,7 +37,7 @@ def attention(r: Recorder, x: Buffer, block: str) -> None:
             q_norm=w.optional_vector(block + "attn_q_norm.weight"),
             k_norm=w.optional_vector(block + "attn_k_norm.weight"),
             eps=r.arch.norm_eps,
-            frequencies=w.rope_frequencies,
+            turns=w.rope_turns,
             pairs=r.arch.rope.pairs,
             gated=heads.gated,
             cache=cache,
@@ -49,7 +56,7 @@ def delta_net(r: Recorder, x: Buffer, block: str) -> None:
     mixed = r.scratch("mixed", shape.n_values)
     r.ops.append(
         ops.DeltaNet(
-            batch.n_spans, batch.spans, batch.positions, qkv, z, alpha, beta,
+            batch.n_rows, batch.n_spans, batch.spans, batch.positions, qkv, z, alpha, beta,
             conv=w.transposed(block + "ssm_conv1d.weight"),
             a=w.vector(block + "ssm_a"),
             dt_bias=w.vector(block + "ssm_dt.bias"),

@@ -40,7 +40,7 @@ class MtpHead:
         )
         r.norm(previous, block + "nextn.hnorm.weight", joined, column=width)
         (x,) = r.project(joined, None, block, "nextn.eh_proj")
-        layers.attention(r, x, block)
+        layers.attention(r, x, block, capacity.draft_window)
         # With one layer, a row that predicts nothing is finished once it is in the cache.
         n_ops_to_store = 1 + next(index for index, op in enumerate(r.ops) if isinstance(op, ops.StoreKv))
         self._ingest = r.backend.compile(r.ops[:n_ops_to_store])

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ggtool.backends.base import Backend
-from ggtool.backends.ops import Buffer, Matrix, Rotation
+from ggtool.backends.base import Backend, Item
+from ggtool.backends.ops import Buffer, Matrix, Rotation, as_turns
 from ggtool.formats.gguf_read import Gguf
 from ggtool.weights.architecture import EMBEDDING, OUTPUT, ROPE_FACTORS, check_model
 from ggtool.weights.codecs import read_floats, require_runnable
@@ -32,24 +33,29 @@ class Weights:
         self._matrices: dict[str, Matrix] = {}
         self._rotations: dict[tuple[int, bool], Rotation] = {}
 
+    def _item(self, name: str) -> Item:
+        return "head" if name.startswith(self.arch.head_prefix) else "weights"
+
     def first_of(self, *names: str) -> str:
         return next(name for name in names if name in self.file.tensors)
 
     def vector(self, name: str) -> Buffer:
-        return self.backend.constant(read_floats(self.file.tensors[name]))
+        tensor = self.file.tensors[name]
+        return self.backend.deferred(tensor.shape, np.float32, self._item(name), lambda: read_floats(tensor))
 
     def optional_vector(self, name: str) -> Buffer | None:
         return self.vector(name) if name in self.file.tensors else None
 
     def transposed(self, name: str) -> Buffer:
-        return self.backend.constant(read_floats(self.file.tensors[name]).T)
+        tensor = self.file.tensors[name]
+        return self.backend.deferred(tensor.shape[::-1], np.float32, self._item(name), lambda: read_floats(tensor).T)
 
     def linear(self, name: str) -> Linear:
         """For the embedding, `rotation` is what a look-up undoes, and what a tied output applies."""
         tensor = self.file.tensors[name]
         if name not in self._matrices:
             require_runnable(tensor)
-            self._matrices[name] = self.backend.matrix(tensor)
+            self._matrices[name] = self.backend.matrix(tensor, self._item(name))
         bias = self.optional_vector(name.removesuffix("weight") + "bias")
         return Linear(self._matrices[name], self._rotation(name, tensor.n_columns), bias)
 
@@ -71,7 +77,10 @@ class Weights:
         return self._rotations[width, regrouped]
 
     @cached_property
-    def rope_frequencies(self) -> Buffer:
+    def rope_turns(self) -> Buffer:
+        return self.backend.deferred((self.arch.rope.n_dims // 2,), np.uint64, "scratch", self._read_rope_turns)
+
+    def _read_rope_turns(self) -> NDArray[np.uint64]:
         rope = self.arch.rope
         pairs = np.arange(rope.n_dims // 2)
         frequencies = rope.position_scale * rope.base ** (-2 * pairs / rope.n_dims)
@@ -81,4 +90,4 @@ class Weights:
             # Pairs are dealt to three position axes in turn. Those left over get a fourth, which is 0 for text.
             turn = pairs % sum(rope.sections)
             frequencies[turn >= 3 * np.array(rope.sections)[turn % 3]] = 0
-        return self.backend.constant(frequencies)
+        return as_turns(frequencies)

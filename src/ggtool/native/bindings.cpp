@@ -55,7 +55,8 @@ class Fields {
 
     operator KvCache() const {
       const Fields f(value);
-      return {f["key_type"], f["value_type"], f["n_heads"], f["head_size"], f["n_tiles"], f["tiles"]};
+      return {f["key_type"], f["value_type"],   f["n_heads"], f["head_size"], f["window"],
+              f["n_tiles"],  f["n_fast_tiles"], f["fast"],    f["slow"]};
     }
   };
 
@@ -87,10 +88,9 @@ Op read_op(const std::string& name, const Fields& f) {
   if (name == "MatMul") return read_mat_mul(f);
   if (name == "SwiGlu") return SwiGlu{f["n_rows"], f["gate"], f["up"], f["out"]};
   if (name == "StoreKv") {
-    return StoreKv{f["n_rows"], f["positions"],   f["slots"],         f["q"],
-                   f["k"],      f["v"],           f["q_norm"],        f["k_norm"],
-                   f["eps"],    f["frequencies"], f["n_frequencies"], f["adjacent_pairs"],
-                   f["gated"],  f["n_heads"],     f["cache"],         f["queries"]};
+    return StoreKv{f["n_rows"], f["positions"], f["slots"], f["q"],      f["k"],       f["v"],
+                   f["q_norm"], f["k_norm"],    f["eps"],   f["turns"],  f["n_pairs"], f["adjacent_pairs"],
+                   f["gated"],  f["n_heads"],   f["cache"], f["queries"]};
   }
   if (name == "Attention") {
     return Attention{f["n_rows"], f["positions"], f["slots"], f["queries"],
@@ -116,14 +116,26 @@ nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>> allocate(size_t n_bytes) {
   return {memory->data(), {n_bytes}, owner};
 }
 
-void repack_rows(Executor& executor, int type, const nb::bytes& rows, int n_rows, int n_columns, const Array& panels) {
-  if (n_rows <= 0 || panels.nbytes() < ceil_div(n_rows, kLanes) * panel_bytes(Type{type}, n_columns)) {
+template <bool ForGpu>
+void repack_rows(Executor& executor, int id, const nb::bytes& rows, int n_rows, int n_columns, const Array& panels) {
+  const Type type{id};
+  const GpuLayout gpu = gpu_layout(type);
+  const size_t stride =
+      ForGpu ? size_t{4} * gpu.unit_words * ceil_div(n_columns, gpu.unit_columns) : panel_bytes(type, n_columns);
+  if (n_rows <= 0 || panels.nbytes() < ceil_div(n_rows, kLanes) * stride) {
     throw std::invalid_argument("the rows do not fit the panels");
   }
   const auto* data = static_cast<const uint8_t*>(rows.data());
   const size_t row_bytes = rows.size() / n_rows;
   nb::gil_scoped_release released;
-  executor.repack(Type{type}, data, row_bytes, n_rows, n_columns, static_cast<uint8_t*>(panels.data()));
+  executor.repack(ForGpu ? repack_for_gpu : repack_for_cpu, type, data, row_bytes, n_rows, n_columns,
+                  static_cast<uint8_t*>(panels.data()), stride);
+}
+
+nb::tuple gpu_layout_fields(int type) {
+  const GpuLayout l = gpu_layout(Type{type});
+  return nb::make_tuple(l.float_bits, l.is_bfloat, l.base3, l.bits, l.group_size, l.zero, l.n_terms, l.float_terms,
+                        l.unit_columns, l.unit_words);
 }
 
 }  // namespace
@@ -136,6 +148,7 @@ NB_MODULE(_native, m) {
   m.attr("PANEL_ROWS") = kLanes;
   m.def("instruction_sets", instruction_sets);
   m.def("allocate", allocate);
+  m.def("gpu_layout", gpu_layout_fields);
   m.def("panel_bytes", [](int type, int n_columns) { return panel_bytes(Type{type}, n_columns); });
   m.def("group_size", [](int type) {
     return with_format(Type{type}, []<class Format>(Format) { return Format::kIsFloat ? 0 : Format::Group::kSize; });
@@ -153,5 +166,6 @@ NB_MODULE(_native, m) {
   nb::class_<Executor>(m, "Executor")
       .def(nb::init<int, const std::string&>())
       .def("run", &Executor::run, nb::call_guard<nb::gil_scoped_release>())
-      .def("repack", repack_rows);
+      .def("repack_for_cpu", repack_rows<false>)
+      .def("repack_for_gpu", repack_rows<true>);
 }

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "choose.h"
-#include "repack.h"
 
 namespace gg {
 namespace {
@@ -77,12 +76,12 @@ void Executor::run(const Program& program) {
   for (const Op& op : program.ops) std::visit(Dispatch{kernels_, pool_}, op);
 }
 
-void Executor::repack(Type type, const uint8_t* rows, size_t row_bytes, int n_rows, int n_columns, uint8_t* panels) {
-  const size_t stride = panel_bytes(type, n_columns);
+void Executor::repack(Repack* fill, Type type, const uint8_t* rows, size_t row_bytes, int n_rows, int n_columns,
+                      uint8_t* panels, size_t panel_bytes) {
   pool_.for_each(ceil_div(n_rows, kLanes), [&](int panel, Scratch&) {
     const int first = panel * kLanes;
-    gg::repack(type, rows + first * row_bytes, row_bytes, std::min(kLanes, n_rows - first), n_columns,
-               panels + panel * stride);
+    fill(type, rows + first * row_bytes, row_bytes, std::min(kLanes, n_rows - first), n_columns,
+         panels + panel * panel_bytes);
   });
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernel_set.h"
+#include "repack.h"
 
 namespace gg {
 
@@ -24,7 +25,8 @@ class Executor {
   Executor(int n_threads, const std::string& instruction_set);
 
   void run(const Program& program);
-  void repack(Type type, const uint8_t* rows, size_t row_bytes, int n_rows, int n_columns, uint8_t* panels);
+  void repack(Repack* fill, Type type, const uint8_t* rows, size_t row_bytes, int n_rows, int n_columns,
+              uint8_t* panels, size_t panel_bytes);
 
  private:
   const KernelSet& kernels_;

@@ -84,13 +84,14 @@ struct SwiGlu {
   float* out;
 };
 
-// Tiles of 16 positions, as [slot][tile][KV head][keys, values]. The keys are a panel with a
+// Tiles of 16 positions, each tier as [slot][tile][KV head][keys, values]. The keys are a panel with a
 // position in each lane, so scores are a matrix product. The values have blocks of the same size,
 // one for each 32 columns, but hold them as [position][column]; see kernels/kv_cache.h.
 struct KvCache {
   Type key_type, value_type;
-  int n_heads, head_size, n_tiles;
-  uint8_t* tiles;
+  int n_heads, head_size, window;
+  int n_tiles, n_fast_tiles;  // a position's tile wraps at the first, and is in the slow tier from the second on
+  uint8_t *fast, *slow;
 };
 
 struct StoreKv {
@@ -99,8 +100,8 @@ struct StoreKv {
   const float *q, *k, *v;
   const float *q_norm, *k_norm;  // optional
   float eps;
-  const double* frequencies;
-  int n_frequencies;
+  const uint64_t* turns;
+  int n_pairs;
   bool adjacent_pairs, gated;
   int n_heads;
   KvCache cache;

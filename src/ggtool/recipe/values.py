@@ -3,6 +3,8 @@
 from dataclasses import fields
 from typing import Any, Literal, get_args, get_origin
 
+from pydantic import TypeAdapter, ValidationError
+
 from ggtool.recipe.schema import Settings
 
 TYPES: dict[str, Any] = {setting.name: setting.type for setting in fields(Settings)}
@@ -21,9 +23,9 @@ def parse_value(kind: Any, value: object) -> Any:
         raise ValueError(f"{value!r} is not one of {', '.join(choices)}")
     if isinstance(value, bool):
         raise ValueError("true and false are not values of this setting")
-    from pydantic import TypeAdapter, ValidationError
-
     try:
         return TypeAdapter(kind).validate_python(value)
     except ValidationError as error:
-        raise ValueError(error.errors()[0]["msg"].replace("Input", repr(value), 1)) from None
+        raise ValueError(
+            error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input", repr(value), 1)
+        ) from None

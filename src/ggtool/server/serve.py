@@ -50,11 +50,15 @@ def serve(settings: Settings) -> None:
         if not ipaddress.ip_address(host).is_loopback:
             log.warning("anyone who can reach %s can use this server: it has no authentication", host)
         model = app.state.model = load_model(open_model_file(settings), settings)
+        farewell = "the server is shutting down"
         try:
             log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
             while http.is_alive():
                 model.engine.step(wait_seconds=0.5)
             raise GgtoolError("the HTTP server stopped")
+        except GgtoolError as error:  # such as a lost GPU
+            farewell += f": {error}"
+            raise
         finally:
             app.state.model = None
-            model.engine.abort("the server is shutting down")
+            model.engine.abort(farewell)

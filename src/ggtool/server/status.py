@@ -55,7 +55,6 @@ async def props(http: Request) -> JSONResponse:
             "eos_token": tokenizer.text_of(tokenizer.eos),
             "build_info": f"ggtool-{__version__}",
             "backend": engine.backend.name,
-            # The positions in the fast tier. There is only one tier, so that is all of them.
-            "kv_vram_cells": engine.capacity.n_positions * engine.capacity.n_slots,
+            "kv_vram_cells": engine.plan.kv_vram_cells,
         }
     )

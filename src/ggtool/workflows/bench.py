@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from ggtool.engine.engine import Engine
 from ggtool.engine.loading import load_engine
 from ggtool.engine.settings import EngineSettings
 from ggtool.formats.gguf_read import Gguf
@@ -40,10 +41,9 @@ def _seconds(action: Callable[[], object]) -> float:
 class _Sequence:
     """Random tokens through a trunk, with every draft accepted so that each pass pays for a replay."""
 
-    def __init__(self, file: Gguf, settings: EngineSettings, n_positions: int) -> None:
-        widest = max(VERIFY_WIDTHS)
-        self.engine = load_engine(file, replace(settings, n_ctx=n_positions, n_slots=1), min_verify_rows=widest)
-        self._chunk = settings.prefill_rows
+    def __init__(self, engine: Engine, n_positions: int) -> None:
+        self.engine = engine
+        self._chunk = self.engine.plan.layout.prefill_rows
         self._tokens = np.random.default_rng(0).integers(self.engine.arch.n_vocab, size=n_positions).tolist()
         self.position = self._n_kept = 0
 
@@ -70,10 +70,13 @@ class _Sequence:
         self.engine.drafter.head.run([Span(0, self.position, self._tokens[:1], n_outputs=1)], [Rule()])
 
 
-def bench(file: Gguf, settings: EngineSettings, n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> Report:
+def _positions_needed(n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> int:
+    return n_prompt + depth + n_repeats * (n_decode + sum(VERIFY_WIDTHS)) + 2
+
+
+def time_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> Report:
     """Prefill is timed from position 0, and the rest after `depth` further tokens."""
-    n_timed = n_repeats * (n_decode + sum(VERIFY_WIDTHS))
-    sequence = _Sequence(file, settings, n_prompt + depth + n_timed + 2)
+    sequence = _Sequence(engine, _positions_needed(n_prompt, n_decode, depth, n_repeats))
     sequence.verify(1)  # touches the recurrent state's pages
     prefills = []
     for _ in range(n_repeats):
@@ -85,14 +88,22 @@ def bench(file: Gguf, settings: EngineSettings, n_prompt: int, n_decode: int, de
     for _ in range(n_repeats):
         for width in [1] * n_decode + list(VERIFY_WIDTHS):
             passes[width].append(_seconds(partial(sequence.verify, width)))
-    drafts = [_seconds(sequence.draft) for _ in range(n_repeats * n_decode)] if sequence.engine.drafter else []
+    drafts = [_seconds(sequence.draft) for _ in range(n_repeats * n_decode)] if engine.drafter else []
     return Report(
-        model=str(file.path),
-        backend=sequence.engine.backend.description,
+        model=str(engine.trunk.recorder.weights.file.path),
+        backend=engine.backend.description,
         depth=depth,
         prefill_tokens=n_prompt,
         prefill_tokens_per_second=n_prompt / statistics.median(prefills),
         decode_tokens_per_second=1 / statistics.median(passes[1]),
         verify_ms={width: 1000 * statistics.median(times) for width, times in passes.items()},
         draft_ms=1000 * statistics.median(drafts) if drafts else None,
+    )
+
+
+def bench(file: Gguf, settings: EngineSettings, n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> Report:
+    sizes = (n_prompt, n_decode, depth, n_repeats)
+    n_ctx = max(settings.n_ctx or 0, _positions_needed(*sizes))
+    return time_engine(
+        load_engine(file, replace(settings, n_ctx=n_ctx, n_slots=1, min_verify_rows=max(VERIFY_WIDTHS))), *sizes
     )

@@ -47,8 +47,14 @@ def load_model(file: Gguf, settings: Settings) -> LoadedModel:
     engine = load_engine(file, settings.engine())
     capacity = engine.capacity
     log.info(
-        "%s on %s: %d x %d positions, %s",
-        *(file.path.name, engine.backend.description, capacity.n_slots, capacity.n_positions),
+        "%s on %s: %d x %d positions, %d of them in the fast tier; %s",
+        *(
+            file.path.name,
+            engine.backend.description,
+            capacity.n_slots,
+            capacity.n_positions,
+            engine.plan.kv_vram_cells,
+        ),
         f"MTP drafts of {engine.drafter.length}" if engine.drafter else "no drafting",
     )
     template = ChatTemplate(file.metadata.optional("tokenizer.chat_template", str), engine.tokenizer)

@@ -6,8 +6,7 @@ import os
 import re
 from pathlib import Path
 
-import platformdirs
-
+from ggtool import system
 from ggtool.errors import GgtoolError
 from ggtool.formats import hub
 from ggtool.formats.gguf_read import Gguf, read_gguf
@@ -16,13 +15,9 @@ from ggtool.recipe.schema import Settings
 log = logging.getLogger(__name__)
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("GGTOOL_CACHE") or platformdirs.user_cache_dir("ggtool"))
-
-
 def _cached_conversion(source: str, identity: str, type_name: str) -> Path:
     name = re.sub(r"[^\w.-]", "_", Path(source).name)
-    folder = cache_folder() / "models" / hashlib.sha256(os.fsencode(identity)).hexdigest()[:16]
+    folder = system.cache_folder() / "models" / hashlib.sha256(os.fsencode(identity)).hexdigest()[:16]
     path = folder / f"{name}-{type_name}.gguf"
     if not path.exists():
         from ggtool.weights.quantize import quantize
@@ -33,7 +28,7 @@ def _cached_conversion(source: str, identity: str, type_name: str) -> Path:
     return path
 
 
-def open_model_file(settings: Settings) -> Gguf:
+def open_model_file(settings: Settings, header_only: bool = False) -> Gguf:
     source = settings.model
     if source is None:
         raise GgtoolError("no model is named: pass -m FILE, or try --recipe demo")
@@ -43,4 +38,4 @@ def open_model_file(settings: Settings) -> Gguf:
     if (path / "config.json").is_file():
         files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in path.iterdir() if file.is_file()]
         path = _cached_conversion(str(path.resolve()), repr((path.resolve(), sorted(files))), settings.convert_type)
-    return read_gguf(path)
+    return read_gguf(path, header_only)

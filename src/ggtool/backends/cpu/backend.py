@@ -1,5 +1,7 @@
 """Memory in the layouts of `native/layout.h` and `native/ops.h`, and programs for the C++ executor."""
 
+import mmap
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggtool import _native
-from ggtool.backends.base import HostBackend, Program
+from ggtool import _native, system
+from ggtool.backends.base import Item, Program
 from ggtool.backends.cpu.lowering import lower
+from ggtool.backends.host import HostBackend
 from ggtool.backends.ops import Activations, KvCache, KvShape, Op, RecurrentState
 from ggtool.formats.tensors import StoredTensor, TensorType
 from ggtool.weights.architecture import DeltaNetShape
@@ -34,45 +37,58 @@ class _CpuProgram:
 class CpuBackend(HostBackend):
     name = "cpu"
 
-    def __init__(self, n_threads: int, instruction_set: str | None = None) -> None:
-        super().__init__()
+    def __init__(self, n_threads: int, instruction_set: str | None = None, only_count: bool = False) -> None:
+        super().__init__(only_count)
         instruction_set = instruction_set or _native.instruction_sets()[0]
         self.description = f"cpu ({instruction_set}, {n_threads} thread{'s' * (n_threads > 1)})"
         self._executor = _native.Executor(n_threads, instruction_set)
 
-    def _allocate(self, n_bytes: int) -> NDArray[np.uint8]:
-        return _native.allocate(n_bytes)
+    def _allocate(self, n_bytes: int, item: Item) -> NDArray[np.uint8]:
+        if item != "slow_kv" or n_bytes == 0:
+            return _native.allocate(n_bytes)
+        # A sparse file with no name. It is in the cache folder because /tmp is often memory.
+        system.cache_folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=system.cache_folder()) as file:
+            file.truncate(n_bytes)
+            return np.frombuffer(mmap.mmap(file.fileno(), n_bytes), np.uint8)
 
-    def _matrix_storage(self, tensor: StoredTensor) -> NDArray[Any]:
+    def _matrix_storage(self, tensor: StoredTensor, item: Item) -> NDArray[Any]:
         panel_bytes = _native.panel_bytes(tensor.type.ggml_id, tensor.n_columns)
-        return self.zeros((_n_panels(tensor.n_rows), panel_bytes), np.uint8)
+        return self.zeros((_n_panels(tensor.n_rows), panel_bytes), np.uint8, item)
 
     def _load_rows(self, tensor: StoredTensor, rows: range, storage: NDArray[Any]) -> None:
         panels = storage[rows.start // LANES :]
-        self._executor.repack(tensor.type.ggml_id, tensor.read_rows(rows), len(rows), tensor.n_columns, panels)
+        self._executor.repack_for_cpu(tensor.type.ggml_id, tensor.read_rows(rows), len(rows), tensor.n_columns, panels)
 
     def activation_form(self, weight_type: TensorType) -> int:
         return _native.group_size(weight_type.ggml_id)
 
     def activations(self, weight_type: TensorType, max_rows: int, n_columns: int) -> Activations:
-        groups = self.zeros((max_rows * _native.activation_row_bytes(weight_type.ggml_id, n_columns),), np.uint8)
+        groups = self.zeros(
+            (max_rows * _native.activation_row_bytes(weight_type.ggml_id, n_columns),), np.uint8, "scratch"
+        )
         return Activations(n_columns, {"group_size": self.activation_form(weight_type), "groups": groups})
 
     def kv_cache(self, shape: KvShape) -> KvCache:
         tile_bytes = sum(
             _native.panel_bytes(kind.ggml_id, shape.head_size) for kind in (shape.key_type, shape.value_type)
         )
-        return KvCache(
-            shape, self.zeros((shape.n_slots, _n_panels(shape.n_positions), shape.n_heads, tile_bytes), np.uint8)
-        )
+        n_tiles = _n_panels(shape.n_cells)
+        n_fast = n_tiles if shape.n_fast == shape.n_cells else shape.n_fast // LANES
+        tiers = {
+            "fast": self.zeros((shape.n_slots, n_fast, shape.n_heads, tile_bytes), np.uint8, "kv"),
+            "slow": self.zeros((shape.n_slots, n_tiles - n_fast, shape.n_heads, tile_bytes), np.uint8, "slow_kv"),
+        }
+        return KvCache(shape, tiers)
 
     def recurrent_state(self, shape: DeltaNetShape, n_slots: int, max_logged: int) -> RecurrentState:
         n_strips = _n_panels(shape.head_size)
-        arrays = {
-            "state": self.zeros((n_slots, shape.n_value_heads, n_strips, n_strips * LANES, LANES)),
-            "history": self.zeros((n_slots, shape.conv_size - 1 + max_logged, shape.n_channels)),
-            "gates": self.zeros((n_slots, shape.n_value_heads, max_logged, 2)),
+        shapes = {
+            "state": (n_slots, shape.n_value_heads, n_strips, n_strips * LANES, LANES),
+            "history": (n_slots, shape.conv_size - 1 + max_logged, shape.n_channels),
+            "gates": (n_slots, shape.n_value_heads, max_logged, 2),
         }
+        arrays = {name: self.zeros(sizes, np.float32, "recurrent") for name, sizes in shapes.items()}
         return RecurrentState(shape, max_logged, arrays)
 
     def compile(self, ops: Sequence[Op], /) -> Program:

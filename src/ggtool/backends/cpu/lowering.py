@@ -22,9 +22,10 @@ def _value(value: object) -> object:
             return _value({"type": spec.type.ggml_id, **sizes, "panels": panels})
         case ops.Activations():
             return _value({"n_columns": value.n_columns, **value.handle})
-        case ops.KvCache(shape, tiles):
+        case ops.KvCache(shape, tiers):
             types = {"key_type": shape.key_type.ggml_id, "value_type": shape.value_type.ggml_id}
-            return _value(asdict(shape) | types | {"n_tiles": tiles.shape[1], "tiles": tiles})
+            n_fast, n_slow = (tier.shape[1] for tier in tiers.values())
+            return _value(asdict(shape) | types | tiers | {"n_tiles": n_fast + n_slow, "n_fast_tiles": n_fast})
         case ops.Rotation() | ops.Product():
             return _value(vars(value))
         case tuple():
@@ -38,14 +39,14 @@ def _derived_fields(op: ops.Op) -> Fields:
         case ops.Norm():
             return {
                 "n_columns": op.x.shape[1],
-                "out": op.out.handle.ravel()[op.column :],
+                "out": op.out.handle[0, op.column :],
                 "out_stride": op.out.shape[1],
             }
         case ops.CopyRows():
             return {"n_columns": op.source.shape[1]}
         case ops.StoreKv():
             return {
-                "n_frequencies": op.frequencies.shape[0],
+                "n_pairs": op.turns.shape[0],
                 "adjacent_pairs": op.pairs == "adjacent",
                 "n_heads": op.queries.shape[1] // op.cache.shape.head_size,
             }

@@ -26,7 +26,7 @@ def _as_stored(heads: Floats, kind: TensorType) -> Floats:
 
 
 def _rope(heads: Floats, position: int, op: ops.StoreKv) -> Floats:
-    angles = position * op.frequencies.handle
+    angles = position * (op.turns.handle * (2 * np.pi / 2.0**64))
     n = len(angles)
     first, second = (slice(0, 2 * n, 2), slice(1, 2 * n, 2)) if op.pairs == "adjacent" else (slice(n), slice(n, 2 * n))
     turned = heads.copy()
@@ -52,7 +52,9 @@ def store_kv(op: ops.StoreKv) -> None:
 def attention(op: ops.Attention) -> None:
     shape = op.cache.shape
     for row in range(live(op.n_rows).stop):
-        keys, values = op.cache.handle[op.slots.handle[row], :, : op.positions.handle[row] + 1].astype(np.float64)
+        end = op.positions.handle[row] + 1
+        start = max(0, end - shape.window) // 128 * 128 if shape.window else 0
+        keys, values = op.cache.handle[op.slots.handle[row], :, start:end].astype(np.float64)
         queries = op.queries.handle[row].reshape(shape.n_heads, -1, shape.head_size)
         scores = np.einsum("hgd,phd->hgp", queries, keys)
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggtool.backends import ops
-from ggtool.backends.base import HostBackend, Program
+from ggtool.backends.base import Item, Program
+from ggtool.backends.host import HostBackend
 from ggtool.backends.reference import attention, choose, delta_net, linear
 from ggtool.formats.tensors import StoredTensor, TensorType
 from ggtool.weights.architecture import DeltaNetShape
@@ -34,11 +35,11 @@ class ReferenceBackend(HostBackend):
     name = "reference"
     description = "reference (NumPy)"
 
-    def _allocate(self, n_bytes: int) -> NDArray[np.uint8]:
+    def _allocate(self, n_bytes: int, item: Item) -> NDArray[np.uint8]:
         return np.zeros(n_bytes, np.uint8)
 
-    def _matrix_storage(self, tensor: StoredTensor) -> NDArray[Any]:
-        return self.zeros((tensor.n_rows, tensor.n_columns))
+    def _matrix_storage(self, tensor: StoredTensor, item: Item) -> NDArray[Any]:
+        return self.zeros((tensor.n_rows, tensor.n_columns), np.float32, item)
 
     def _load_rows(self, tensor: StoredTensor, rows: range, storage: NDArray[Any]) -> None:
         storage[rows.start : rows.stop] = read_floats(tensor, rows)
@@ -47,13 +48,18 @@ class ReferenceBackend(HostBackend):
         return None
 
     def activations(self, weight_type: TensorType, max_rows: int, n_columns: int) -> ops.Activations:
-        return ops.Activations(n_columns, self.zeros((max_rows, n_columns), np.float64))
+        return ops.Activations(n_columns, self.zeros((max_rows, n_columns), np.float64, "scratch"))
 
     def kv_cache(self, shape: ops.KvShape) -> ops.KvCache:
-        """[slot, key or value, position, head, column], holding what the stored types decode to."""
-        return ops.KvCache(shape, self.zeros((shape.n_slots, 2, shape.n_positions, shape.n_heads, shape.head_size)))
+        """[slot, key or value, position, head, column], holding what the stored types decode to.
+
+        It has no tiers, and no ring: those must not change a result.
+        """
+        sizes = (shape.n_slots, 2, shape.n_positions, shape.n_heads, shape.head_size)
+        return ops.KvCache(shape, self.zeros(sizes, np.float32, "kv"))
 
     def recurrent_state(self, shape: DeltaNetShape, n_slots: int, max_logged: int) -> ops.RecurrentState:
+        self.ledger["recurrent"] += 8 * n_slots * shape.n_values * shape.head_size
         return ops.RecurrentState(shape, max_logged, [delta_net.Sequence.empty(shape) for _ in range(n_slots)])
 
     def compile(self, program: Sequence[ops.Op], /) -> Program:

@@ -48,6 +48,8 @@ __attribute__((noinline)) void add_values(const KvHead& kv, int start, int n_pos
                                           const float* weights, int tile_floats, const float* decay, float* values,
                                           int values_stride) {
   constexpr int kHalves = 2 * Queries <= kMaxAccumulators ? 2 : 1;
+  const uint8_t* tile_values[kChunkTiles] = {};
+  for (int done = 0; done < n_positions; done += kLanes) tile_values[done / kLanes] = kv.values(start + done);
   for (int first = 0; first < 2 * n_blocks; first += kHalves, values += kHalves * kLanes) {
     F32x16 sums[Queries][kHalves];
     GG_UNROLL for (int i = 0; i < Queries * kHalves; ++i) {
@@ -55,7 +57,7 @@ __attribute__((noinline)) void add_values(const KvHead& kv, int start, int n_pos
       sums[query][half] = load(values + query * values_stride + half * kLanes) * splat(decay[query]);
     }
     for (int done = 0; done < n_positions; done += kLanes) {
-      const ValueBlock<Format> block(kv.values(start + done) + first / 2 * Format::kBlockBytes);
+      const ValueBlock<Format> block(tile_values[done / kLanes] + first / 2 * Format::kBlockBytes);
       const float* tile_weights = weights + done / kLanes * tile_floats;
       for (int lane = 0; lane < smaller(kLanes, n_positions - done); ++lane) {
         GG_UNROLL for (int half = 0; half < kHalves; ++half) {
@@ -112,8 +114,9 @@ class AttentionKernel {
       const int row = item / n_kv_heads, head = item % n_kv_heads;
       float* total = scratch.take<float>(row_floats_);
       clear(total);
-      for (int split = 0, n = count_splits(op_.positions[row]); split < n; ++split)
-        merge(total, split_of(row, head, split));
+      for (int split = 0, start = 0; split < n_splits; ++split, start = split_end(start)) {
+        if (sees_split(op_.positions[row], start)) merge(total, split_of(row, head, split));
+      }
       finish(total, row, head);
     });
   }
@@ -167,6 +170,15 @@ class AttentionKernel {
 
   int position_of(const Work& work, int row) const { return op_.positions[work.band.first_row + row]; }
 
+  // A multiple of 128, so that a chunk is never cut by it.
+  int first_seen(int position) const {
+    return op_.cache.window ? larger(0, position + 1 - op_.cache.window) / 128 * 128 : 0;
+  }
+
+  bool sees_split(int position, int start) const {
+    return start <= position && split_end(start) > first_seen(position);
+  }
+
   void clear(float* softmaxes) const {
     std::memset(softmaxes, 0, row_floats_ * sizeof(float));
     for (int query = 0; query < n_queries_; ++query) softmaxes[query * softmax_floats_ + kPeak] = -kInfinity;
@@ -178,7 +190,8 @@ class AttentionKernel {
     for (int start = 0; start <= position_of(work, n_rows - 1); start = split_end(start)) {
       attend_split(work, start, work.parts, row_floats_);
       for (int row = 0; row < n_rows; ++row) {
-        if (start <= position_of(work, row)) merge(work.totals + row * row_floats_, work.parts + row * row_floats_);
+        if (sees_split(position_of(work, row), start))
+          merge(work.totals + row * row_floats_, work.parts + row * row_floats_);
       }
     }
     for (int row = 0; row < n_rows; ++row)
@@ -188,10 +201,11 @@ class AttentionKernel {
   void attend_split(const Work& work, int start, float* parts, size_t row_stride) const {
     for (int row = 0; row < work.band.n_rows; ++row) clear(parts + row * row_stride);
     const int end = smaller(split_end(start), position_of(work, work.band.n_rows - 1) + 1);
-    for (int chunk = start; chunk < end; chunk += kChunkPositions) {
+    for (int chunk = larger(start, first_seen(position_of(work, 0))); chunk < end; chunk += kChunkPositions) {
       for (int row = 0; row < work.band.n_rows; ++row) {
         const int n_positions = smaller(kChunkPositions, position_of(work, row) + 1 - chunk);
-        if (n_positions > 0) attend_chunk(work, row, chunk, n_positions, parts + row * row_stride);
+        if (n_positions <= 0 || chunk < first_seen(position_of(work, row))) continue;
+        attend_chunk(work, row, chunk, n_positions, parts + row * row_stride);
       }
     }
   }

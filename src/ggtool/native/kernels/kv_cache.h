@@ -30,18 +30,27 @@ inline int kv_rotation_size(Type type, int head_size) {
 }
 
 // One KV head of one slot.
-struct KvHead {
-  KvHead(const KvCache& cache, int slot, int head) : key_bytes(panel_bytes(cache.key_type, cache.head_size)) {
-    const size_t head_bytes = key_bytes + panel_bytes(cache.value_type, cache.head_size);
-    tile_stride = cache.n_heads * head_bytes;
-    first_tile = cache.tiles + size_t(slot) * cache.n_tiles * tile_stride + head * head_bytes;
+class KvHead {
+ public:
+  KvHead(const KvCache& cache, int slot, int head)
+      : cache_(cache),
+        slot_(slot),
+        head_(head),
+        key_bytes_(panel_bytes(cache.key_type, cache.head_size)),
+        head_bytes_(key_bytes_ + panel_bytes(cache.value_type, cache.head_size)) {}
+
+  uint8_t* keys(int position) const {
+    const int unwrapped = position / kLanes, n_fast = cache_.n_fast_tiles;
+    const int tile = unwrapped < cache_.n_tiles ? unwrapped : unwrapped % cache_.n_tiles;
+    const size_t index = tile < n_fast ? slot_ * n_fast + tile : slot_ * (cache_.n_tiles - n_fast) + (tile - n_fast);
+    return (tile < n_fast ? cache_.fast : cache_.slow) + (index * cache_.n_heads + head_) * head_bytes_;
   }
 
-  uint8_t* keys(int position) const { return first_tile + position / kLanes * tile_stride; }
-  uint8_t* values(int position) const { return keys(position) + key_bytes; }
+  uint8_t* values(int position) const { return keys(position) + key_bytes_; }
 
-  size_t key_bytes, tile_stride;
-  uint8_t* first_tile;
+ private:
+  const KvCache& cache_;
+  size_t slot_, head_, key_bytes_, head_bytes_;
 };
 
 // The rounding of ggml's Q8_0 and Q4_0. A NaN makes the scale NaN.

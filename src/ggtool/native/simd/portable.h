@@ -12,7 +12,7 @@ namespace gg {
 namespace {
 
 constexpr int kIntTileRows = 2, kFloatTileRows = 2;  // the most activation rows in a tile
-constexpr int kMaxAccumulators = 4;  // F32x16 sums that a loop may keep in registers
+constexpr int kMaxAccumulators = 4;                  // F32x16 sums that a loop may keep in registers
 
 struct F32x16 {
   float lane[kLanes];

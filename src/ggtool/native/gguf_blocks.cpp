@@ -1,14 +1,7 @@
-#include "repack.h"
+#include "gguf_blocks.h"
 
 namespace gg {
 namespace {
-
-// One GGUF block, with its codes in column order.
-struct Decoded {
-  uint8_t codes[256];
-  Half terms[2];          // scale and min
-  int8_t factors[2][16];  // K-quants: of each term, for each group
-};
 
 Half read_half(const uint8_t* bytes) { return {static_cast<uint16_t>(bytes[0] | bytes[1] << 8)}; }
 
@@ -51,6 +44,8 @@ void read_k_terms(const uint8_t* block, Decoded& out) {
     }
   }
 }
+
+}  // namespace
 
 void decode(Type type, const uint8_t* block, Decoded& out) {
   uint8_t* codes = out.codes;
@@ -97,45 +92,6 @@ void decode(Type type, const uint8_t* block, Decoded& out) {
     case Type::F16:
     case Type::BF16: break;
   }
-}
-
-template <class Format>
-void repack_row(Type type, const uint8_t* row, size_t row_bytes, int n_columns, uint8_t* panel, int lane) {
-  if constexpr (Format::kIsFloat) {
-    constexpr size_t kSize = sizeof(typename Format::Element);
-    for (size_t column = 0; column < size_t(n_columns); ++column) {
-      std::memcpy(panel + (column * kLanes + lane) * kSize, row + column * kSize, kSize);
-    }
-  } else {
-    // A TQ block has one scale for 256 columns, and becomes two of ours.
-    const int n_parts = type == Type::TQ1_0 || type == Type::TQ2_0 ? 2 : 1;
-    const int n_blocks = n_columns / (n_parts * Format::kBlockColumns);
-    const size_t block_bytes = row_bytes / n_blocks;
-    Decoded decoded;
-    for (int block = 0; block < n_blocks; ++block) {
-      decode(type, row + block * block_bytes, decoded);
-      for (int part = 0; part < n_parts; ++part, panel += Format::kBlockBytes) {
-        put_codes<Format>(panel, lane, decoded.codes + part * Format::kBlockColumns);
-        for (int term = 0; term < Format::kTerms; ++term) {
-          put_term<Format>(panel, lane, term, decoded.terms[term]);
-          for (int group = 0; Format::kIsKQuant && group < Format::kGroups; ++group) {
-            panel[Format::factor_offset(term, group) + lane] = static_cast<uint8_t>(decoded.factors[term][group]);
-          }
-        }
-      }
-    }
-  }
-}
-
-}  // namespace
-
-void repack(Type type, const uint8_t* rows, size_t row_bytes, int n_rows, int n_columns, uint8_t* panels) {
-  with_format(type, [&]<class Format>(Format) {
-    for (int row = 0; row < n_rows; ++row) {
-      uint8_t* panel = panels + row / kLanes * panel_bytes<Format>(n_columns);
-      repack_row<Format>(type, rows + row * row_bytes, row_bytes, n_columns, panel, row % kLanes);
-    }
-  });
 }
 
 }  // namespace gg

@@ -1,0 +1,134 @@
+"""Check a GPU, then time each kernel and the whole 27B shape against its measured memory roof.
+
+    python benchmarks/gpu.py [--backend cuda] [--recipe 12gb-262k] [--type PQ2_0]
+
+It needs no network, and 13 GB of disk while it writes its model. PTQ1_0 runs in base 3 and PQ2_0 in
+two bits, so the two types compare those layouts. It exits 1 if a check fails.
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from synthetic import parser_for, seconds, synthetic_file
+
+from ggtool.backends.check import EVERYTHING, disagreement, kernel_errors
+from ggtool.backends.gpu.device import Copy, Device, Launch, Region, Source, Step
+from ggtool.backends.select import Target, open_target
+from ggtool.engine.engine import Engine
+from ggtool.engine.loading import load_engine
+from ggtool.engine.settings import EngineSettings
+from ggtool.formats.gguf_read import read_gguf
+from ggtool.models.batch import Span
+from ggtool.models.chooser import Rule
+from ggtool.recipe.files import resolve_settings
+from ggtool.workflows.bench import VERIFY_WIDTHS, time_engine
+
+DATA = Path(__file__).parent.parent / "tests" / "data"
+
+
+def check(target: Target) -> None:
+    if problem := disagreement(errors := kernel_errors(target.backend(), EVERYTHING)):
+        sys.exit(problem)
+    print(f"{len(errors)} kernel checks agree with the reference")
+    golden = np.load(DATA / "bonsai-tiny.npz")
+    tokens, expected, runs = golden["long_tokens"].tolist(), golden["long_logits"], []
+    for width, n_fast in ((300, None), (1, None), (5, 100), (12, 0), (40, 256)):
+        settings = EngineSettings(
+            n_ctx=512, n_fast_cells=n_fast, min_verify_rows=width, key_type="q8_0", value_type="q8_0"
+        )
+        engine, rows = load_engine(read_gguf(DATA / "bonsai-tiny.gguf"), settings, target), []
+        for start in range(0, len(tokens), width):
+            chunk = tokens[start : start + width]
+            engine.trunk.run([Span(0, start, chunk, len(chunk))], [Rule()] * len(chunk))
+            rows.append(engine.backend.read(engine.trunk.chooser.logits, len(chunk)))
+        runs.append(np.vstack(rows))
+    error, is_invariant = (
+        np.linalg.norm(runs[0] - expected) / np.linalg.norm(expected),
+        len({run.tobytes() for run in runs}) == 1,
+    )
+    print(f"golden logits: relative error {error:.4f}; same bits at every width and tier split: {is_invariant}")
+    if not (error < 0.03 and is_invariant):
+        sys.exit(1)
+
+
+def time_steps(device: Device, steps: Sequence[Step], flag: Region, n_repeats: int = 5) -> float:
+    recording = device.record(steps)
+
+    def play() -> None:
+        recording.play()
+        device.download(flag, np.empty(4, np.uint8))
+
+    play()
+    best = min(seconds(play) for _ in range(n_repeats))
+    recording.discard()
+    return best
+
+
+def memory_roof(device: Device, n_bytes: int = 1 << 30) -> float:
+    data, flag = Region(n_bytes), Region(256)
+    device.allocate([data, flag], [])
+    launch = Launch(Source(("read_memory.cl",)), "read_memory", (n_bytes // (256 * 8 * 16), 1, 1), 256, 0, (data, flag))
+    roof = 4 * n_bytes / time_steps(device, [launch] * 4, flag)
+    device.release()
+    return roof
+
+
+def weight_bytes(step: Step) -> int:
+    if isinstance(step, Copy):
+        return step.n_bytes
+    matrices = step.arguments[5::4] if step.kernel.startswith("mat_mul") else ()
+    return sum(region.n_bytes for region in matrices if isinstance(region, Region))
+
+
+def profile(engine: Engine, device: Device, width: int, position: int, roof: float) -> None:
+    """One pass, then its launches again, a kernel at a time. Unread positions are zeros, and cost the same."""
+    n_outputs = width if width <= max(VERIFY_WIDTHS) else 1
+    rules = [Rule(temperature=1, top_k=20, top_p=0.95)] * n_outputs
+    engine.trunk.run([Span(0, position, list(range(width)), n_outputs)], rules)
+    steps, by_kernel = engine.backend.programs[0].current_steps(), defaultdict(list)
+    for step in steps:
+        by_kernel["staging copy" if isinstance(step, Copy) else step.kernel].append(step)
+    flag = engine.trunk.recorder.batch.n_rows.handle.region
+    print(f"\n{width} rows at position {position:,}:")
+    for name, group in [*by_kernel.items(), ("whole pass", steps)]:
+        elapsed, n_bytes = time_steps(device, group, flag), sum(map(weight_bytes, group))
+        rate = f"{n_bytes / elapsed / 1e9:9.0f} GB/s, {n_bytes / elapsed / roof:.0%} of the roof" if n_bytes else ""
+        print(f"  {name:<18}{len(group):>5} launches{1000 * elapsed:>10.3f} ms{rate}")
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--backend", default="auto", choices=["auto", "cuda", "opencl"])
+    parser.add_argument("--recipe", default="12gb-262k")
+    parser.add_argument("--type", default="PTQ1_0", choices=["PTQ1_0", "PQ2_0"])
+    parser.add_argument("--model", type=Path, help="a grafted file to time instead")
+    options = parser.parse_args()
+    target = open_target(options.backend)
+    if (device := target.device) is None:
+        sys.exit(f"there is no GPU: {target.reason}")
+    print(f"{device.info.name}, {device.info.driver}")
+    check(target)
+    roof = memory_roof(device)
+    print(f"memory roof: {roof / 1e9:.0f} GB/s")
+
+    file = read_gguf(options.model or synthetic_file(options, options.type, with_head=True))
+    engine = load_engine(
+        file, replace(resolve_settings(options.recipe, {}).engine(), min_verify_rows=max(VERIFY_WIDTHS)), target
+    )
+    n_ctx, n_prefill = engine.plan.n_ctx, engine.plan.layout.prefill_rows
+    print(f"{options.recipe}: {n_ctx:,} positions, {engine.plan.kv_vram_cells:,} in VRAM")
+    report = time_engine(engine, n_prompt=n_prefill, n_decode=16, depth=0, n_repeats=3)
+    print(f"prefill of {n_prefill}: {report.prefill_tokens_per_second:.0f} tok/s")
+    print(f"decode: {report.decode_tokens_per_second:.1f} tok/s")
+    print(f"verify of 4 rows: {report.verify_ms[4] / report.verify_ms[1]:.2f} plain steps")
+    print(f"one draft: {report.draft_ms:.2f} ms")
+    for width, position in ((1, n_prefill), (4, n_prefill), (n_prefill, 0), (1, n_ctx // 4), (3, n_ctx - 3)):
+        profile(engine, device, width, position, roof)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+// One layer's cache. Each tier is [slot][cell][KV head][key, value]. A position's cell is its
+// remainder by n_cells; the first n_fast cells are in the fast tier and the others in the slow one.
+//
+// A head is PADDED_SIZE elements of KEY_BITS or VALUE_BITS each, lowest first. 32 and 16 are floats.
+// 8 and 4 are codes, of the head after a Hadamard transform, and a half-float scale for each 32
+// follows them. Each head is padded to 16 bytes.
+
+#define PADDED_SIZE ((HEAD_SIZE + 31) / 32 * 32)
+#define HEAD_WORDS(bits) ((PADDED_SIZE * (bits) / 8 + ((bits) <= 8 ? PADDED_SIZE / 16 : 0) + 15) / 16 * 4)
+#define ROTATION_SIZE(bits) ((bits) <= 8 ? HEAD_SIZE & -HEAD_SIZE : 0)
+
+#define CACHE_PARAMETERS GLOBAL u32 *fast, GLOBAL u32 *slow, int n_fast, int n_cells, int n_kv_heads
+#define CACHE_ARGUMENTS fast, slow, n_fast, n_cells, n_kv_heads
+
+// The value is HEAD_WORDS(KEY_BITS) further on.
+DEVICE GLOBAL u32* key_of(int slot, int position, int kv_head, CACHE_PARAMETERS) {
+  const int cell = position < n_cells ? position : position % n_cells;
+  const u64 row = cell < n_fast ? (u64)slot * n_fast + cell : (u64)slot * (n_cells - n_fast) + (cell - n_fast);
+  return (cell < n_fast ? fast : slow) + (row * n_kv_heads + kv_head) * (HEAD_WORDS(KEY_BITS) + HEAD_WORDS(VALUE_BITS));
+}
+
+DEVICE float read_scale(int bits, GLOBAL const u32* head, int column) {
+  return bits <= 8 ? half_to_float(((GLOBAL const u16*)(head + PADDED_SIZE * bits / 32))[column / 32]) : 1.0f;
+}
+
+// Element `index` of a word.
+DEVICE float decode_element(int bits, u32 word, int index, float scale) {
+  if (bits == 32) return as_float(word);
+  if (bits == 16) return half_to_float(word >> 16 * index);
+  return (float)(bits == 8 ? signed_byte(word, index) : (int)(word >> 4 * index & 15) - 8) * scale;
+}
+
+// Eight elements, from a column that is a multiple of 8.
+DEVICE void read_eight(int bits, GLOBAL const u32* head, int column, float* out) {
+  u32 words[8];
+  GLOBAL const u32* first = head + column / 8 * bits / 4;
+  UNROLL for (int i = 0; i < bits / 4; ++i) {
+    if (bits <= 8) words[i] = first[i];
+    if (bits > 8 && i % 4 == 0) load_quad(first + i, words + i);
+  }
+  const float scale = read_scale(bits, head, column);
+  UNROLL for (int i = 0; i < 8; ++i) out[i] = decode_element(bits, words[i * bits / 32], i % (32 / bits), scale);
+}
+
+// Two elements, from an even column.
+DEVICE void read_two(int bits, GLOBAL const u32* head, int column, float* out) {
+  const float scale = read_scale(bits, head, column);
+  UNROLL for (int i = 0; i < 2; ++i) out[i] =
+      decode_element(bits, head[(column + i) * bits / 32], (column + i) % (32 / bits), scale);
+}

@@ -1,0 +1,73 @@
+// Norm and RoPE for queries and keys, and the write to the cache.
+
+#define THREADS 128
+
+// The scale of ggml's Q8_0 or Q4_0 for 32 values. A NaN makes it NaN.
+DEVICE float block_scale(int bits, LOCAL const float* x) {
+  float extreme = 0.0f;
+  for (int i = 0; i < 32; ++i) extreme = fabs(x[i]) > fabs(extreme) || x[i] != x[i] ? x[i] : extreme;
+  return bits == 8 ? fabs(extreme) / 127.0f : extreme / -8.0f;
+}
+
+DEVICE u32 encode_element(int bits, float x, float scale) {
+  if (bits == 32) return as_uint(x);
+  if (bits == 16) return float_to_half(x);
+  const float ratio = fabs(scale) > 1e-30f && is_finite(scale) ? x * (1.0f / scale) : 0.0f;
+  return bits == 8 ? (u32)(int)round(ratio) & 255 : (u32)min(15, (int)(ratio + 8.5f));
+}
+
+// A thread writes whole words.
+DEVICE void write_head(int bits, LOCAL const float* x, GLOBAL u32* head) {
+  const int per_word = 32 / bits;
+  for (int word = THREAD; word < PADDED_SIZE / per_word; word += THREADS) {
+    const int column = word * per_word;
+    const float scale = bits <= 8 ? block_scale(bits, x + column / 32 * 32) : 1.0f;
+    u32 packed = 0;
+    for (int i = 0; i < per_word; ++i) packed |= encode_element(bits, x[column + i], scale) << i * bits;
+    head[word] = packed;
+    if (bits <= 8 && column % 32 == 0)
+      ((GLOBAL u16*)(head + PADDED_SIZE / per_word))[column / 32] = (u16)float_to_half(scale);
+  }
+}
+
+// A group takes one head of one row: query heads come first, then keys, then values.
+// Shared: PADDED_SIZE + THREADS + 16 floats.
+KERNEL(THREADS)
+store_kv(GLOBAL const int* n_rows, GLOBAL const int* positions, GLOBAL const int* slots, GLOBAL const float* q,
+         GLOBAL const float* k, GLOBAL const float* v, GLOBAL const float* q_norm, GLOBAL const float* k_norm,
+         float eps, GLOBAL const u64* turns, int n_pairs, int adjacent_pairs, int gated, int n_heads,
+         GLOBAL float* queries, CACHE_PARAMETERS SHARED_PARAMETER) {
+  const int row = GROUP_Y;
+  const bool is_query = GROUP_X < n_heads, is_value = GROUP_X >= n_heads + n_kv_heads;
+  const int head = is_query ? GROUP_X : (GROUP_X - n_heads) % n_kv_heads;
+  const u64 offset = ((u64)row * (is_query ? n_heads : n_kv_heads) + head) * HEAD_SIZE;
+  GLOBAL const float* source = is_query ? q + offset * (1 + gated) : (is_value ? v : k) + offset;
+  GLOBAL const float* norm = is_query ? q_norm : k_norm;
+  LOCAL float* x = SHARED(float);
+
+  const float factor = rms_factor(source, HEAD_SIZE, eps, THREADS, x + PADDED_SIZE);
+  for (int i = THREAD; i < PADDED_SIZE; i += THREADS) {
+    x[i] = i >= HEAD_SIZE ? 0.0f : norm && !is_value ? source[i] * factor * norm[i] : source[i];
+  }
+  BARRIER();
+  for (int pair = THREAD; pair < (is_value ? 0 : n_pairs); pair += THREADS) {
+    // Whole turns overflow, which leaves the angle exact at any position.
+    const float half_turns = (float)(int)(u32)((u64)positions[row] * turns[pair] >> 32) * 4.65661287e-10f;  // 2^-31
+    const float cosine = cospi(half_turns), sine = sinpi(half_turns);
+    const int i = adjacent_pairs ? 2 * pair : pair, j = adjacent_pairs ? i + 1 : i + n_pairs;
+    const float a = x[i], b = x[j];
+    x[i] = a * cosine - b * sine;
+    x[j] = a * sine + b * cosine;
+  }
+  hadamard(x, HEAD_SIZE, is_value ? ROTATION_SIZE(VALUE_BITS) : ROTATION_SIZE(KEY_BITS), THREADS);
+
+  GLOBAL u32* key = key_of(slots[row], positions[row], is_query ? 0 : head, CACHE_ARGUMENTS);
+  if (row >= *n_rows) return;
+  if (is_query) {
+    for (int i = THREAD; i < HEAD_SIZE; i += THREADS) queries[offset + i] = x[i] * (1.0f / sqrt((float)HEAD_SIZE));
+  } else if (is_value) {
+    write_head(VALUE_BITS, x, key + HEAD_WORDS(KEY_BITS));
+  } else {
+    write_head(KEY_BITS, x, key);
+  }
+}

@@ -1,0 +1,113 @@
+// How a matrix is stored. native/repack_gpu.cpp writes this, and backends/gpu/layouts.py sets the macros.
+//
+// A panel of 16 rows is a run of units along the columns, padded with zeros. A unit is also the
+// segment of the arithmetic contract: its groups fold in order from zero, then units add in order.
+// Rows g and g + 8 are stored together, as the halves 0 and 1.
+//
+// A plane is 32 words, [g][t]. A matrix instruction's lane 4g + t reads its own word of each plane;
+// a dot-product thread reads the four words of one g at once.
+
+#define PLANE 32
+
+#ifdef FLOAT_BITS
+// Word t of plane c is column 4c + t, as two 16-bit halves. F32 has a plane for each half.
+#define UNIT_COLUMNS 128
+#define UNIT_WORDS (UNIT_COLUMNS * FLOAT_BITS / 2)
+
+// weights[half][t], for columns 4c + t.
+DEVICE void read_floats(GLOBAL const u32* unit, int c, int g, float weights[2][4]) {
+  u32 words[2][4];
+  UNROLL for (int plane = 0; plane < FLOAT_BITS / 16; ++plane) {
+    load_quad(unit + (c * FLOAT_BITS / 16 + plane) * PLANE + 4 * g, words[plane]);
+  }
+  UNROLL for (int t = 0; t < 4; ++t) {
+    UNROLL for (int h = 0; h < 2; ++h) {
+#if FLOAT_BITS == 32
+      weights[h][t] = as_float(words[h][t]);
+#elif IS_BFLOAT
+      weights[h][t] = as_float(h ? words[0][t] & 0xffff0000u : words[0][t] << 16);
+#else
+      weights[h][t] = half_to_float(words[0][t] >> 16 * h);
+#endif
+    }
+  }
+}
+
+#else
+// weight = scale * (code - ZERO) + min, with terms for each GROUP_SIZE columns.
+//
+// A unit is four blocks of 128 columns. In a block, code word i of (g, t) holds columns
+// 16 (i / 2) + 4t to + 3 of half i % 2, a byte each. The 16 code words are packed, bytewise, as:
+//   base 3   word i is digit i % 5 of plane i / 5, in a fraction of 256 as in PTQ1_0. Word 15 is two
+//            bits of a plane that follows the four blocks
+//   2 bits   four to a plane
+//   4 to 6   eight planes of low nibbles, then the high bits
+//   8 bits   one to a plane
+// Terms come last, as [group][scale, min][g][half], in half floats or with FLOAT_TERMS in floats.
+#define UNIT_COLUMNS 512
+#define BLOCK_PLANES (BASE3 ? 3 : 2 * BITS)
+#define LOADED_PLANES (BLOCK_PLANES + BASE3)
+#define BLOCK_GROUPS (128 / GROUP_SIZE)
+#define TERMS_START ((4 * BLOCK_PLANES + BASE3) * PLANE)
+#define UNIT_WORDS (TERMS_START + 4 * BLOCK_GROUPS * N_TERMS * 8 * (1 + FLOAT_TERMS))
+
+DEVICE int plane_start(int block, int plane) {
+  return (plane < BLOCK_PLANES ? block * BLOCK_PLANES + plane : 4 * BLOCK_PLANES) * PLANE;
+}
+
+// From one word of each of a block's planes to its 16 code words.
+DEVICE void decode_block(const u32* words, int block, u32* codes) {
+#if BASE3
+  UNROLL for (int plane = 0; plane < 3; ++plane) {
+    // Two bytes at a time, in 16-bit lanes: multiplying by 3 carries the next digit into the high byte.
+    u32 even = words[plane], odd = words[plane] >> 8;
+    UNROLL for (int digit = 0; digit < 5; ++digit) {
+      even = (even & 0x00ff00ffu) * 3;
+      odd = (odd & 0x00ff00ffu) * 3;
+      codes[5 * plane + digit] = interleave_high_bytes(even, odd);
+    }
+  }
+  codes[15] = words[3] >> 2 * block & 0x03030303u;
+#else
+  UNROLL for (int i = 0; i < 16; ++i) {
+#if BITS == 8
+    codes[i] = words[i];
+#elif BITS == 2
+    codes[i] = words[i / 4] >> i % 4 * 2 & 0x03030303u;
+#else
+    codes[i] = words[i / 2] >> i % 2 * 4 & 0x0f0f0f0fu;
+#if BITS > 4
+    const int bit = i * (BITS - 4);
+    codes[i] |= (words[8 + bit / 8] >> bit % 8 & (BITS == 5 ? 0x01010101u : 0x03030303u)) << 4;
+#endif
+#endif
+  }
+#endif
+}
+
+DEVICE void read_lane_codes(GLOBAL const u32* unit, int block, int lane, u32* codes) {
+  u32 words[LOADED_PLANES];
+  UNROLL for (int plane = 0; plane < LOADED_PLANES; ++plane) words[plane] = unit[plane_start(block, plane) + lane];
+  decode_block(words, block, codes);
+}
+
+// terms[half][scale, min], for a group counted from the start of the unit.
+DEVICE void read_terms(GLOBAL const u32* unit, int group, int g, float terms[2][2]) {
+  UNROLL for (int term = 0; term < 2; ++term) {
+    GLOBAL const u32* pair = unit + TERMS_START + ((group * N_TERMS + term % N_TERMS) * 8 + g) * (1 + FLOAT_TERMS);
+    UNROLL for (int h = 0; h < 2; ++h) {
+      terms[h][term] = term >= N_TERMS ? 0.0f : FLOAT_TERMS ? as_float(pair[h]) : half_to_float(pair[0] >> 16 * h);
+    }
+  }
+}
+
+// Integer sums start from the bits of 1.5 * 2^23. They are then that float plus the sum, with no conversion.
+#define DOT_ORIGIN 0x4b400000
+
+// Adds one group's product. `x` is the activations' scale and sum, and the first subtraction is exact.
+DEVICE float fold_group(float sum, int dot, const float* terms, float2 x) {
+  const float centred = as_float((u32)dot) - fma(x.y, (float)ZERO, 12582912.0f);
+  sum = fma(centred, terms[0] * x.x, sum);
+  return N_TERMS == 2 ? fma(terms[1], x.x * x.y, sum) : sum;
+}
+#endif

@@ -1,0 +1,163 @@
+"""Hold a back end's kernels to the reference, on small random inputs in a model's own types and head sizes."""
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ggtool.backends import ops
+from ggtool.backends.base import Backend
+from ggtool.backends.reference.backend import ReferenceBackend
+from ggtool.formats.tensors import F16, Q4_0, Q8_0, RUNNABLE_TYPES, StoredTensor, TensorType
+from ggtool.weights.architecture import DeltaNetShape
+from ggtool.weights.random_blocks import random_blocks
+
+# Rounding activations to int8 costs about 1%. A wrong kernel costs about 100%.
+TOLERANCE = 0.05
+_WIDTHS = (130, 1, 5, 12)  # one of each kernel's range. The first takes the others past a split
+_MAX_ROWS, _N_COLUMNS, _N_OUTPUTS = max(_WIDTHS), 1024, 40
+
+
+@dataclass(frozen=True)
+class Coverage:
+    weight_types: frozenset[TensorType]
+    caches: frozenset[tuple[TensorType, TensorType, int]]  # key type, value type and head size
+    delta_net_sizes: frozenset[int]
+
+    @staticmethod
+    def of(program: Iterable[ops.Op]) -> "Coverage":
+        types, caches, sizes = set[TensorType](), set(), set()
+        for op in program:
+            match op:
+                case ops.Embed():
+                    types.add(op.table.spec.type)
+                case ops.MatMul():
+                    types.update(product.matrix.spec.type for product in op.products)
+                case ops.SwiGlu():
+                    types.update(product.matrix.spec.type for product in (op.gate, op.up))
+                case ops.Attention(cache=ops.KvCache(shape)):
+                    caches.add((shape.key_type, shape.value_type, shape.head_size))
+                case ops.DeltaNet():
+                    sizes.add(op.state.shape.head_size)
+        return Coverage(frozenset(types), frozenset(caches), frozenset(sizes))
+
+
+# Every weight type, and the heads of the 27B.
+EVERYTHING = Coverage(
+    frozenset(RUNNABLE_TYPES), frozenset((kind, kind, 256) for kind in (F16, Q8_0, Q4_0)), frozenset([128])
+)
+
+
+class _Probe:
+    """One program with an op of each kind. Every op reads random inputs, so one fault hides no other."""
+
+    def __init__(self, backend: Backend, coverage: Coverage, folder: Path) -> None:
+        self.backend = backend
+        self._rng = np.random.default_rng(0)
+        self._ops: list[ops.Op] = []
+        self._outputs: dict[str, ops.Buffer] = {}
+        self._n_rows = backend.buffer((1,), np.int32)
+        self._positions, self._slots = (backend.buffer((_MAX_ROWS,), np.int32) for _ in range(2))
+        self._spans = backend.buffer((1,), ops.SPAN)
+        for kind in sorted(coverage.weight_types, key=repr):
+            self._add_products(kind, folder)
+        for cache in sorted(coverage.caches, key=repr):
+            self._add_attention(*cache)
+        for size in sorted(coverage.delta_net_sizes):
+            self._add_delta_net(DeltaNetShape(1, 2, size, 4))
+        self._choose = self._add_choose()
+        self._program = backend.compile(self._ops)
+        backend.load()
+
+    def _random(self, *shape: int) -> ops.Buffer:
+        return self.backend.constant(self._rng.standard_normal(shape, np.float32))
+
+    def _output(self, name: str, n_columns: int) -> ops.Buffer:
+        self._outputs[name] = self.backend.buffer((_MAX_ROWS, n_columns))
+        return self._outputs[name]
+
+    def _add_products(self, kind: TensorType, folder: Path) -> None:
+        b, rows, path = self.backend, self._n_rows, folder / kind.name
+        path.write_bytes(random_blocks(self._rng, kind, _N_OUTPUTS, _N_COLUMNS))
+        matrix = b.matrix(StoredTensor(kind.name, (_N_OUTPUTS, _N_COLUMNS), kind, path, 0))
+        rotation = ops.Rotation(256, b.constant(self._rng.choice(np.array([-1, 1], np.float32), _N_COLUMNS)))
+        product = ops.Product(b.activations(kind, _MAX_ROWS, _N_COLUMNS), matrix)
+        tokens = b.constant(self._rng.integers(_N_OUTPUTS, size=_MAX_ROWS, dtype=np.int32))
+        self._ops += [
+            ops.Embed(rows, tokens, matrix, rotation, self._output(f"{kind.name} embed", _N_COLUMNS)),
+            ops.Prepare(rows, self._random(_MAX_ROWS, _N_COLUMNS), self._random(_N_COLUMNS), 1e-6, rotation, product.x),
+            ops.MatMul(rows, (product,), (self._output(f"{kind.name} mat_mul", _N_OUTPUTS),)),
+            ops.SwiGlu(rows, product, product, self._output(f"{kind.name} swi_glu", _N_OUTPUTS)),
+        ]
+
+    def _add_attention(self, key_type: TensorType, value_type: TensorType, size: int) -> None:
+        b, batch, n_cells = self.backend, (self._n_rows, self._positions, self._slots), sum(_WIDTHS)
+        cache = b.kv_cache(ops.KvShape(key_type, value_type, 1, n_cells, 1, size, n_cells, n_cells))
+        q, k, v = (self._random(_MAX_ROWS, n_heads * size) for n_heads in (2 * 3, 1, 1))
+        norm, queries = b.constant(np.ones(size, np.float32)), b.buffer((_MAX_ROWS, 3 * size))
+        turns = b.constant(ops.as_turns(1e4 ** -np.linspace(0, 1, size // 2)))
+        self._ops += [
+            ops.StoreKv(*batch, q, k, v, norm, norm, 1e-6, turns, "halves", True, cache, queries),
+            ops.Attention(
+                *batch, queries, q, cache, self._output(f"{key_type.name}/{value_type.name} attention", 3 * size)
+            ),
+        ]
+
+    def _add_delta_net(self, shape: DeltaNetShape) -> None:
+        b = self.backend
+        qkv, z, alpha, beta = (self._random(_MAX_ROWS, width) for width in (shape.n_channels, shape.n_values, 2, 2))
+        self._ops.append(
+            ops.DeltaNet(
+                *(self._n_rows, b.constant(np.ones(1, np.int32)), self._spans, self._positions, qkv, z, alpha, beta),
+                conv=self._random(4, shape.n_channels),
+                a=b.constant(np.full(2, -0.1, np.float32)),
+                dt_bias=self._random(2),
+                norm=self._random(shape.head_size),
+                eps=1e-6,
+                state=b.recurrent_state(shape, 1, 1),
+                out=self._output("delta_net", shape.n_values),
+            )
+        )
+
+    def _add_choose(self) -> ops.Choose:
+        b = self.backend
+        settings = np.array([(7, 0.8, 0.9, 0.01, top_k, 3, 2, 0, 1) for top_k in (0, 1, 20)], ops.CHOICE_SETTINGS)
+        inputs = (np.array([3], np.int32), self._rng.standard_normal((3, 999), np.float32), settings)
+        adjustments = b.constant(np.array([(5, 3, 1.1, 0.2)], ops.ADJUSTMENT))
+        count, logits, rules = map(b.constant, inputs)
+        op = ops.Choose(count, logits, rules, adjustments, b.buffer((3,), ops.CHOICE), b.buffer((3, 2), ops.CANDIDATE))
+        self._ops.append(op)
+        return op
+
+    def results(self) -> Iterator[tuple[str, np.ndarray]]:
+        b, position = self.backend, 0
+        for width in _WIDTHS:
+            n_logged = int(position > 0)
+            b.write(self._n_rows, [width])
+            b.write(self._positions, list(range(position, position + width)))
+            b.write(self._slots, [0] * width)
+            b.write(self._spans, [(0, 0, width, n_logged, n_logged + width - 1)])
+            self._program()
+            yield from ((f"{name}, {width} rows", b.read(out, width)) for name, out in self._outputs.items())
+            position += width
+        chosen = np.hstack([b.read(self._choose.choices, 3)["token"], b.read(self._choose.top, 3)["token"].ravel()])
+        yield "choose", (chosen[:, None] == np.arange(999)).astype(np.float32)
+
+
+def kernel_errors(backend: Backend, coverage: Coverage) -> dict[str, float]:
+    """The relative error of each kernel at each width. `backend` must be new."""
+    with tempfile.TemporaryDirectory() as folder:
+        found, expected = (dict(_Probe(b, coverage, Path(folder)).results()) for b in (backend, ReferenceBackend()))
+    with np.errstate(all="ignore"):
+        return {
+            name: float(np.linalg.norm(found[name] - right) / np.linalg.norm(right)) for name, right in expected.items()
+        }
+
+
+def disagreement(errors: dict[str, float]) -> str | None:
+    wrong = [f"{name} (off by {error:.0%})" for name, error in errors.items() if not error < TOLERANCE]
+    return (
+        f"{len(wrong)} of {len(errors)} checks disagree with the reference: {'; '.join(wrong[:3])}" if wrong else None
+    )

@@ -1,0 +1,1 @@
+"""The CUDA device, through the driver API and NVRTC."""

@@ -1,0 +1,176 @@
+"""A CUDA device as one stream, with each recording a captured graph."""
+
+import ctypes
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggtool import system
+from ggtool.backends.cuda import compiler
+from ggtool.backends.cuda.driver import attribute, call, cu
+from ggtool.backends.cuda.tiers import map_tiers
+from ggtool.backends.gpu.device import (
+    Copy,
+    Device,
+    DeviceError,
+    DeviceInfo,
+    Launch,
+    Recording,
+    Region,
+    Source,
+    Step,
+    Tiers,
+)
+from ggtool.progress import format_bytes
+
+
+def count_devices() -> int:
+    try:
+        call(cu.cuInit, 0)
+    except RuntimeError:
+        raise DeviceError("no NVIDIA driver is installed") from None
+    return int(call(cu.cuDeviceGetCount))
+
+
+def _target_architecture(device: Any, name: str, driver_version: int) -> int:
+    """Machine code runs on later minor versions of its own major one."""
+    major, minor = attribute(device, "COMPUTE_CAPABILITY_MAJOR"), attribute(device, "COMPUTE_CAPABILITY_MINOR")
+    usable = [arch for arch in compiler.supported_architectures() if arch // 10 == major and arch % 10 <= minor]
+    if not usable:
+        raise DeviceError(f"{name} is sm_{major}{minor}; the kernels need sm_75 or later, and an NVRTC that knows it")
+    if driver_version // 1000 < compiler.version()[0]:
+        raise DeviceError(
+            f"the driver is for CUDA {driver_version // 1000} and NVRTC for CUDA {compiler.version()[0]}; "
+            "update the driver, or install ggtool's `cuda12` extra in place of `cuda`"
+        )
+    return max(usable)
+
+
+def _typed(value: Region | int | float | None) -> tuple[int | float, type]:
+    if isinstance(value, int | float):
+        return value, ctypes.c_int if isinstance(value, int) else ctypes.c_float
+    return value.address if value else 0, ctypes.c_void_p
+
+
+class CudaDevice(Device):
+    """Belongs to the thread that made it. `CUDA_VISIBLE_DEVICES` picks among several cards."""
+
+    def __init__(self, pooled: bool = True) -> None:
+        """Regions share one allocation, since the driver rounds each up. A memory checker needs them apart."""
+        if count_devices() == 0:
+            raise DeviceError("the NVIDIA driver sees no device")
+        self._pooled = pooled
+        self._device = device = call(cu.cuDeviceGet, 0)
+        name = call(cu.cuDeviceGetName, 256, device).split(b"\0")[0].decode(errors="replace")
+        version = call(cu.cuDriverGetVersion)
+        self.arch = _target_architecture(device, name, version)
+        self._modules: dict[Source, Any] = {}
+        self._functions: dict[tuple[Source, str], Any] = {}
+        self._graphs: set[Any] = set()
+        self._memory = ExitStack()
+        with ExitStack() as undo:
+            context = call(cu.cuDevicePrimaryCtxRetain, device)
+            undo.callback(cu.cuDevicePrimaryCtxRelease, device)
+            call(cu.cuCtxSetCurrent, context)
+            self._stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            undo.callback(cu.cuStreamDestroy, self._stream)
+            undo.callback(self.release)
+            self.info = DeviceInfo(
+                api="cuda",
+                name=name,
+                driver=f"CUDA {version // 1000}.{version % 1000 // 10}, sm_{self.arch}",
+                memory_bytes=call(cu.cuMemGetInfo)[0],
+                is_unified=bool(attribute(device, "INTEGRATED")),
+                shared_bytes=attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+                has_matrix_units=True,
+            )
+            self._lifetime = undo.pop_all()
+
+    def allocate(self, regions: Sequence[Region], tiers: Sequence[Tiers]) -> None:
+        for pool in filter(None, [regions] if self._pooled else [[region] for region in regions]):
+            n_bytes = sum(region.n_bytes for region in pool)
+            try:
+                address = int(call(cu.cuMemAlloc, n_bytes))
+            except DeviceError as error:
+                raise DeviceError(f"{self.info.name} could not allocate {format_bytes(n_bytes)}: {error}") from None
+            self._memory.callback(cu.cuMemFree, address)
+            call(cu.cuMemsetD8Async, address, 0, n_bytes, self._stream)
+            for region in pool:
+                region.address, address = address, address + region.n_bytes
+        if tiers:
+            map_tiers(tiers, self._device, self._stream, self._memory)
+        call(cu.cuStreamSynchronize, self._stream)
+
+    def release(self) -> None:
+        cu.cuStreamSynchronize(self._stream)
+        for graph in list(self._graphs):
+            self._destroy(graph)
+        self._memory.close()
+
+    def close(self) -> None:
+        self._lifetime.close()
+
+    def upload(self, region: Region, offset: int, data: NDArray[np.uint8]) -> None:
+        # From pageable memory, the driver takes its own copy before it returns.
+        call(cu.cuMemcpyHtoDAsync, region.address + offset, data.ctypes.data, data.nbytes, self._stream)
+
+    def download(self, region: Region, data: NDArray[np.uint8]) -> None:
+        call(cu.cuMemcpyDtoHAsync, data.ctypes.data, region.address, data.nbytes, self._stream)
+        call(cu.cuStreamSynchronize, self._stream)
+
+    def _compile(self, source: Source) -> bytes:
+        return compiler.cached_cubin(source, self.arch)
+
+    def build(self, sources: Sequence[Source]) -> None:
+        missing = [source for source in dict.fromkeys(sources) if source not in self._modules]
+        with ThreadPoolExecutor(system.physical_cores()) as pool:
+            for source, image in zip(missing, pool.map(self._compile, missing), strict=True):
+                self._modules[source] = call(cu.cuModuleLoadData, image)
+                self._lifetime.callback(cu.cuModuleUnload, self._modules[source])
+
+    def _function(self, launch: Launch) -> Any:
+        key = (launch.source, launch.kernel)
+        if key not in self._functions:
+            function = call(cu.cuModuleGetFunction, self._modules[launch.source], launch.kernel.encode())
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            call(cu.cuFuncSetAttribute, function, limit, self.info.shared_bytes)
+            self._functions[key] = function
+        return self._functions[key]
+
+    def _issuer(self, step: Step) -> Callable[[], object]:
+        """Does here whatever is not allowed during a capture."""
+        if isinstance(step, Copy):
+            addresses = (step.target.address + step.offset, step.source.address + step.offset)
+            return partial(call, cu.cuMemcpyAsync, *addresses, step.n_bytes, self._stream)
+        arguments = tuple(zip(*map(_typed, step.arguments), strict=True))
+        sizes = (*step.groups, step.n_threads, 1, 1, step.shared_bytes)
+        return partial(call, cu.cuLaunchKernel, self._function(step), *sizes, self._stream, arguments, 0)
+
+    def record(self, steps: Sequence[Step]) -> Recording:
+        self.build([step.source for step in steps if isinstance(step, Launch)])
+        issuers = list(map(self._issuer, steps))
+        call(cu.cuStreamBeginCapture, self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        try:
+            for issue in issuers:
+                issue()
+        except BaseException:
+            status, partial_graph = cu.cuStreamEndCapture(self._stream)
+            if status == cu.CUresult.CUDA_SUCCESS:
+                cu.cuGraphDestroy(partial_graph)
+            raise
+        graph = call(cu.cuStreamEndCapture, self._stream)
+        try:
+            executable = call(cu.cuGraphInstantiate, graph, 0)
+        finally:
+            cu.cuGraphDestroy(graph)
+        self._graphs.add(executable)
+        return Recording(partial(call, cu.cuGraphLaunch, executable, self._stream), partial(self._destroy, executable))
+
+    def _destroy(self, graph: Any) -> None:
+        self._graphs.remove(graph)
+        cu.cuGraphExecDestroy(graph)  # if it is still running, the driver frees it afterwards

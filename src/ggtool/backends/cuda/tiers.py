@@ -1,0 +1,82 @@
+"""A cache's two tiers in one range of addresses: pages of VRAM, then pages of pinned host memory."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from ggtool.backends.cuda.driver import attribute, call, cu
+from ggtool.backends.gpu.device import CUDA_PAGE_BYTES, DeviceError, Tiers
+from ggtool.progress import format_bytes
+
+_LOCATIONS = cu.CUmemLocationType
+
+
+def _properties(location_type: Any, location_id: int) -> Any:
+    properties = cu.CUmemAllocationProp()
+    properties.type = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
+    properties.location.type = location_type
+    properties.location.id = location_id
+    return properties
+
+
+def _host_properties(device: Any) -> Any:
+    if attribute(device, "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"):
+        if attribute(device, "HOST_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"):  # from CUDA 13
+            return _properties(_LOCATIONS.CU_MEM_LOCATION_TYPE_HOST, 0)
+        if attribute(device, "HOST_NUMA_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"):
+            return _properties(_LOCATIONS.CU_MEM_LOCATION_TYPE_HOST_NUMA, max(0, attribute(device, "HOST_NUMA_ID")))
+    raise DeviceError(
+        "this driver cannot map host memory beside VRAM, so the whole KV cache must fit the card; "
+        "lower -c, or quantize the cache with -ctk and -ctv"
+    )
+
+
+def _check_pages(properties: Any) -> None:
+    minimum = cu.CUmemAllocationGranularity_flags.CU_MEM_ALLOC_GRANULARITY_MINIMUM
+    status, page_bytes = cu.cuMemGetAllocationGranularity(properties, minimum)
+    # Some drivers do not answer for host memory, whose pages are then the device's.
+    if status == cu.CUresult.CUDA_SUCCESS and CUDA_PAGE_BYTES % page_bytes:
+        raise DeviceError(
+            f"this driver maps memory in pages of {page_bytes:,} bytes, and the plan needs {CUDA_PAGE_BYTES:,}"
+        )
+
+
+def _map(address: int, n_bytes: int, properties: Any, undo: ExitStack) -> None:
+    handle = call(cu.cuMemCreate, n_bytes, properties, 0)
+    try:
+        call(cu.cuMemMap, address, n_bytes, 0, handle, 0)
+        undo.callback(cu.cuMemUnmap, address, n_bytes)
+    finally:
+        cu.cuMemRelease(handle)  # the mapping keeps the memory
+
+
+def map_tiers(tiers: Sequence[Tiers], device: Any, stream: Any, undo: ExitStack) -> None:
+    """The fast cells end where their pages do, so that a slot's cells run on into the slow tier."""
+    on_device, on_host = _properties(_LOCATIONS.CU_MEM_LOCATION_TYPE_DEVICE, int(device)), _host_properties(device)
+    _check_pages(on_device)
+    _check_pages(on_host)
+    access = cu.CUmemAccessDesc()
+    access.location.type = _LOCATIONS.CU_MEM_LOCATION_TYPE_DEVICE
+    access.location.id = int(device)
+    access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+
+    pinned_bytes = 0
+    for pair in tiers:
+        n_bytes = pair.fast.n_bytes + pair.slow.n_bytes
+        start = int(call(cu.cuMemAddressReserve, n_bytes, CUDA_PAGE_BYTES, 0, 0))
+        undo.callback(cu.cuMemAddressFree, start, n_bytes)
+        pair.slow.address = start + pair.fast.n_bytes
+        pair.fast.address = pair.slow.address - pair.used_bytes
+        _map(start, pair.fast.n_bytes, on_device, undo)
+        try:
+            _map(pair.slow.address, pair.slow.n_bytes, on_host, undo)
+        except DeviceError as error:
+            wanted = format_bytes(sum(each.slow.n_bytes for each in tiers))
+            raise DeviceError(
+                f"the driver pinned only {format_bytes(pinned_bytes)} of the {wanted} of host memory that the KV cache "
+                f"needs (WSL2 often allows about 1 GB); lower -c, or use -ctk q4_0 -ctv q4_0 ({error})"
+            ) from None
+        pinned_bytes += pair.slow.n_bytes
+        call(cu.cuMemSetAccess, start, n_bytes, [access], 1)
+        call(cu.cuMemsetD8Async, start, 0, pair.fast.n_bytes, stream)
+        call(cu.cuMemsetD8Async, pair.slow.address, 0, pair.slow.n_bytes, stream)

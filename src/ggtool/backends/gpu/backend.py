@@ -1,0 +1,153 @@
+"""The back end for any GPU. Without a device it can only count."""
+
+import math
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from ggtool import _native, system
+from ggtool.backends.base import Backend, Item, Program
+from ggtool.backends.gpu.delta_net import record_bytes
+from ggtool.backends.gpu.device import ALIGNMENT, CUDA_PAGE_BYTES, Api, Device, Region, Tiers
+from ggtool.backends.gpu.layouts import (
+    ROW_PADDING,
+    ActivationRows,
+    Array,
+    CacheRegions,
+    StateRegions,
+    ceil_div,
+    cell_bytes,
+    round_up,
+    weight_layout,
+)
+from ggtool.backends.gpu.program import GpuProgram, scratch_needs
+from ggtool.backends.ops import Activations, Buffer, KvCache, KvShape, Op, RecurrentState
+from ggtool.formats.tensors import StoredTensor, TensorType
+from ggtool.weights.architecture import DeltaNetShape
+
+
+class GpuBackend(Backend):
+    """Everything is allocated by `load`, so nothing can run out later."""
+
+    def __init__(self, api: Api, device: Device | None = None) -> None:
+        super().__init__()
+        self.name = api
+        self.description = f"{api} ({device.info.name})" if device else api
+        self.programs: list[GpuProgram] = []
+        self._device = device
+        self._regions: list[Region] = []
+        self._tiers: list[Tiers] = []
+        self._scratch: dict[Hashable, Region] = {}
+
+    @property
+    def device(self) -> Device:
+        assert self._device is not None, "this back end only counts"
+        return self._device
+
+    def _counted(self, n_bytes: int, item: Item, multiple: int = ALIGNMENT) -> Region:
+        region = Region(round_up(n_bytes, multiple))
+        self.ledger[item] += region.n_bytes
+        return region
+
+    def _region(self, n_bytes: int, item: Item) -> Region:
+        self._regions.append(self._counted(max(1, n_bytes), item))
+        return self._regions[-1]
+
+    def _shared_region(self, name: Hashable, n_bytes: int, item: Item) -> Region:
+        """One region for everything that asks by this name, as large as the largest."""
+        if name not in self._scratch:
+            self._scratch[name] = self._region(n_bytes, item)
+        region = self._scratch[name]
+        if (growth := round_up(n_bytes, ALIGNMENT) - region.n_bytes) > 0:
+            assert region.address is None, "it is too late to grow"
+            region.n_bytes += growth
+            self.ledger[item] += growth
+        return region
+
+    def buffer(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32, item: Item = "scratch") -> Buffer:
+        return Buffer(
+            shape, Array(self._region(math.prod(shape) * np.dtype(dtype).itemsize, item), np.dtype(dtype), [0])
+        )
+
+    def write(self, buffer: Buffer, rows: Sequence[Any] | NDArray[Any]) -> None:
+        array: Array = buffer.handle
+        data = np.ascontiguousarray(rows, array.dtype)
+        if len(data) > buffer.shape[0] or (len(data) and data.shape[1:] != buffer.shape[1:]):
+            raise ValueError(f"rows of shape {data.shape} do not fit a buffer of shape {buffer.shape}")
+        if array.dtype == np.int32:
+            array.written = data.tolist()
+        if data.size:
+            self.device.upload(array.region, 0, data.reshape(-1).view(np.uint8))
+
+    def read(self, buffer: Buffer, n_rows: int) -> NDArray[Any]:
+        data = np.empty((min(n_rows, buffer.shape[0]), *buffer.shape[1:]), buffer.handle.dtype)
+        if data.size:
+            self.device.download(buffer.handle.region, data.reshape(-1).view(np.uint8))
+        return data
+
+    @cached_property
+    def _repacker(self) -> _native.Executor:
+        return _native.Executor(system.physical_cores(), "portable")
+
+    def _matrix_storage(self, tensor: StoredTensor, item: Item) -> Region:
+        return self._region(
+            ceil_div(tensor.n_rows, 16) * weight_layout(tensor.type).panel_bytes(tensor.n_columns), item
+        )
+
+    def _load_rows(self, tensor: StoredTensor, rows: range, storage: Region) -> None:
+        panel_bytes = weight_layout(tensor.type).panel_bytes(tensor.n_columns)
+        panels = np.zeros(ceil_div(len(rows), 16) * panel_bytes, np.uint8)
+        self._repacker.repack_for_gpu(tensor.type.ggml_id, tensor.read_rows(rows), len(rows), tensor.n_columns, panels)
+        self.device.upload(storage, rows.start // 16 * panel_bytes, panels)
+
+    def activation_form(self, weight_type: TensorType) -> int:
+        return weight_layout(weight_type).group_size
+
+    def activations(self, weight_type: TensorType, max_rows: int, n_columns: int) -> Activations:
+        layout = weight_layout(weight_type)
+        stride = round_up(n_columns, layout.unit_columns)
+        n_values = round_up(max_rows, ROW_PADDING) * stride
+        values = self._region(n_values * (1 if layout.group_size else 4), "scratch")
+        terms = self._region(n_values // layout.group_size * 8, "scratch") if layout.group_size else None
+        return Activations(n_columns, ActivationRows(max_rows, stride, layout.group_size, values, terms))
+
+    def kv_cache(self, shape: KvShape) -> KvCache:
+        fast_bytes, slow_bytes = (
+            shape.n_slots * n * cell_bytes(shape) for n in (shape.n_fast, shape.n_cells - shape.n_fast)
+        )
+        if not slow_bytes:
+            return KvCache(shape, CacheRegions(self._region(fast_bytes, "kv"), None, None))
+        is_cuda = self.name == "cuda"
+        page = CUDA_PAGE_BYTES if is_cuda else ALIGNMENT
+        tiers = Tiers(
+            self._counted(max(1, fast_bytes), "kv", page), self._counted(slow_bytes, "slow_kv", page), fast_bytes
+        )
+        self._tiers.append(tiers)
+        staging = self._shared_region("staged tail", slow_bytes, "kv") if is_cuda else None
+        return KvCache(shape, CacheRegions(tiers.fast, tiers.slow, staging))
+
+    def recurrent_state(self, shape: DeltaNetShape, n_slots: int, max_logged: int) -> RecurrentState:
+        state = self._region(4 * n_slots * shape.n_values * shape.head_size, "recurrent")
+        history = self._region(n_slots * (shape.conv_size - 1 + max_logged) * record_bytes(shape), "recurrent")
+        return RecurrentState(shape, max_logged, StateRegions(n_slots, state, history))
+
+    def compile(self, ops: Sequence[Op], /) -> Program:
+        for op in ops:
+            for name, n_bytes in scratch_needs(op).items():
+                self._shared_region(name, n_bytes, "scratch")
+        self.programs.append(GpuProgram(ops, self._scratch, self._device))
+        return self.programs[-1]
+
+    def load(self) -> None:
+        regions, tiers, self._regions, self._tiers = self._regions, self._tiers, [], []
+        self.device.allocate(regions, tiers)
+        super().load()
+        vars(self).pop("_repacker", None)  # ends its threads
+
+    def build_every_kernel(self) -> None:
+        """So that no request waits for a compiler, or meets a kernel that does not fit."""
+        sources = (launch.source for program in self.programs for launch in program.launches(self.device.info))
+        self.device.build(list(dict.fromkeys(sources)))

@@ -1,0 +1,157 @@
+"""An OpenCL device as a queue of launches."""
+
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+from numpy.typing import NDArray
+
+from ggtool.backends.gpu.device import Device, DeviceError, DeviceInfo, Launch, Recording, Region, Source, Step, Tiers
+from ggtool.progress import format_bytes
+
+_PRELUDE = ("prelude_opencl.h",)
+
+
+@contextmanager
+def _checked(action: str) -> Iterator[None]:
+    """Every driver call is made inside this."""
+    try:
+        yield
+    except cl.Error as error:
+        raise DeviceError(f"OpenCL could not {action}: {' '.join(str(error).split())[:600]}") from None
+
+
+def list_devices() -> list[Any]:
+    """Discrete GPUs first, then other GPUs, then anything else; the largest first."""
+    devices = []
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error:  # how the loader says that there is no driver
+        return []
+    for platform in platforms:
+        with suppress(cl.Error):  # a driver without its hardware
+            devices += platform.get_devices()
+    return sorted(
+        devices, key=lambda device: (not is_gpu(device), bool(device.host_unified_memory), -device.global_mem_size)
+    )
+
+
+def is_gpu(device: Any) -> bool:
+    return bool(device.type & cl.device_type.GPU)
+
+
+def describe(device: Any) -> DeviceInfo:
+    driver = f"{device.platform.name}, {device.driver_version}"
+    return DeviceInfo(
+        "opencl",
+        device.name.strip(),
+        driver,
+        device.global_mem_size,
+        bool(device.host_unified_memory),
+        device.local_mem_size,
+        False,
+    )
+
+
+def build_options(name: str, version: str, extensions: str) -> list[str]:
+    """The integer dot product and the subgroups that a device offers."""
+    offered, options = set(extensions.split()), []
+    if "cl_khr_integer_dot_product" in offered:
+        options.append("-DDOT_KHR")
+    elif "cl_nv_device_attribute_query" in offered:
+        options.append("-DDOT_NVIDIA")
+    elif re.match(r"gfx1[12]\d\d", name):
+        options.append("-DDOT_AMD_RDNA3")
+    elif re.match(r"gfx(90[68a]|9[45]\d|101[12]|103\d)", name):
+        options.append("-DDOT_AMD")
+    if offered & {"cl_khr_subgroups", "cl_intel_subgroups"}:
+        options.append("-DSUBGROUPS")
+    standard = re.match(r"OpenCL ([23])\.", version)
+    return options + ([f"-cl-std=CL{standard[1]}.0"] if standard and options else [])
+
+
+class OpenClDevice(Device):
+    def __init__(self, device: Any) -> None:
+        with _checked(f"open {device.name}"):
+            self.info = describe(device)
+            self._context = cl.Context([device])
+            self._queue = cl.CommandQueue(self._context)
+        self._max_buffer_bytes = device.max_mem_alloc_size
+        self._options = build_options(device.name, device.version, device.extensions)
+        self._options += [] if is_gpu(device) else ["-DON_CPU"]
+        self._programs: dict[Source, Any] = {}
+        self._buffers: list[Any] = []
+
+    def _allocate(self, region: Region, flags: int = 0) -> None:
+        size = format_bytes(region.n_bytes)
+        if region.n_bytes > self._max_buffer_bytes:
+            raise DeviceError(
+                f"{self.info.name} allows {format_bytes(self._max_buffer_bytes)} in one buffer, and one needs {size}; "
+                "lower -c, or quantize the cache with -ctk and -ctv"
+            )
+        with _checked(f"allocate {size}"):
+            region.address = cl.Buffer(self._context, cl.mem_flags.READ_WRITE | flags, region.n_bytes)
+            self._buffers.append(region.address)
+            # This also makes a lazy driver commit the memory now.
+            cl.enqueue_fill_buffer(self._queue, region.address, np.zeros(1, np.uint32), 0, region.n_bytes).wait()
+
+    def allocate(self, regions: Sequence[Region], tiers: Sequence[Tiers]) -> None:
+        for region in (*regions, *(pair.fast for pair in tiers)):
+            self._allocate(region)
+        for pair in tiers:
+            self._allocate(pair.slow, cl.mem_flags.ALLOC_HOST_PTR)
+
+    def release(self) -> None:
+        with suppress(cl.Error):
+            self._queue.finish()
+        while self._buffers:
+            self._buffers.pop().release()
+
+    def close(self) -> None:
+        self.release()
+
+    def upload(self, region: Region, offset: int, data: NDArray[np.uint8]) -> None:
+        with _checked("write to the device"):
+            cl.enqueue_copy(self._queue, region.address, data, dst_offset=offset)
+
+    def download(self, region: Region, data: NDArray[np.uint8]) -> None:
+        with _checked("read from the device"):
+            cl.enqueue_copy(self._queue, data, region.address)
+
+    def build(self, sources: Sequence[Source]) -> None:
+        for source in sources:
+            if source not in self._programs:
+                with (
+                    _checked(f"compile {source.files[-1]}"),
+                    warnings.catch_warnings(action="ignore", category=cl.CompilerWarning),
+                ):
+                    self._programs[source] = cl.Program(self._context, source.text(_PRELUDE)).build(self._options)
+
+    def _bind(self, launch: Launch) -> tuple[Any, tuple[int, ...], tuple[int, ...]]:
+        """A kernel object of the launch's own, so that its arguments are set only once."""
+        kernel: Any = cl.Kernel(self._programs[launch.source], launch.kernel)
+        for index, value in enumerate(launch.arguments):
+            if isinstance(value, int | float):
+                kernel.set_arg(index, np.int32(value) if isinstance(value, int) else np.float32(value))
+            else:
+                kernel.set_arg(index, value.address if value else None)
+        kernel.set_arg(len(launch.arguments), cl.LocalMemory(max(16, launch.shared_bytes)))
+        return kernel, (launch.groups[0] * launch.n_threads, *launch.groups[1:]), (launch.n_threads, 1, 1)
+
+    def record(self, steps: Sequence[Step]) -> Recording:
+        launches = [step for step in steps if isinstance(step, Launch)]
+        assert len(launches) == len(steps), "kernels read the slow tier in place"
+        self.build([launch.source for launch in launches])
+        with _checked("prepare its kernels"):
+            bound = list(map(self._bind, launches))
+
+        def play() -> None:
+            with _checked("launch a kernel"):
+                for kernel, n_items, group_size in bound:
+                    cl.enqueue_nd_range_kernel(self._queue, kernel, n_items, group_size)
+
+        return Recording(play, bound.clear)

@@ -1,0 +1,36 @@
+"""`ggtool plan`."""
+
+from itertools import accumulate, pairwise
+
+from ggtool.cli.options import Json, print_json, takes_settings
+from ggtool.progress import format_gib
+from ggtool.recipe.schema import Settings
+
+_BAR_WIDTH = 60
+_LABELS = {"head": "draft head", "kv": "KV cache", "recurrent": "recurrent state"}
+_MARKS = {"weights": "W", "head": "H", "kv": "K", "recurrent": "R", "scratch": "S", "reserve": "-"}
+
+
+def _bar(items: dict[str, int], budget: int) -> str:
+    edges = [round(_BAR_WIDTH * total / budget) for total in accumulate(items.values(), initial=0)]
+    marks = "".join(_MARKS[item] * (end - start) for item, (start, end) in zip(items, pairwise(edges), strict=True))
+    return f"[{marks:<{_BAR_WIDTH}}]"
+
+
+@takes_settings("Model", "Runtime", "Drafting")
+def plan(settings: Settings, as_json: Json = False) -> None:
+    """Show the memory that serving a model would take. Needs only the file's header, and no GPU."""
+    from ggtool.workflows.plan import describe_plan
+
+    result = describe_plan(settings)
+    if as_json:
+        return print_json(result)
+    items, budget = result["items"], result["device_budget_bytes"]
+    print(f"{result['backend']}: {result['n_ctx']:,} positions, {result['kv_vram_cells']:,} of them in the fast tier\n")
+    for item, n_bytes in items.items():
+        print(f"{_MARKS[item]} {_LABELS.get(item, item):<16}{format_gib(n_bytes):>10}")
+    print(f"  {'total':<16}{format_gib(result['device_bytes']):>10} of {format_gib(budget)}")
+    print(f"\n{_bar(items, budget)}\n")
+    for label, key in (("host memory", "host_bytes"), ("disk", "disk_bytes")):
+        if result[key]:
+            print(f"  {label:<16}{format_gib(result[key]):>10}")

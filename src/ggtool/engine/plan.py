@@ -1,0 +1,170 @@
+"""How much memory a model needs, where the KV cache's tiers meet, and what to change if it cannot fit."""
+
+import shutil
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ggtool import system
+from ggtool.backends.base import Item
+from ggtool.backends.select import Target
+from ggtool.engine.assembly import Layout, assemble, lay_out
+from ggtool.engine.settings import EngineSettings
+from ggtool.errors import GgtoolError
+from ggtool.formats.gguf_read import Gguf
+from ggtool.progress import format_gib
+
+PROCESS_BYTES = 512 << 20  # an allowance for Python, the tokenizer and the libraries
+_CELL_STEP = 256  # `auto` finds the boundary to this many positions
+_FAST_ITEMS: tuple[Item, ...] = ("weights", "head", "kv", "recurrent", "scratch")
+
+
+@dataclass(frozen=True)
+class Budget:
+    device_bytes: int  # what the back end computes from: VRAM, or for the CPU main memory
+    host_bytes: int
+    disk_bytes: int
+    is_unified: bool  # the device's memory comes out of the host's
+
+
+@dataclass(frozen=True)
+class Plan:
+    backend: str
+    layout: Layout
+    budget: Budget
+    items: dict[str, int]  # device memory by use, reserve included
+    host_bytes: int
+    disk_bytes: int
+
+    @property
+    def n_ctx(self) -> int:
+        return self.layout.capacity.n_slots * self.layout.capacity.n_positions
+
+    @property
+    def kv_vram_cells(self) -> int:
+        capacity = self.layout.capacity
+        return self.n_ctx if capacity.n_fast is None else capacity.n_slots * capacity.n_fast
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(self.items.values())
+
+    def shortfalls(self) -> Iterator[str]:
+        for place, needed, limit in (
+            ("VRAM" if self.backend in ("cuda", "opencl") else "memory", self.device_bytes, self.budget.device_bytes),
+            ("host memory", self.host_bytes, self.budget.host_bytes),
+            ("disk", self.disk_bytes, self.budget.disk_bytes),
+        ):
+            if needed > limit:
+                yield f"it needs {format_gib(needed)} of {place}, and has {format_gib(limit)}"
+
+    @property
+    def fits(self) -> bool:
+        return not any(self.shortfalls())
+
+
+def _budget(target: Target, settings: EngineSettings) -> Budget:
+    host_bytes, cache = system.memory_bytes(), system.cache_folder().absolute()
+    disk_bytes = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+    if not target.is_gpu:
+        return Budget(host_bytes, host_bytes, disk_bytes, is_unified=True)
+    info = target.device.info if target.device else None
+    # A unified device reports a token amount of its own, but can use all of the host's.
+    offered = None if info is None else host_bytes if info.is_unified else info.memory_bytes
+    device_bytes = min(limit for limit in (settings.vram_bytes, offered) if limit is not None)
+    return Budget(device_bytes, host_bytes, disk_bytes, bool(info and info.is_unified))
+
+
+class _Planner:
+    def __init__(self, file: Gguf, target: Target, budget: Budget) -> None:
+        self._file, self._target, self._budget = file, target, budget
+
+    def _count(self, settings: EngineSettings, layout: Layout, n_fast: int) -> Plan:
+        if self._target.name == "reference" or n_fast >= layout.capacity.n_positions:
+            tiered = layout
+        else:
+            # The CPU's cache is in tiles of 16 positions.
+            n_fast -= 0 if self._target.is_gpu else n_fast % 16
+            tiered = replace(layout, capacity=replace(layout.capacity, n_fast=n_fast))
+        backend = self._target.backend(only_count=True)
+        assemble(self._file, backend, tiered)
+        items: dict[str, int] = {item: backend.ledger[item] for item in _FAST_ITEMS}
+        slow_bytes = backend.ledger["slow_kv"]
+        if not self._target.is_gpu:
+            items["reserve"] = PROCESS_BYTES
+            return Plan(self._target.name, tiered, self._budget, items, sum(items.values()), slow_bytes)
+        items["reserve"] = settings.vram_reserve_bytes
+        host_bytes = PROCESS_BYTES + slow_bytes + (sum(items.values()) if self._budget.is_unified else 0)
+        return Plan(self._target.name, tiered, self._budget, items, host_bytes, 0)
+
+    def plan(self, settings: EngineSettings) -> Plan:
+        """The plan that comes nearest to fitting."""
+        layout = lay_out(self._file, settings, self._target.is_gpu)
+        if settings.n_fast_cells is not None:
+            return self._count(settings, layout, settings.n_fast_cells // settings.n_slots)
+        flat = self._count(settings, layout, layout.capacity.n_positions)
+        if flat.device_bytes <= self._budget.device_bytes:
+            return flat
+        # Memory is nearly linear in the boundary, so interpolation finds it in a few counts.
+        limit, fitting = self._budget.device_bytes, self._count(settings, layout, 0)
+        low, high, high_bytes = 0, -(-layout.capacity.n_positions // _CELL_STEP), flat.device_bytes
+        while high - low > 1 and fitting.device_bytes <= limit:
+            guess = low + max(1, (high - low) * (limit - fitting.device_bytes) // (high_bytes - fitting.device_bytes))
+            plan = self._count(settings, layout, guess * _CELL_STEP)
+            if plan.device_bytes <= limit:
+                low, fitting = guess, plan
+            else:
+                high, high_bytes = guess, plan.device_bytes
+        return fitting
+
+    def _changes(self, settings: EngineSettings, failed: Plan) -> Iterator[tuple[str, EngineSettings]]:
+        """Ever greater concessions, each on top of the last."""
+        if settings.n_fast_cells is not None:
+            yield "--kv-vram-cells auto", (settings := replace(settings, n_fast_cells=None))
+        if (settings.key_type, settings.value_type) != ("q4_0", "q4_0") and failed.layout.capacity.n_positions > 1024:
+            yield "-ctk q4_0 -ctv q4_0", (settings := replace(settings, key_type="q4_0", value_type="q4_0"))
+        if failed.layout.prefill_rows > 128:
+            yield "-ub 128", (settings := replace(settings, prefill_rows=128))
+        if failed.layout.n_draft:
+            yield "--spec-type none", replace(settings, spec_type="none")
+
+    def _longest_context(self, settings: EngineSettings, n_ctx: int) -> int | None:
+        step = 1024 * settings.n_slots
+        if not self.plan(replace(settings, n_ctx=step)).fits:
+            return None
+        longer = range(2 * step, n_ctx, step)
+        return step * (1 + bisect_left(longer, True, key=lambda n: not self.plan(replace(settings, n_ctx=n)).fits))
+
+    def advice(self, settings: EngineSettings, failed: Plan) -> str:
+        """The fewest concessions that keep the whole context, or else the longest context that they allow."""
+        flags: list[str] = []
+        attempts = [("", settings)]
+        for flag, changed in self._changes(settings, failed):
+            flags.append(flag)
+            try:
+                plan = self.plan(changed)
+            except GgtoolError:  # heads that a quantized cache cannot hold
+                break
+            if plan.fits:
+                shown = " ".join(flags).replace("--kv-vram-cells auto", f"--kv-vram-cells {plan.kv_vram_cells}")
+                return f"it fits with {shown}"
+            attempts.append((" ".join(flags) + " ", changed))
+        for shown, changed in attempts:
+            if n_ctx := self._longest_context(changed, failed.n_ctx):
+                return f"it fits with {shown}-c {n_ctx}"
+        if self._target.is_gpu and not self._budget.is_unified:
+            return f"no context is short enough; use a card with {format_gib(failed.device_bytes)}, or --backend cpu"
+        return "no context is short enough; quantize the model further"
+
+
+def plan_memory(file: Gguf, settings: EngineSettings, target: Target) -> Plan:
+    """Needs only the file's header. A GPU target needs a device, or else `vram_bytes`."""
+    planner = _Planner(file, target, _budget(target, settings))
+    plan = planner.plan(settings)
+    if not plan.fits:
+        uses = ", ".join(f"{item} {format_gib(n_bytes)}" for item, n_bytes in plan.items.items() if n_bytes)
+        raise GgtoolError(
+            f"{file.path.name} does not fit on {target.name} with {plan.n_ctx} positions, {plan.kv_vram_cells} of them "
+            f"in the fast tier: {next(plan.shortfalls())} ({uses}); {planner.advice(settings, plan)}"
+        )
+    return plan

@@ -1,0 +1,233 @@
+"""The CUDA host code against the fake driver: its rules, its failures, and what is left afterwards."""
+
+import threading
+from dataclasses import replace
+
+import httpx2
+import pytest
+from support.backends import fake_driver
+from support.files import TRUNK
+
+from ggtool.backends import check
+from ggtool.backends.gpu import program
+from ggtool.backends.gpu.device import DeviceError, Source
+from ggtool.backends.select import open_target
+from ggtool.engine import loading
+from ggtool.engine.request import Request
+from ggtool.engine.settings import EngineSettings, Sampling
+from ggtool.errors import GgtoolError
+from ggtool.formats.gguf_read import read_gguf
+from ggtool.formats.tensors import F16, PTQ1_0, Q2_0
+from ggtool.recipe.schema import Settings
+from ggtool.server import serve
+from ggtool.server.app import create_app
+
+TIERED = EngineSettings(backend="cuda", n_ctx=4096, n_fast_cells=2, prefill_rows=4)
+
+
+@pytest.fixture
+def driver():
+    """Afterwards no rule may have been broken, and nothing more may be alive than before."""
+    driver = fake_driver()
+    driver.reset()
+    before = driver["alive"], driver["device_bytes"], driver["host_bytes"]
+    yield driver
+    n_violations, after = driver["violations"], (driver["alive"], driver["device_bytes"], driver["host_bytes"])
+    driver.reset()
+    assert (n_violations, after) == (0, before)
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    """Skips the comparison at start, which is slow on fibers."""
+    monkeypatch.setattr(check, "kernel_errors", lambda backend, coverage: {})
+
+
+def complete(path, settings, n_tokens=2, inspect=lambda engine: None):
+    target = open_target(settings.backend)
+    try:
+        engine = loading.load_engine(read_gguf(path), settings, target)
+        tokens = [
+            event.id for event in list(engine.generate(Request([1, 2, 3], Sampling(temperature=0), n_tokens)))[:-1]
+        ]
+        inspect(engine)
+        return tokens
+    finally:
+        target.close()
+
+
+def test_the_fake_enforces_the_documented_rules(driver):
+    from ggtool.backends.cuda.driver import call, cu
+    from ggtool.backends.cuda.tiers import _properties
+
+    target, page = open_target("cuda"), 2 << 20
+    stream, on_device = target.device._stream, _properties(cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, 0)
+    start, handle = (
+        int(call(cu.cuMemAddressReserve, 3 * page, page, 0, 0)),
+        call(cu.cuMemCreate, 2 * page, on_device, 0),
+    )
+    access = cu.CUmemAccessDesc()
+    access.location.type, access.flags = (
+        on_device.location.type,
+        cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+    )
+
+    def refused(*invocation):
+        with pytest.raises(DeviceError, match="CUDA_ERROR_INVALID_VALUE"):
+            call(*invocation)
+
+    refused(cu.cuMemCreate, page + 4096, on_device, 0)
+    refused(cu.cuMemMap, start + 4096, 2 * page, 0, handle, 0)
+    refused(cu.cuMemMap, start, page, page, handle, 0)
+    call(cu.cuMemMap, start, 2 * page, 0, handle, 0)
+    refused(cu.cuMemsetD8Async, start, 0, 1, stream)
+    refused(cu.cuMemSetAccess, start, 3 * page, [access], 1)
+    refused(cu.cuMemUnmap, start, page)
+    refused(cu.cuMemAddressFree, start, 3 * page)
+    call(cu.cuStreamBeginCapture, stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+    refused(cu.cuMemAlloc, 256)
+    refused(cu.cuStreamSynchronize, stream)
+    refused(cu.cuMemSetAccess, start, 2 * page, [access], 1)
+    call(cu.cuGraphDestroy, call(cu.cuStreamEndCapture, stream))
+    for invocation in (
+        (cu.cuMemUnmap, start, 2 * page),
+        (cu.cuMemRelease, handle),
+        (cu.cuMemAddressFree, start, 3 * page),
+    ):
+        call(*invocation)
+    target.close()
+    assert driver["violations"] == 10
+    driver.set(violations=0)
+
+
+def test_a_failure_at_each_allocation_is_a_clear_error_and_leaks_nothing(driver, unchecked):
+    alive = driver["alive"]
+    complete(TRUNK, TIERED)
+    n_calls = driver["fallible_calls"]
+    assert n_calls > 20
+    for failing in range(1, n_calls + 1):
+        driver.set(fallible_calls=0, fail_at=failing)
+        with pytest.raises(DeviceError, match=r"CUDA's cu\w+ failed with CUDA_ERROR_OUT_OF_MEMORY"):
+            complete(TRUNK, TIERED)
+        assert driver["alive"] == alive, failing
+
+
+@pytest.mark.parametrize("n_fast", [None, 0, 2100])
+def test_the_plan_is_what_the_driver_hands_out(driver, unchecked, grafted, n_fast):
+    before = driver["device_bytes"]
+
+    def compare(engine):
+        plan = engine.plan
+        assert driver["device_bytes"] - before == plan.device_bytes - plan.items["reserve"]
+        assert driver["host_bytes"] == plan.host_bytes - (512 << 20)
+        assert (driver["host_bytes"] > 0) == (n_fast is not None)
+
+    complete(grafted, replace(TIERED, n_fast_cells=n_fast, draft_window=256, n_slots=2, n_ctx=8192), 4, compare)
+
+
+def test_steady_decoding_replays_one_graph_stages_the_tail_and_reads_back_no_logits(driver, unchecked):
+    complete(TRUNK, TIERED, n_tokens=9)
+    assert driver["graphs_made"] == 2  # the prompt's, and one for every step after it
+    assert driver["copied_bytes"] == 9 * 2 * (1024 - 2) * 1024  # passes, layers, cells to the next bucket, bytes
+    assert driver["downloaded_bytes"] == 9 * 12
+
+
+def test_old_graphs_are_destroyed(driver, unchecked, monkeypatch):
+    expected = complete(TRUNK, TIERED, 3)
+    monkeypatch.setattr(program, "MAX_RECORDINGS", 1)
+    assert complete(TRUNK, TIERED, 3, lambda engine: driver.set(kept=len(engine.backend.device._graphs))) == expected
+    assert driver["kept"] == 1
+
+
+def test_a_driver_before_cuda_13_pins_on_a_numa_node(driver, unchecked):
+    expected = complete(TRUNK, TIERED)
+    driver.set(host_vmm=0)
+    assert complete(TRUNK, TIERED) == expected
+
+
+@pytest.mark.parametrize(
+    ("knobs", "message"),
+    [
+        ({"pin_limit": 5 << 20}, r"pinned only 4\.2 MB of the 8\.4 MB .* lower -c"),
+        ({"host_vmm": 0, "numa_vmm": 0}, "cannot map host memory"),
+        ({"page_bytes": 4 << 20}, "pages of 4,194,304 bytes"),
+        ({"arch": 61}, "is sm_61; the kernels need sm_75"),
+        ({"driver_version": 12040}, "`cuda12` extra"),
+        ({"devices": 0}, "CUDA_ERROR_NO_DEVICE"),
+        ({"total_bytes": 1 << 30}, r"needs 1\.0\d GiB of VRAM, and has 1\.00 GiB"),
+    ],
+)
+def test_a_card_that_cannot_serve_is_refused_at_start(driver, unchecked, knobs, message):
+    driver.set(**knobs)
+    with pytest.raises(GgtoolError, match=message):
+        complete(TRUNK, TIERED)
+
+
+def test_unified_memory_is_one_budget_whatever_the_device_reports(driver, unchecked):
+    driver.set(integrated=1, total_bytes=256 << 20)
+
+    def inspect(engine):
+        assert engine.plan.kv_vram_cells == 4096 and engine.plan.host_bytes > engine.plan.device_bytes > 1 << 30
+
+    complete(TRUNK, replace(TIERED, n_fast_cells=None), inspect=inspect)
+
+
+def test_auto_prefers_cuda_and_says_why_when_it_cannot(driver):
+    for n_devices, expected in ((1, "found Fake GPU"), (0, "not cuda: CUDA's cuInit failed")):
+        driver.set(devices=n_devices)
+        target = open_target("auto")
+        target.close()
+        assert (target.name == "cuda") == bool(n_devices) and target.reason.startswith(expected)
+
+
+def test_a_wrong_kernel_is_refused_before_it_serves(driver, monkeypatch):
+    def image(device, source):
+        if source.files == ("weights.h", "product.h", "product_mma.cu"):
+            source = Source(source.files, tuple((dict(source.macros) | {"ZERO": 0}).items()))
+        return driver.image(source, device.arch)
+
+    monkeypatch.setattr("ggtool.backends.cuda.device.CudaDevice._compile", image)
+    with pytest.raises(DeviceError, match=r"computes wrongly: 6 of \d+ checks .* PTQ1_0 mat_mul, 130 rows"):
+        complete(TRUNK, TIERED)
+
+
+def test_turing_runs_on_its_smaller_matrix_instructions(driver):
+    driver.set(arch=75)
+    target = open_target("cuda")
+    coverage = check.Coverage(frozenset([PTQ1_0, Q2_0]), frozenset([(F16, F16, 256)]), frozenset())
+    errors = check.kernel_errors(target.backend(), coverage)
+    target.close()
+    assert max(errors.values()) < 0.02
+
+
+def test_a_kernel_that_needs_too_much_shared_memory_is_refused(driver, unchecked):
+    target = open_target("cuda")
+    target.device.info = replace(target.device.info, shared_bytes=4 << 10)
+    with pytest.raises(DeviceError, match=r"needs [\d,]+ bytes of shared memory .* has 4,096"):
+        loading.load_engine(read_gguf(TRUNK), TIERED, target)
+
+
+def test_a_lost_device_fails_the_request_and_the_server(driver, unchecked, monkeypatch):
+    app, target, listener, replies = create_app(), open_target("cuda"), serve._listen("127.0.0.1", 0), []
+    monkeypatch.setattr(serve, "create_app", lambda: app)
+    monkeypatch.setattr(serve, "_listen", lambda host, port: listener)
+    monkeypatch.setattr(loading, "open_target", lambda name: target)
+
+    def client():
+        with httpx2.Client(
+            base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=120, trust_env=False
+        ) as http:
+            while http.get("/health").status_code == 503:
+                threading.Event().wait(0.05)
+            driver.set(lost=1)
+            replies.append(http.post("/completion", json={"prompt": "a"}))
+
+    thread = threading.Thread(target=client)
+    thread.start()
+    with pytest.raises(DeviceError, match="CUDA_ERROR_LAUNCH_TIMEOUT"):
+        serve.serve(Settings(model=str(TRUNK), ubatch_size=4))
+    thread.join()
+    driver.set(lost=0)
+    target.close()
+    assert app.state.model is None  # which is what makes /health a 503
+    assert replies[0].status_code == 500 and "LAUNCH_TIMEOUT" in replies[0].text

@@ -1,0 +1,32 @@
+"""What PoCL cannot show by running: the limits and extensions of real GPUs."""
+
+import pytest
+from support.backends import flagship_launches
+
+from ggtool.backends.opencl.device import build_options
+
+
+def test_the_27b_stays_within_the_smallest_gpus_limits():
+    launches = flagship_launches(has_matrix_units=False)
+    assert max(launch.shared_bytes for launch in launches) <= 32 << 10
+    assert max(launch.n_threads for launch in launches) <= 256
+    assert not any(file.endswith(".cu") for launch in launches for file in launch.source.files)
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "extensions", "expected"),
+    [
+        (
+            "Intel(R) Arc(TM) A770",
+            "OpenCL 3.0 NEO",
+            "cl_khr_integer_dot_product cl_khr_subgroups",
+            "-DDOT_KHR -DSUBGROUPS -cl-std=CL3.0",
+        ),
+        ("gfx1100", "OpenCL 2.0 ", "cl_khr_subgroups", "-DDOT_AMD_RDNA3 -DSUBGROUPS -cl-std=CL2.0"),
+        ("gfx1030", "OpenCL 2.0 ", "", "-DDOT_AMD -cl-std=CL2.0"),
+        ("gfx1010", "OpenCL 2.0 ", "", ""),
+        ("NVIDIA GeForce RTX 4070", "OpenCL 3.0 CUDA", "cl_nv_device_attribute_query", "-DDOT_NVIDIA -cl-std=CL3.0"),
+    ],
+)
+def test_extensions_are_used_where_a_device_has_them(name, version, extensions, expected):
+    assert build_options(name, version, extensions) == expected.split()

@@ -1,0 +1,115 @@
+"""Memory plans for the grafted 27B, from its header alone."""
+
+import re
+import shlex
+
+import pytest
+from support.backends import device_of, target_of
+from support.flagship import write_flagship_header
+from support.processes import ggtool, ggtool_json
+
+from ggtool import system
+from ggtool.backends.select import Target
+from ggtool.engine.loading import load_engine
+from ggtool.engine.plan import plan_memory
+from ggtool.engine.settings import EngineSettings
+from ggtool.errors import GgtoolError
+from ggtool.formats.gguf_read import read_gguf
+from ggtool.recipe.files import resolve_settings
+
+GIB = 1 << 30
+
+
+@pytest.fixture(scope="module")
+def header(tmp_path_factory):
+    return write_flagship_header(tmp_path_factory.mktemp("27b") / "27b.gguf")
+
+
+@pytest.fixture
+def plan(header, monkeypatch):
+    def plan(recipe, backend="cuda", host_gib=32, **flags):
+        monkeypatch.setattr(system, "memory_bytes", lambda: host_gib * GIB)
+        return plan_memory(
+            read_gguf(header, header_only=True), resolve_settings(recipe, flags).engine(), Target(backend)
+        )
+
+    return plan
+
+
+@pytest.mark.parametrize("backend", ["cuda", "opencl"])
+@pytest.mark.parametrize(
+    ("recipe", "gib", "n_ctx", "n_fast"),
+    [
+        ("12gb-262k", 12, 262_144, 242_176),
+        ("12gb-262k-q8", 12, 262_144, 119_000),
+        ("8gb", 8, 65_536, 32_768),
+        ("16gb-262k", 16, 262_144, 242_176),
+        ("24gb-262k", 24, 262_144, 262_144),
+    ],
+)
+def test_each_recipe_plans_its_whole_window(plan, backend, recipe, gib, n_ctx, n_fast):
+    found = plan(recipe, backend)
+    assert (found.n_ctx, found.items["reserve"], found.layout.n_draft) == (n_ctx, GIB, 2)
+    assert found.kv_vram_cells >= n_fast and found.device_bytes <= gib * GIB
+    # Base 3 on the device takes what the file does.
+    assert found.items["weights"] == pytest.approx(5_935_527_936, rel=1e-5)
+
+
+def test_auto_takes_every_position_that_fits(plan):
+    found = plan("12gb-262k-q8")
+    assert found.host_bytes > (262_144 - found.kv_vram_cells) * 34_816
+    with pytest.raises(GgtoolError, match=f"it fits with --kv-vram-cells {found.kv_vram_cells}$"):
+        plan("12gb-262k-q8", kv_vram_cells=found.kv_vram_cells + 256)
+
+
+def test_a_draft_window_keeps_the_heads_cache_small(plan):
+    windowed, whole = (plan("24gb-262k", vram=32 * GIB, spec_draft_window=window).items["kv"] for window in (16384, 0))
+    assert whole - windowed == pytest.approx((262_144 - 16384) * 4096, rel=0.01)
+
+
+def test_a_small_host_is_refused_with_what_would_fit(plan):
+    with pytest.raises(
+        GgtoolError, match=r"4\.\d\d GiB of host memory, and has 4\.00 GiB.*it fits with -ctk q4_0 -ctv q4_0$"
+    ):
+        plan("12gb-262k-q8", host_gib=4)
+    with pytest.raises(GgtoolError, match=r"it fits with -c \d+$") as refusal:
+        plan("8gb", host_gib=1, ctx_size=262_144)
+    n_ctx = int(str(refusal.value).split()[-1])
+    assert plan("8gb", host_gib=1, ctx_size=n_ctx).n_ctx == n_ctx
+    with pytest.raises(GgtoolError):
+        plan("8gb", host_gib=1, ctx_size=n_ctx + 1024)
+
+
+def test_the_cpu_puts_on_disk_what_memory_cannot_hold(plan):
+    found = plan("cpu", "cpu", host_gib=9, ctx_size=65_536)
+    assert 0 < found.kv_vram_cells < 65_536 and found.disk_bytes == (65_536 - found.kv_vram_cells) * 17 * 2176
+    with pytest.raises(GgtoolError, match=r"GiB of memory, and has 6\.00 GiB.*no context is short enough"):
+        plan("cpu", "cpu", host_gib=6)
+
+
+def test_the_command_plans_without_a_gpu_and_its_advice_works(header):
+    command = ("plan", "-m", header, "--recipe", "12gb-262k")
+    result = ggtool_json(*command, "--vram", "12 GB")
+    assert (result["n_ctx"], result["device_bytes"]) == (262_144, sum(result["items"].values()))
+    assert re.search(r"\[W+H+K+R*S+-+ *\]", ggtool(*command).stdout)
+    assert "GiB of VRAM, and has 4.00 GiB" in ggtool(*command, "--vram", "4GiB", expect=1).stderr
+    advice = ggtool(*command, "--vram", "7.5GiB", "-c", 65536, expect=1).stderr.partition("it fits with ")[2]
+    assert ggtool_json(*command, "--vram", "7.5GiB", "-c", 65536, *shlex.split(advice))["n_ctx"] == 65536
+    assert "not a size such as 12GiB" in ggtool(*command, "--vram", "12", expect=2).stderr
+
+
+def test_the_plan_is_what_opencl_allocates(grafted):
+    engine = load_engine(read_gguf(grafted), EngineSettings(n_ctx=4096, n_fast_cells=256), target_of("opencl"))
+    plan, buffers = engine.plan, device_of("opencl")._buffers
+    on_host = sum(buffer.size for buffer in buffers if buffer.flags & 16)  # CL_MEM_ALLOC_HOST_PTR
+    assert on_host == 3 * (4096 - 256) * 1024
+    assert sum(buffer.size for buffer in buffers) - on_host == plan.device_bytes - plan.items["reserve"]
+
+
+def test_the_plan_is_what_the_cpu_allocates(grafted, monkeypatch):
+    from ggtool import _native
+
+    sizes, allocate = [], _native.allocate
+    monkeypatch.setattr(_native, "allocate", lambda n_bytes: sizes.append(n_bytes) or allocate(n_bytes))
+    plan = load_engine(read_gguf(grafted), EngineSettings("cpu", n_ctx=4096, n_fast_cells=256)).plan
+    assert (sum(sizes), plan.disk_bytes) == (plan.device_bytes - plan.items["reserve"], 3 * (4096 - 256) * 1024)

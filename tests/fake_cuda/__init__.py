@@ -1,0 +1,86 @@
+"""A fake CUDA driver that runs the real kernel sources on the CPU, behind the real cuda-bindings.
+
+It checks the host code, the indexing and the fragment layouts. It cannot show that a card agrees.
+"""
+
+import ctypes
+import os
+import re
+import subprocess
+import tempfile
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+
+HERE = Path(__file__).parent
+DEFAULTS = {
+    "devices": 1, "arch": 89, "driver_version": 13000, "integrated": 0, "host_vmm": 1, "numa_vmm": 1,
+    "total_bytes": 12 << 30, "pin_limit": 64 << 30, "page_bytes": 2 << 20, "lost": 0, "fail_at": -1,
+    "fallible_calls": 0, "violations": 0, "graphs_made": 0, "copied_bytes": 0, "downloaded_bytes": 0,
+}  # fmt: skip
+IS_SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
+_FLAGS = ["-std=c++20", "-fPIC", "-mfma", "-mf16c", "-ffp-contract=off", "-fno-strict-aliasing", f"-I{HERE}"]
+_FLAGS += ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if IS_SANITIZED else ["-O2"]
+
+
+def _compile(*arguments):
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    subprocess.run(["g++", *_FLAGS, *map(str, arguments)], check=True, env=environment)
+
+
+class FakeDriver:
+    """Once this is loaded, cuda-bindings finds it in place of a real driver for the rest of the process."""
+
+    def __init__(self):
+        self._temporary = tempfile.TemporaryDirectory()
+        self._folder = Path(self._temporary.name)
+        header = next(file for file in metadata.files("nvidia-cuda-runtime") if file.name == "cuda.h").locate()
+        path = self._folder / "libcuda.so.1"
+        _compile("-O0", "-shared", HERE / "driver.cpp", f"-I{header.parent}", f"-Wl,-soname,{path.name}", "-o", path)
+        _compile("-c", "-fvisibility=hidden", HERE / "fibers.cpp", "-o", self._folder / "fibers.o")
+        self._library = ctypes.CDLL(path)
+        self._library.fake_get.restype = ctypes.c_longlong
+        self._images = {}
+        self.reset()
+
+    def __getitem__(self, name):
+        return self._library.fake_get(name.encode())
+
+    def set(self, **knobs):
+        for name, value in knobs.items():
+            self._library.fake_set(name.encode(), ctypes.c_longlong(value))
+
+    def reset(self):
+        self.set(**DEFAULTS)
+
+    def image(self, source, arch):
+        """What takes the place of a cubin."""
+        arch = 800 if arch >= 80 or not source.files[-1].endswith(".cu") else 750  # only these differ
+        if (source, arch) not in self._images:
+            text = source.text(["prelude_cuda.h"])
+            exports = "".join(
+                f"EXPORT({name})\n" for name in re.findall(r"^KERNEL\(THREADS\)\s+(\w+)", text, re.MULTILINE)
+            )
+            path = Path(tempfile.mkdtemp(dir=self._folder)) / "kernels.cpp"
+            path.write_text(f'#include "device.h"\n{text}\n{exports}')
+            library = path.with_suffix(".so")
+            _compile(
+                "-shared",
+                "-fvisibility=hidden",
+                f"-D__CUDA_ARCH__={arch}",
+                path,
+                self._folder / "fibers.o",
+                "-o",
+                library,
+            )
+            self._images[source, arch] = bytes(library) + b"\0"
+        return self._images[source, arch]
+
+
+@cache
+def install():
+    from ggtool.backends.cuda.device import CudaDevice
+
+    driver = FakeDriver()
+    CudaDevice._compile = lambda device, source: driver.image(source, device.arch)
+    return driver
