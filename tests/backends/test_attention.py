@@ -171,4 +171,4 @@ def test_a_deep_prefill_is_cut_into_short_launches_with_the_same_bits(name, monk
     monkeypatch.setattr(device, "record", lambda steps: recorded.append(len(steps)) or record(steps))
     monkeypatch.setattr(gpu_attention, "MAX_LAUNCH_PAIRS", 64 * 256)
     assert same_bits(attend(), whole)
-    assert recorded[-1] == 1 + 4 + 1  # the store, 1,024 positions in fours, and the finish
+    assert recorded[-1] == 1 + 3 + 1  # the store, six splits in twos, and the finish

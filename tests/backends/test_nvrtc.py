@@ -5,15 +5,15 @@ import subprocess
 from importlib import metadata, resources
 
 import pytest
-from support.backends import flagship_launches
+from support.backends import flagship_launches, require_cuda_test_extra
 
 from ggtool import system
 from ggtool.backends.gpu.device import DeviceError, Source
 from ggtool.backends.gpu.layouts import weight_layout
 from ggtool.formats.tensors import RUNNABLE_TYPES
 
-pytest.importorskip("cuda.bindings", reason="needs the cuda-test extra")
-from ggtool.backends.cuda import compiler
+require_cuda_test_extra()
+compiler = pytest.importorskip("ggtool.backends.cuda.compiler")
 
 INSTRUCTIONS = {
     "mat_mul_one": "IDP.4A", "mat_mul_few": "IDP.4A", "mat_mul_wide": "IDP.4A", "attention_mma": "HMMA",

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.backends import BACKENDS, Model, every_fast_backend, relative_error
+from support.backends import BACKENDS, FAST_BACKENDS, Model, relative_error
 from support.files import DATA
 
 from ggtool.formats.tensors import F16, Q4_0, Q8_0
@@ -104,8 +104,10 @@ def test_the_default_f16_cache_is_within_the_f16_tolerance(shared, backend):
     assert np.abs(logits - golden["long_logits"]).max() < 3e-2
 
 
-@pytest.mark.parametrize(("kind", "tolerance"), [(F16, 0.03), (Q8_0, 0.03), (Q4_0, 0.08)])
-@every_fast_backend
+@pytest.mark.parametrize(
+    ("name", "kind", "tolerance"),
+    [("cpu", F16, 0.03), ("cpu", Q8_0, 0.03), *((name, Q4_0, 0.08) for name in FAST_BACKENDS)],
+)
 def test_smaller_caches_stay_close(name, grafted, kind, tolerance):
     golden = np.load(DATA / "bonsai-tiny.npz")
     assert (

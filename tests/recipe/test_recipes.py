@@ -28,7 +28,8 @@ def test_flags_beat_the_recipe_which_beats_the_defaults(tmp_path):
 
 def test_a_recipe_reads_the_same_however_it_was_saved_or_typed(tmp_path):
     clean = 'ctx_size = 4096\ncache_type_k = "q4_0"\nmodel = "my models/a.gguf"\n'
-    typed = "\ufeff# mine\r\nctx-size='4096'\r\n\r\n  cache-type-k = 'Q4_0'\r\nmodel = './my models/a.gguf'"
+    typed = "\ufeff# mine\r\nversion = '1'\r\nctx-size='4096'\r\n\r\n"
+    typed += "  cache-type-k = 'Q4_0'\r\nmodel = './my models/a.gguf'"
     expected = {"ctx_size": 4096, "cache_type_k": "q4_0", "model": str(tmp_path / "my models/a.gguf")}
     assert [load_recipe(recipe_of(tmp_path, text)).settings for text in (clean, typed)] == [expected] * 2
     assert load_recipe(recipe_of(tmp_path, 'model = "~/a.gguf"')).settings["model"] == str(Path.home() / "a.gguf")

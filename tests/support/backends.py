@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from functools import cache
+from importlib import metadata
 from pathlib import Path
 
 import fake_cuda
@@ -43,8 +44,14 @@ def real_gpu_error():
     return result.stderr.splitlines()[-1] if result.returncode else None
 
 
+def require_cuda_test_extra():
+    for package in ("cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cuda-nvdisasm"):
+        if not any(metadata.distributions(name=package)):
+            pytest.skip("needs the cuda-test extra", allow_module_level=True)
+
+
 def fake_driver():
-    pytest.importorskip("cuda.bindings", reason="needs the cuda-test extra")
+    require_cuda_test_extra()
     if platform.machine() != "x86_64" or sys.platform != "linux" or real_gpu_error() is None:
         pytest.skip("the fake CUDA driver needs x86-64 Linux, and no real card")
     return fake_cuda.install()

@@ -72,6 +72,23 @@ def test_stripping_restores_the_trunk_byte_for_byte(make_trunk, tmp_path):
     assert sha256(tmp_path / "stripped.gguf") == sha256(trunk)
 
 
+def test_a_version_1_record_stays_readable(tmp_path):
+    """Spelt out, so that a change to the writer cannot change what this reads."""
+    record = {
+        "qwen35.block_count": u32(5),
+        "qwen35.nextn_predict_layers": u32(1),
+        "graft.version": u32(1),
+        "graft.trunk.sha256": string("02ef47cee6a8f9283a07458714e8333679b51b44b12e6924d84ab47a0eba58f0"),
+        "graft.trunk.types": string("BF16:4,F32:21,PTQ1_0:28"),
+        "graft.trunk.data_bytes": Value.of(ValueType.U64, 1_011_840),
+        "graft.trunk.padding": string(""),
+        "graft.trunk.replaced": string((b"\x12\0\0\0\0\0\0\0qwen35.block_count\4\0\0\0\4\0\0\0").hex()),
+    }
+    record["graft.trunk.added"] = Value.array(ValueType.STRING, [*list(record)[1:], "graft.trunk.added"])
+    result = strip(rewrite(TRUNK, tmp_path / "v1.gguf", record, read_gguf(HEAD).tensors), tmp_path / "out.gguf")
+    assert result.verified and result.sha256 == sha256(TRUNK)
+
+
 def test_a_split_trunk_and_a_whole_donor(grafted, tmp_path):
     (tmp_path / "donor").mkdir()
     graft(split(TRUNK, tmp_path, 2)[0], split(grafted, tmp_path / "donor", 3)[0], tmp_path / "out.gguf")

@@ -47,7 +47,7 @@ def _parse(name: str, data: bytes) -> Recipe:
         raise GgtoolError(f"{name}: a recipe must be saved as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise GgtoolError(f"{name}: not valid TOML: {error}") from None
-    if (version := document.pop("version", VERSION)) != VERSION:
+    if str(version := document.pop("version", VERSION)) != str(VERSION):
         raise GgtoolError(f"{name}: recipe version {version!r} is not supported; this ggtool reads version {VERSION}")
     description, settings = str(document.pop("description", "")), {}
     for written, value in document.items():

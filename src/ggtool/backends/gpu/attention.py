@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 
 from ggtool.backends import ops
-from ggtool.backends.gpu.context import Context, depth_bucket
+from ggtool.backends.gpu.context import Context
 from ggtool.backends.gpu.device import Copy, Launch, Region, Source, Step
 from ggtool.backends.gpu.layouts import ceil_div, cell_bytes, element_bits, padded_head_size, region_of
 from ggtool.formats.tensors import F32
@@ -81,7 +81,7 @@ def store_kv(op: ops.StoreKv, context: Context) -> Iterator[Launch]:
 
 def scratch(op: ops.Attention) -> dict[Hashable, int]:
     shape, (max_rows, n_columns) = op.cache.shape, op.queries.shape
-    most_splits = count_splits(depth_bucket(shape.n_positions), shape.window)
+    most_splits = count_splits(shape.n_positions, shape.window)
     n_parts = max(max_rows, min(max_rows, MAX_ROWS_TO_SPLIT) * most_splits) * (n_columns // shape.head_size)
     return {"attention parts": 4 * n_parts * (4 + padded_head_size(shape))}
 
@@ -92,9 +92,7 @@ def _stage(cache: ops.KvCache, depths: dict[int, int]) -> Iterator[Copy]:
     n_slow, row_bytes = shape.n_cells - shape.n_fast, cell_bytes(shape)
     for slot, depth in depths.items():
         if regions.staging and depth > shape.n_fast:
-            yield Copy(
-                regions.slow, regions.staging, slot * n_slow * row_bytes, min(n_slow, depth - shape.n_fast) * row_bytes
-            )
+            yield Copy(regions.slow, regions.staging, slot * n_slow * row_bytes, (depth - shape.n_fast) * row_bytes)
 
 
 def attention(op: ops.Attention, context: Context) -> Iterator[Step]:

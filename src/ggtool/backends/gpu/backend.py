@@ -78,7 +78,10 @@ class GpuBackend(Backend):
         if len(data) > buffer.shape[0] or (len(data) and data.shape[1:] != buffer.shape[1:]):
             raise ValueError(f"rows of shape {data.shape} do not fit a buffer of shape {buffer.shape}")
         if array.dtype == np.int32:
-            array.written = data.tolist()
+            # Kernels only read these, and from step to step most stay the same.
+            previous, array.written = array.written, data.tolist()
+            if array.written == previous:
+                return
         if data.size:
             self.device.upload(array.region, 0, data.reshape(-1).view(np.uint8))
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ggtool.backends.gpu.device import DeviceInfo, Region
 from ggtool.backends.gpu.layouts import round_up
-from ggtool.backends.ops import Buffer
+from ggtool.backends.ops import Buffer, KvCache
 
 
 def width_bucket(n_rows: int) -> int:
@@ -13,9 +13,12 @@ def width_bucket(n_rows: int) -> int:
     return 0 if n_rows == 0 else 1 << (n_rows - 1).bit_length() if n_rows <= 64 else round_up(n_rows, 64)
 
 
-def depth_bucket(n_positions: int) -> int:
-    """Few enough to record rarely, and close enough that little more than the live tail is staged."""
-    return round_up(n_positions, 1024)
+def depth_bucket(depth: int, cache: KvCache) -> int:
+    """Wide where the excess is only idle groups, so that programs are recorded rarely. Narrow where it is copied."""
+    n_unstaged = cache.shape.n_fast if cache.handle.staging else cache.shape.n_positions
+    if depth > n_unstaged:
+        return min(round_up(depth, 1024), cache.shape.n_positions)
+    return min(round_up(depth, max(1024, 1 << max(0, depth.bit_length() - 3))), n_unstaged)
 
 
 @dataclass(frozen=True)

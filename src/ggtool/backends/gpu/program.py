@@ -65,7 +65,7 @@ class GpuProgram:
         last = dict(
             zip(op.slots.handle.written[: op.n_rows.handle.written[0]], op.positions.handle.written, strict=False)
         )
-        return {slot: depth_bucket(position + 1) for slot, position in last.items()}
+        return {slot: depth_bucket(position + 1, op.cache) for slot, position in last.items()}
 
     def _context(self) -> Context:
         assert self._device is not None
