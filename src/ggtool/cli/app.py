@@ -1,6 +1,7 @@
 """The `ggtool` command. Commands import their libraries when they run, so that `--help` is instant."""
 
 import logging
+import os
 import signal
 import sys
 from typing import Annotated
@@ -50,6 +51,8 @@ def main() -> None:
     log = logging.getLogger("ggtool")
     log.addHandler(handler)
     log.setLevel(logging.INFO)
+    # numba's threads would spin between chunks, which slows a conversion on a busy machine.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Like Ctrl-C, so that temporary files are removed and a server says goodbye to its clients.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
