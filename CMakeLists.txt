@@ -5,7 +5,7 @@ option(GGTOOL_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitiz
 option(GGTOOL_EMULATE_AVX512 "Run the AVX-512 kernels through SIMDe, to test them on any AVX2 processor" OFF)
 
 if(CMAKE_CXX_COMPILER_FRONTEND_VARIANT STREQUAL "MSVC" OR MSVC)
-  message(FATAL_ERROR "ggtool needs GCC 11 or Clang 14, or newer. On Windows use WSL2, or clang++.")
+  message(FATAL_ERROR "ggtool needs GCC 11 or Clang 15, or newer. On Windows use WSL2, or clang++.")
 endif()
 
 set(CMAKE_CXX_STANDARD 20)
