@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 
 from ggtool import system
 from ggtool.backends.base import Item
-from ggtool.backends.select import Target
+from ggtool.backends.select import GPU_APIS, Target
 from ggtool.engine.assembly import Layout, assemble, lay_out
 from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
 from ggtool.progress import format_gib
+from ggtool.rounding import ceil_div
 
 PROCESS_BYTES = 512 << 20  # an allowance for Python, the tokenizer and the libraries
 _CELL_STEP = 256  # `auto` finds the boundary to this many positions
@@ -51,7 +52,7 @@ class Plan:
 
     def shortfalls(self) -> Iterator[str]:
         for place, needed, limit in (
-            ("VRAM" if self.backend in ("cuda", "opencl") else "memory", self.device_bytes, self.budget.device_bytes),
+            ("VRAM" if self.backend in GPU_APIS else "memory", self.device_bytes, self.budget.device_bytes),
             ("host memory", self.host_bytes, self.budget.host_bytes),
             ("disk", self.disk_bytes, self.budget.disk_bytes),
         ):
@@ -107,7 +108,7 @@ class _Planner:
             return flat
         # Memory is nearly linear in the boundary, so interpolation finds it in a few counts.
         limit, fitting = self._budget.device_bytes, self._count(settings, layout, 0)
-        low, high, high_bytes = 0, -(-layout.capacity.n_positions // _CELL_STEP), flat.device_bytes
+        low, high, high_bytes = 0, ceil_div(layout.capacity.n_positions, _CELL_STEP), flat.device_bytes
         while high - low > 1 and fitting.device_bytes <= limit:
             guess = low + max(1, (high - low) * (limit - fitting.device_bytes) // (high_bytes - fitting.device_bytes))
             plan = self._count(settings, layout, guess * _CELL_STEP)

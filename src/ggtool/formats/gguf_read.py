@@ -11,6 +11,7 @@ from ggtool.errors import GgtoolError
 from ggtool.formats.metadata import STRUCT_CODES, Metadata, Value, ValueType
 from ggtool.formats.sniff import first_bytes, is_safetensors
 from ggtool.formats.tensors import PQ2_0, Q2_0, StoredTensor, type_by_id
+from ggtool.rounding import round_up
 
 MAX_HEADER_BYTES = 256 << 20  # a 248,320-token vocabulary takes 11 MB
 MAX_ENTRIES = 1 << 16  # keys, and tensors
@@ -36,11 +37,7 @@ class Gguf:
 
     @property
     def data_start(self) -> int:
-        return align(self.header_bytes, alignment_of(self.metadata))
-
-
-def align(offset: int, alignment: int) -> int:
-    return -(-offset // alignment) * alignment
+        return round_up(self.header_bytes, alignment_of(self.metadata))
 
 
 def alignment_of(metadata: Metadata) -> int:
@@ -186,7 +183,7 @@ def _check_extents(model: Gguf, header_only: bool) -> None:
         if tensor.offset + tensor.n_bytes <= limit or (header_only and not following):
             continue
         legacy_bytes = tensor.n_rows * PQ2_0.row_bytes(tensor.n_columns)
-        if tensor.type == Q2_0 and limit - tensor.offset in (legacy_bytes, align(legacy_bytes, alignment)):
+        if tensor.type == Q2_0 and limit - tensor.offset in (legacy_bytes, round_up(legacy_bytes, alignment)):
             raise error(f"tensor {tensor.name} is legacy Q2_0, with groups of 128; use the PQ2_0 or g64 file")
         if following:
             raise error(f"tensor {tensor.name} overlaps {following.name}: its shape or type is wrong")

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggtool.formats.gguf_read import align, alignment_of
+from ggtool.formats.gguf_read import alignment_of
 from ggtool.formats.metadata import Metadata, Value, encode_string
 from ggtool.formats.output import whole_or_nothing
 from ggtool.formats.tensors import StoredTensor, TensorSpec
 from ggtool.progress import byte_progress
+from ggtool.rounding import round_up
 
 Placed = tuple[TensorSpec, int]  # a tensor and its offset from the start of the data
 
@@ -46,7 +47,7 @@ def place(tensors: Iterable[TensorSpec], alignment: int, start: int = 0) -> tupl
     table = []
     for tensor in tensors:
         table.append((tensor, start))
-        start += align(tensor.n_bytes, alignment)
+        start += round_up(tensor.n_bytes, alignment)
     return table, start
 
 

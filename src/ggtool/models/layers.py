@@ -4,6 +4,7 @@ from ggtool.backends import ops
 from ggtool.backends.ops import Buffer
 from ggtool.errors import GgtoolError
 from ggtool.models.recorder import Recorder
+from ggtool.rounding import round_up
 
 
 def _kv_cache(r: Recorder, window: int) -> ops.KvCache:
@@ -16,7 +17,7 @@ def _kv_cache(r: Recorder, window: int) -> ops.KvCache:
             )
     sizes = (capacity.n_slots, capacity.n_positions, heads.n_kv_heads, heads.head_size)
     # A ring holds the window from its rounded start, a whole batch, and rejected drafts beyond that.
-    ring_cells = -(-(window + 128 + capacity.max_rows + capacity.max_logged) // 128) * 128
+    ring_cells = round_up(window + 128 + capacity.max_rows + capacity.max_logged, 128)
     if window and ring_cells < capacity.n_positions:
         n_cells = n_fast = ring_cells
     else:

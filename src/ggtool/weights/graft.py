@@ -10,12 +10,13 @@ from itertools import chain
 from pathlib import Path
 
 from ggtool import __version__
-from ggtool.formats.gguf_read import Gguf, align, alignment_of, read_gguf
+from ggtool.formats.gguf_read import Gguf, alignment_of, read_gguf
 from ggtool.formats.gguf_write import Placed, encode_header, pad, padded_chunks, place
 from ggtool.formats.metadata import Value, ValueType, string, u32
 from ggtool.formats.output import whole_or_nothing
 from ggtool.formats.tensors import StoredTensor, read_chunks, read_exactly
 from ggtool.progress import byte_progress
+from ggtool.rounding import round_up
 from ggtool.weights.architecture import Architecture, check_model, head_names
 from ggtool.weights.donor import Head, read_head
 from ggtool.weights.head_norms import HeadNorms
@@ -104,7 +105,7 @@ def graft(trunk_path: Path, head_path: Path, output: Path, norms: HeadNorms = "a
     written = [*head_keys, *record.encode()]
     record.replaced.update({key: values[key] for key in written if key in values})
     record.added.extend(key for key in written if key not in values)
-    head_table, data_bytes = place(head.tensors, alignment, align(data.n_bytes, alignment))
+    head_table, data_bytes = place(head.tensors, alignment, round_up(data.n_bytes, alignment))
 
     def header(sha256: str) -> bytes:
         keys = values | head_keys | replace(record, sha256=sha256).encode()

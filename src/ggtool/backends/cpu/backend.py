@@ -15,13 +15,14 @@ from ggtool.backends.cpu.lowering import lower
 from ggtool.backends.host import HostBackend
 from ggtool.backends.ops import Activations, KvCache, KvShape, Op, RecurrentState
 from ggtool.formats.tensors import StoredTensor, TensorType
+from ggtool.rounding import ceil_div
 from ggtool.weights.architecture import DeltaNetShape
 
 LANES = _native.PANEL_ROWS
 
 
 def _n_panels(n_rows: int) -> int:
-    return -(-n_rows // LANES)
+    return ceil_div(n_rows, LANES)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from ggtool.backends import ops
 from ggtool.backends.gpu.context import Context
 from ggtool.backends.gpu.device import Copy, Launch, Region, Source, Step
-from ggtool.backends.gpu.layouts import ceil_div, cell_bytes, element_bits, padded_head_size, region_of
+from ggtool.backends.gpu.layouts import cell_bytes, element_bits, padded_head_size, region_of
 from ggtool.formats.tensors import F32
+from ggtool.rounding import ceil_div
 
 _THREADS = 128
 MAX_ROWS_TO_SPLIT = 16  # more rows fill the device by themselves, and their parts would take too much memory

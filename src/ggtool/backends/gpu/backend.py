@@ -18,14 +18,13 @@ from ggtool.backends.gpu.layouts import (
     Array,
     CacheRegions,
     StateRegions,
-    ceil_div,
     cell_bytes,
-    round_up,
     weight_layout,
 )
 from ggtool.backends.gpu.program import GpuProgram, scratch_needs
 from ggtool.backends.ops import Activations, Buffer, KvCache, KvShape, Op, RecurrentState
 from ggtool.formats.tensors import StoredTensor, TensorType
+from ggtool.rounding import ceil_div, round_up
 from ggtool.weights.architecture import DeltaNetShape
 
 

@@ -4,8 +4,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from ggtool.backends.gpu.device import DeviceInfo, Region
-from ggtool.backends.gpu.layouts import round_up
 from ggtool.backends.ops import Buffer, KvCache
+from ggtool.rounding import round_up
 
 
 def width_bucket(n_rows: int) -> int:

@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterator
 from ggtool.backends import ops
 from ggtool.backends.gpu.context import Context
 from ggtool.backends.gpu.device import Launch, Source
-from ggtool.backends.gpu.layouts import ceil_div, region_of, round_up
+from ggtool.backends.gpu.layouts import region_of
+from ggtool.rounding import ceil_div, round_up
 from ggtool.weights.architecture import DeltaNetShape
 
 

@@ -1,6 +1,6 @@
 """How matrices, activations and caches lie in GPU memory. `kernels/weights.h` and `kv_cache.h` describe them."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -10,16 +10,9 @@ from ggtool import _native
 from ggtool.backends.gpu.device import Region, Source
 from ggtool.backends.ops import Buffer, KvShape
 from ggtool.formats.tensors import TensorType
+from ggtool.rounding import ceil_div, round_up
 
 ROW_PADDING = 64  # activations fill the widest tile
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(a: int, b: int) -> int:
-    return ceil_div(a, b) * b
 
 
 @dataclass(frozen=True)
@@ -42,8 +35,8 @@ class WeightLayout:
 
     def source(self, *files: str) -> Source:
         integer_names = ("base3", "bits", "group_size", "zero", "n_terms", "float_terms")
-        names, fields = ("float_bits", "is_bfloat") if self.float_bits else integer_names, asdict(self)
-        return Source(("weights.h", *files), tuple((name.upper(), fields[name]) for name in names))
+        names = ("float_bits", "is_bfloat") if self.float_bits else integer_names
+        return Source(("weights.h", *files), tuple((name.upper(), getattr(self, name)) for name in names))
 
 
 @cache

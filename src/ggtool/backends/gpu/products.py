@@ -7,7 +7,8 @@ from enum import IntEnum
 from ggtool.backends import ops
 from ggtool.backends.gpu.context import Context
 from ggtool.backends.gpu.device import Launch, Region
-from ggtool.backends.gpu.layouts import WeightLayout, ceil_div, region_of, weight_layout
+from ggtool.backends.gpu.layouts import WeightLayout, region_of, weight_layout
+from ggtool.rounding import ceil_div
 
 MAX_MERGED = 3
 _ROUND_UNITS = 16

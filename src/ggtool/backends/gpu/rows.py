@@ -5,7 +5,8 @@ from collections.abc import Hashable, Iterator
 from ggtool.backends import ops
 from ggtool.backends.gpu.context import Context
 from ggtool.backends.gpu.device import Launch, Region, Source
-from ggtool.backends.gpu.layouts import ceil_div, region_of, weight_layout
+from ggtool.backends.gpu.layouts import region_of, weight_layout
+from ggtool.rounding import ceil_div
 
 _ROWS = Source(("rows.cl",))
 _THREADS = 256
