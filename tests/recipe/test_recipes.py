@@ -66,5 +66,5 @@ def test_a_misspelt_name_suggests_a_bundled_recipe():
 
 
 def test_every_setting_is_in_the_manual():
-    manual = (Path(__file__).parents[2] / "docs/recipes.md").read_text()
+    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
     assert [setting.name for setting in fields(Settings) if f"`{setting.name}`" not in manual] == []

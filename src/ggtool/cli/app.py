@@ -1,15 +1,16 @@
 """The `ggtool` command. Commands import their libraries when they run, so that `--help` is instant."""
 
+import importlib
 import logging
 import os
+import pkgutil
 import signal
 import sys
 from typing import Annotated
 
 import typer
 
-from ggtool import __version__
-from ggtool.cli import bench, chat, doctor, graft, inspect, plan, quantize, recipes, run, serve
+from ggtool import __version__, cli
 from ggtool.errors import GgtoolError
 
 app = typer.Typer(
@@ -19,11 +20,13 @@ app = typer.Typer(
     rich_markup_mode=None,  # importing rich would add a third to the time that --help takes
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
-    inspect.inspect, graft.graft, quantize.quantize, run.run, chat.chat, serve.serve, recipes.recipes,
-    plan.plan, doctor.doctor, bench.bench,
-):  # fmt: skip
-    app.command()(command)
+# A command is the function that has its module's name, or a Typer of that name if it has subcommands.
+for name in (module.name for module in pkgutil.iter_modules(cli.__path__)):
+    command = getattr(importlib.import_module(f"ggtool.cli.{name}"), name, None) if name != "app" else None
+    if isinstance(command, typer.Typer):
+        app.add_typer(command, name=name)
+    elif command:
+        app.command()(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ggtool.recipe.schema import About, Group, Settings, flag_of
+from ggtool.recipe.schema import Settings, flag_of
+from ggtool.recipe.setting import About, Group
 from ggtool.recipe.values import TYPES, choices_of, parse_value
 
 Command = Callable[..., None]

@@ -8,7 +8,7 @@ import typer
 
 from ggtool.cli.options import Json, parse_flag, print_json
 from ggtool.progress import format_bytes
-from ggtool.recipe.schema import WeightType
+from ggtool.recipe.model_keys import WeightType
 from ggtool.recipe.values import choices_of
 
 

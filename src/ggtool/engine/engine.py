@@ -33,6 +33,11 @@ class Engine:
         self._slots = [Slot(index) for index in range(self.capacity.n_slots)]
         self._waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()
 
+    @property
+    def drafting(self) -> str:
+        """In words, for the log."""
+        return f"MTP drafts of {self.drafter.length}" if self.drafter else "no drafting"
+
     def check_tokens(self, field: str, tokens: Sequence[int]) -> None:
         for token in tokens:
             if not 0 <= token < self.arch.n_vocab:

@@ -28,7 +28,9 @@ def _check_kernels(backend: GpuBackend, target: Target) -> None:
     backend.device.release()
 
 
-def load_engine(file: Gguf, settings: EngineSettings, target: Target | None = None) -> Engine:
+def load_engine(
+    file: Gguf, settings: EngineSettings, target: Target | None = None, draft_file: Gguf | None = None
+) -> Engine:
     target = target or open_target(settings.backend)
     with ExitStack() as on_failure:
         on_failure.callback(target.close)

@@ -18,6 +18,7 @@ MAX_BYTES = 1 << 20
 _SPELLINGS = {key: key for key in (*TYPES, "version", "description")} | {
     alias.lstrip("-"): setting.name for setting in fields(Settings) for alias in setting.metadata["about"].aliases
 }
+_PATHS = {setting.name for setting in fields(Settings) if setting.metadata["about"].is_path}
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,9 @@ def load_recipe(name: str) -> Recipe:
         raise GgtoolError(f"{name}: no such recipe file; the nearest bundled recipe is {nearest(name, bundled)!r}")
     with path.open("rb") as file:
         recipe = _parse(name, file.read(MAX_BYTES + 1))
-    if (model := recipe.settings.get("model")) and not model.startswith(hub.PREFIX):
-        recipe.settings["model"] = str(path.parent / Path(model).expanduser())
+    for key in _PATHS & recipe.settings.keys():
+        if not (value := recipe.settings[key]).startswith(hub.PREFIX):
+            recipe.settings[key] = str(path.parent / Path(value).expanduser())
     return recipe
 
 

@@ -11,6 +11,7 @@ from ggtool.formats.gguf_read import Gguf
 from ggtool.recipe.schema import Settings
 from ggtool.recipe.values import TYPES, parse_value
 from ggtool.text.chat_template import ChatTemplate
+from ggtool.workflows.model_file import open_draft_file
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ def _default_sampling(file: Gguf, settings: Settings) -> Sampling:
 
 def load_model(file: Gguf, settings: Settings) -> LoadedModel:
     sampling = _default_sampling(file, settings)
-    engine = load_engine(file, settings.engine())
+    engine = load_engine(file, settings.engine(), draft_file=open_draft_file(settings))
     capacity = engine.capacity
     log.info(
         "%s on %s: %d x %d positions, %d of them in the fast tier; %s",
@@ -55,7 +56,7 @@ def load_model(file: Gguf, settings: Settings) -> LoadedModel:
             capacity.n_positions,
             engine.plan.kv_vram_cells,
         ),
-        f"MTP drafts of {engine.drafter.length}" if engine.drafter else "no drafting",
+        engine.drafting,
     )
     template = ChatTemplate(file.metadata.optional("tokenizer.chat_template", str), engine.tokenizer)
     return LoadedModel(file, settings.alias or file.path.name, engine, template, sampling, settings.n_predict)

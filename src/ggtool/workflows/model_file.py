@@ -32,6 +32,14 @@ def open_model_file(settings: Settings, header_only: bool = False) -> Gguf:
     source = settings.model
     if source is None:
         raise GgtoolError("no model is named: pass -m FILE, or try --recipe demo")
+    return _open(source, settings, header_only)
+
+
+def open_draft_file(settings: Settings, header_only: bool = False) -> Gguf | None:
+    return _open(settings.model_draft, settings, header_only) if settings.model_draft else None
+
+
+def _open(source: str, settings: Settings, header_only: bool) -> Gguf:
     if source.startswith(hub.PREFIX):
         return read_gguf(_cached_conversion(source, source, settings.convert_type))
     path = hub.local_path(source)

@@ -1,0 +1,35 @@
+"""What every setting declares, and the types that several share."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from annotated_types import Interval, MinLen
+from pydantic import BeforeValidator
+
+Text = Annotated[str, MinLen(1)]
+Positions = Annotated[int, Interval(ge=0, le=1 << 24)]
+Group = Literal["Model", "Runtime", "Drafting", "Sampling", "Server"]
+
+
+def _size_in_bytes(value: object) -> int:
+    """Memory is sold in powers of two, so GB means GiB."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([kmgt])(?:i?b)?|0", str(value).strip().lower())
+    if not match:
+        raise ValueError(f"{value!r} is not a size such as 12GiB or 512MiB")
+    return int(float(match[1]) * 1024 ** (1 + "kmgt".index(match[2]))) if match[1] else 0
+
+
+Size = Annotated[int, BeforeValidator(_size_in_bytes)]
+
+
+@dataclass(frozen=True)
+class About:
+    group: Group
+    help: str
+    aliases: tuple[str, ...]  # other flags, as llama-server spells them
+    is_path: bool  # in a recipe file it is relative to that file
+
+
+def setting(default: object, group: Group, help: str, *aliases: str, is_path: bool = False) -> Any:
+    return field(default=default, metadata={"about": About(group, help, aliases, is_path)})
