@@ -3,19 +3,24 @@
 import functools
 import inspect
 import json
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
 
+from ggtool.recipe.llama_flags import IDLE_FLAGS, find_variable, idle_notices, with_implications
 from ggtool.recipe.schema import Settings, flag_of
 from ggtool.recipe.setting import About, Group
-from ggtool.recipe.values import TYPES, choices_of, parse_value
+from ggtool.recipe.values import TYPES, choices_of, is_switch, parse_value
+
+log = logging.getLogger(__name__)
 
 Command = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _RECIPE = typer.Option("--recipe", metavar="NAME|FILE", help="Settings from a recipe. Flags win.")
+_ABOUT: dict[str, About] = {setting.name: setting.metadata["about"] for setting in fields(Settings)}
 
 
 def print_json(result: object) -> None:
@@ -29,39 +34,60 @@ def parse_flag(flag: str, kind: Any, text: str) -> Any:
         raise typer.BadParameter(str(error), param_hint=flag) from None
 
 
-def _options(groups: tuple[Group, ...]) -> Iterator[tuple[str, object]]:
-    yield "recipe", _RECIPE
-    for setting in fields(Settings):
-        about: About = setting.metadata["about"]
-        if about.group not in groups:
-            continue
-        choices = choices_of(setting.type)
-        help = about.help + (f" One of {', '.join(choices)}." if choices else "")
-        help += f" Default: {setting.default}." if setting.default is not None else ""
-        yield (
-            setting.name,
-            typer.Option(flag_of(setting.name), *about.aliases, metavar="VALUE", help=help),
-        )
+def _spellings(key: str) -> tuple[list[str], list[str]]:
+    """The flags that set `key`, and those that turn it off if it is a switch."""
+    flags = [flag_of(key), *_ABOUT[key].aliases]
+    if not is_switch(TYPES[key]):
+        return flags, []
+    on = [flag for flag in flags if not flag.lstrip("-").startswith("no-")]
+    off = [f"--no-{flag[2:]}" for flag in on if flag.startswith("--")]
+    return on, off + [flag for flag in flags if flag not in on + off]
+
+
+def _parameter(name: str, kind: Any, option: object) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])
+
+
+def _setting_parameter(key: str) -> inspect.Parameter:
+    (on, off), choices, default = _spellings(key), choices_of(TYPES[key]), getattr(Settings, key)
+    help = _ABOUT[key].help + (f" One of {', '.join(choices)}." if choices else "")
+    help += f" Default: {('on' if default else 'off') if off else default}." if default is not None else ""
+    if off:
+        flags = [*on, *(f" /{flag}" for flag in off)]
+        return _parameter(key, bool | None, typer.Option(*flags, help=help, show_default=False))
+    return _parameter(key, str | None, typer.Option(*on, metavar="VALUE", help=help))
+
+
+def _given_values(arguments: dict[str, str | bool | None]) -> Iterator[tuple[str, Any]]:
+    """Each setting that a flag gives, or else a variable."""
+    for key, value in arguments.items():
+        on, off = _spellings(key)
+        if value is not None:
+            yield key, parse_flag(on[0], TYPES[key], str(value))
+        elif found := find_variable(on):
+            yield key, parse_flag(found[0], TYPES[key], found[1])
+        elif find_variable(off):
+            yield key, False
 
 
 def takes_settings(*groups: Group) -> Callable[[Command], Command]:
     """Give a command `--recipe` and the flags of `groups`. It receives them as its first argument, `Settings`."""
+    keys = [key for key, about in _ABOUT.items() if about.group in groups]
+    idle = {f"idle_{index}": flag for index, flag in enumerate(IDLE_FLAGS) if "Server" in groups}
+    added = [_parameter("recipe", str | None, _RECIPE), *map(_setting_parameter, keys)]
+    for name, flag in idle.items():
+        kind = str | None if flag.takes_value else bool | None
+        added.append(_parameter(name, kind, typer.Option(*flag.spellings, hidden=True)))
 
     def decorate(command: Command) -> Command:
-        added = [
-            inspect.Parameter(
-                name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[str | None, option]
-            )
-            for name, option in _options(groups)
-        ]
-
         @functools.wraps(command)
         def run(recipe: str | None, **arguments: Any) -> None:
             from ggtool.recipe.files import resolve_settings
 
-            texts = {key: arguments.pop(key) for key in TYPES if key in arguments}
-            flags = {key: parse_flag(flag_of(key), TYPES[key], text) for key, text in texts.items() if text is not None}
-            command(resolve_settings(recipe, flags), **arguments)
+            settings = resolve_settings(recipe, dict(_given_values({key: arguments.pop(key) for key in keys})))
+            for notice in idle_notices({flag: arguments.pop(name) for name, flag in idle.items()}):
+                log.info("%s", notice)
+            command(with_implications(settings), **arguments)
 
         own = list(inspect.signature(command).parameters.values())[1:]
         vars(run)["__signature__"] = inspect.Signature([*own, *added])

@@ -1,7 +1,7 @@
 """Settings of replies and of the server."""
 
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 from annotated_types import Interval
 
@@ -12,6 +12,12 @@ from ggtool.recipe.setting import Text, setting
 @dataclass(frozen=True)
 class ServerKeys:
     """A sampling setting of None takes the model file's value, or else the engine's."""
+
+    n_gpu_layers: Count | Literal["auto", "all"] = setting(
+        "auto", "Runtime", "0 runs on the CPU. A GPU always takes every layer.", "-ngl", "--gpu-layers"
+    )
+    batch_size: Annotated[int, Interval(ge=1)] | None = setting(None, "Runtime", "A cap on --ubatch-size.", "-b")
+    fit: Literal["on", "off"] = setting("on", "Runtime", "Off makes the model's whole window the default.", "-fit")
 
     n_predict: Count = setting(-1, "Sampling", "Most tokens in a reply; -1 is no limit.", "-n", "--predict")
     temp: Temperature | None = setting(None, "Sampling", "Temperature; 0 is greedy.", "--temperature")
@@ -27,3 +33,4 @@ class ServerKeys:
     host: Text = setting("127.0.0.1", "Server", "The address to listen on.")
     port: Annotated[int, Interval(ge=0, le=65535)] = setting(8080, "Server", "The port; 0 picks a free one.")
     alias: Text | None = setting(None, "Server", "The model's name in replies. Default: its file name.", "-a")
+    webui: bool = setting(True, "Server", "Serve the chat page at /.", "--ui")

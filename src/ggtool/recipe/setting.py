@@ -9,7 +9,7 @@ from pydantic import BeforeValidator
 
 Text = Annotated[str, MinLen(1)]
 Positions = Annotated[int, Interval(ge=0, le=1 << 24)]
-Group = Literal["Model", "Runtime", "Drafting", "Sampling", "Server"]
+Group = Literal["Model", "Runtime", "Drafting", "Sampling", "Chat", "Server"]
 
 
 def _size_in_bytes(value: object) -> int:
@@ -27,7 +27,7 @@ Size = Annotated[int, BeforeValidator(_size_in_bytes)]
 class About:
     group: Group
     help: str
-    aliases: tuple[str, ...]  # other flags, as llama-server spells them
+    aliases: tuple[str, ...]  # other flags, as llama-server spells them; a switch's `-no-x` turns it off
     is_path: bool  # in a recipe file it is relative to that file
 
 

@@ -1,4 +1,4 @@
-"""Check one setting's value, the same way for a flag and for a recipe."""
+"""Check one setting's value, the same way for a flag, a variable and a recipe."""
 
 from dataclasses import fields
 from typing import Any, Literal, get_args, get_origin
@@ -8,23 +8,32 @@ from pydantic import TypeAdapter, ValidationError
 from ggtool.recipe.schema import Settings
 
 TYPES: dict[str, Any] = {setting.name: setting.type for setting in fields(Settings)}
+_SWITCH_WORDS = {"enabled": "on", "disabled": "off"}  # llama-server takes these too
 
 
 def choices_of(kind: Any) -> tuple[str, ...]:
     return get_args(kind) if get_origin(kind) is Literal else ()
 
 
+def is_switch(kind: Any) -> bool:
+    return kind in (bool, bool | None)
+
+
 def parse_value(kind: Any, value: object) -> Any:
-    """Numbers may come as text, and a choice in either case. Raises ValueError with the problem."""
+    """Numbers and switches may come as text, and a choice in either case. Raises ValueError with the problem."""
+    word = str(value).strip().lower()
+    word = _SWITCH_WORDS.get(word, word)
     if choices := choices_of(kind):
+        if "off" in choices:
+            word = {"true": "on", "1": "on", "false": "off", "0": "off"}.get(word, word)
         for choice in choices:
-            if choice.lower() == str(value).strip().lower():
+            if choice.lower() == word:
                 return choice
         raise ValueError(f"{value!r} is not one of {', '.join(choices)}")
-    if isinstance(value, bool):
+    if isinstance(value, bool) and not is_switch(kind):
         raise ValueError("true and false are not values of this setting")
     try:
-        return TypeAdapter(kind).validate_python(value)
+        return TypeAdapter(kind).validate_python(word if is_switch(kind) else value)
     except ValidationError as error:
         raise ValueError(
             error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input", repr(value), 1)

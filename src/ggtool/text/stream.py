@@ -13,18 +13,33 @@ def partial_match(text: str, marker: str) -> int:
 
 
 class TextStream:
-    def __init__(self, stops: Sequence[str] = ()) -> None:
+    def __init__(self, stops: Sequence[str] = (), stop_after: str = "") -> None:
+        """With `stop_after`, stop strings count only after that text and the white space that follows it."""
         self._stops = [stop for stop in stops if stop]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
+        self._awaited = stop_after if self._stops else ""
+        self._skips_space = bool(self._awaited)
         self.stop_found: str | None = None
 
     def push(self, data: bytes, is_last: bool = False) -> str:
         """The text that `data` releases. Once `stop_found` is set, the text has ended."""
-        text = self._held + self._decoder.decode(data, is_last)
+        text, self._held = self._held + self._decoder.decode(data, is_last), ""
+        n_exempt = 0
+        if self._awaited:
+            if self._awaited not in text:
+                return self._release(text, [] if is_last else [self._awaited])
+            n_exempt, self._awaited = text.index(self._awaited) + len(self._awaited), ""
+        if self._skips_space:
+            n_exempt = len(text) - len(text[n_exempt:].lstrip())
+            self._skips_space = n_exempt == len(text)
+        exempt, text = text[:n_exempt], text[n_exempt:]
         if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
             start, self.stop_found = min(found)
-            return text[:start]
-        n_held = 0 if is_last else max((partial_match(text, stop) for stop in self._stops), default=0)
+            return exempt + text[:start]
+        return exempt + self._release(text, [] if is_last else self._stops)
+
+    def _release(self, text: str, markers: Sequence[str]) -> str:
+        n_held = max((partial_match(text, marker) for marker in markers), default=0)
         self._held = text[len(text) - n_held :]
         return text[: len(text) - n_held]
