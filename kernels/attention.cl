@@ -56,10 +56,11 @@ KERNEL(THREADS) attention(ATTENTION_PARAMETERS SHARED_PARAMETER) {
   const int end_row = min(*n_rows, ceil_div(first_query + QUERIES, n_sharing));
 
   for (int row = first_query / n_sharing; row < end_row;) {
-    const Run run = find_run(row, end_row, positions, slots, window, first_split, n_splits);
+    const Run run = find_run(row, end_row, positions, lasts, slots, window, first_split, n_splits);
     row = run.end_row;
     BARRIER();
-    if (THREAD < QUERIES) tile[THREAD] = find_query(first_query + THREAD, run, positions, n_heads, n_kv_heads, window);
+    if (THREAD < QUERIES)
+      tile[THREAD] = find_query(first_query + THREAD, run, positions, lasts, n_heads, n_kv_heads, window);
     BARRIER();
     for (int i = THREAD; i < QUERIES * PADDED_SIZE; i += THREADS) {
       const Query query = tile[i / PADDED_SIZE];
@@ -84,8 +85,8 @@ KERNEL(THREADS) attention(ATTENTION_PARAMETERS SHARED_PARAMETER) {
         update_softmax(scores, state, n_positions);
         UNROLL for (int i = 0; i < QUERIES * 2 * THREAD_PAIRS; ++i) sums[i % QUERIES][i / QUERIES] *=
             state[i % QUERIES * 3 + 2];
-        // A window begins on a whole tile, and cells before it may hold anything.
-        for (int i = 0; i < (start >= first_position(positions[run.first_row], window) ? n_positions : 0); ++i) {
+        // Cells before the window may hold anything.
+        for (int i = max(0, first_position(positions[run.first_row], window) - start); i < n_positions; ++i) {
           add_value(key_of(run.slot, start + i, GROUP_Y, CACHE_ARGUMENTS) + HEAD_WORDS(KEY_BITS), scores + i, sums);
         }
       }

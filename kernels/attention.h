@@ -11,7 +11,7 @@
 #define NO_PEAK -1e30f
 
 // As `KvShape` in backends/ops.py defines it.
-DEVICE int first_position(int position, int window) { return window ? max(0, position + 1 - window) / 128 * 128 : 0; }
+DEVICE int first_position(int position, int window) { return window ? max(0, position + 1 - window) : 0; }
 
 // Splits are 128 wide up to 4,096, then 32 to each doubling. Under a window they are all 256 wide.
 DEVICE int split_of(int position, int window) {
@@ -25,22 +25,23 @@ DEVICE int split_start(int split, int window) {
   return window ? 256 * split : split < 64 ? 128 * split : (4096 + split % 32 * 128) << (split / 32 - 1);
 }
 
-#define ATTENTION_PARAMETERS                                                                                   \
-  GLOBAL const int *n_rows, GLOBAL const int *positions, GLOBAL const int *slots, GLOBAL const float *queries, \
-      int n_heads, int window, int first_split, int n_splits, int n_parts, GLOBAL float *parts, CACHE_PARAMETERS
+#define ATTENTION_PARAMETERS                                                                               \
+  GLOBAL const int *n_rows, GLOBAL const int *positions, GLOBAL const int *lasts, GLOBAL const int *slots, \
+      GLOBAL const float *queries, int n_heads, int window, int first_split, int n_splits, int n_parts,    \
+      GLOBAL float *parts, CACHE_PARAMETERS
 
 // The rows of a tile that belong to one sequence, and the splits that this group takes of it.
 typedef struct {
   int first_row, end_row, slot, last_position, first_split, end_split;
 } Run;
 
-DEVICE Run find_run(int row, int end_row, GLOBAL const int* positions, GLOBAL const int* slots, int window,
-                    int first_split, int n_splits) {
+DEVICE Run find_run(int row, int end_row, GLOBAL const int* positions, GLOBAL const int* lasts, GLOBAL const int* slots,
+                    int window, int first_split, int n_splits) {
   Run run;
   run.first_row = run.end_row = row;
   run.slot = slots[row];
   while (run.end_row < end_row && slots[run.end_row] == run.slot) ++run.end_row;
-  run.last_position = positions[run.end_row - 1];
+  run.last_position = lasts[run.end_row - 1];
   run.first_split = split_of(first_position(positions[row], window), window) + first_split + GROUP_Z * n_splits;
   run.end_split = min(run.first_split + n_splits, split_of(run.last_position, window) + 1);
   return run;
@@ -52,12 +53,14 @@ typedef struct {
   int first, last;
 } Query;
 
-DEVICE Query find_query(int in_kv_head, Run run, GLOBAL const int* positions, int n_heads, int n_kv_heads, int window) {
+DEVICE Query find_query(int in_kv_head, Run run, GLOBAL const int* positions, GLOBAL const int* lasts, int n_heads,
+                        int n_kv_heads, int window) {
   const int n_sharing = n_heads / n_kv_heads, row = in_kv_head / n_sharing;
   Query query;
   query.index = row * n_heads + GROUP_Y * n_sharing + in_kv_head % n_sharing;
-  query.last = row >= run.first_row && row < run.end_row ? positions[row] : -1;
-  query.first = first_position(query.last, window);
+  const bool is_in_run = row >= run.first_row && row < run.end_row;
+  query.last = is_in_run ? lasts[row] : -1;
+  query.first = is_in_run ? first_position(positions[row], window) : 0;
   return query;
 }
 

@@ -4,11 +4,12 @@
 
 // A group takes one query head of one row. Shared: HEAD_SIZE floats.
 KERNEL(THREADS)
-attention_finish(GLOBAL const int* n_rows, GLOBAL const int* positions, GLOBAL const float* parts, int n_parts,
-                 int n_heads, int window, GLOBAL const float* gates, GLOBAL float* out SHARED_PARAMETER) {
+attention_finish(GLOBAL const int* n_rows, GLOBAL const int* positions, GLOBAL const int* lasts,
+                 GLOBAL const float* parts, int n_parts, int n_heads, int window, GLOBAL const float* gates,
+                 GLOBAL float* out SHARED_PARAMETER) {
   const int row = GROUP_Y, n = row < *n_rows ? HEAD_SIZE : 0;
   const u64 index = (u64)row * n_heads + GROUP_X;
-  const int n_splits = split_of(positions[row], window) - split_of(first_position(positions[row], window), window) + 1;
+  const int n_splits = split_of(lasts[row], window) - split_of(first_position(positions[row], window), window) + 1;
   LOCAL float* values = SHARED(float);
   for (int column = THREAD; column < n; column += THREADS) {
     float peak = NO_PEAK, total = 0.0f, value = 0.0f;

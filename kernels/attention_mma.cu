@@ -95,14 +95,14 @@ KERNEL(THREADS) attention_mma(ATTENTION_PARAMETERS, int n_warps) {
   const bool has_queries = SUBGROUP < n_warps;
 
   for (int row = first_query / n_sharing; row < end_row;) {
-    const Run run = find_run(row, end_row, positions, slots, window, first_split, n_splits);
+    const Run run = find_run(row, end_row, positions, lasts, slots, window, first_split, n_splits);
     row = run.end_row;
     if (run.first_split >= run.end_split) continue;
     const int first = first_position(positions[run.first_row], window);
     Query own[2];
     UNROLL for (int h = 0; h < 2; ++h) {
       const int in_warp = THREAD % 32 / 4 + 8 * h;
-      own[h] = find_query(first_query + 16 * SUBGROUP + in_warp, run, positions, n_heads, n_kv_heads, window);
+      own[h] = find_query(first_query + 16 * SUBGROUP + in_warp, run, positions, lasts, n_heads, n_kv_heads, window);
       for (int column = THREAD % 4; column < (has_queries ? PADDED_SIZE : 0); column += 4) {
         const bool is_live = own[h].last >= 0 && column < HEAD_SIZE;
         own_queries[in_warp * STRIDE + column] =

@@ -7,12 +7,13 @@
 // multiplies the time that some compilers take.
 
 #define THREADS 256
-#define LARGEST_NOISE 23.0f  // of `gumbel`, whose uniform draw has 32 bits
+#define MASS_UNIT 1099511627776.0f  // 2^40
+#define LARGEST_NOISE 23.0f         // of `gumbel`, whose uniform draw has 32 bits
 
 typedef struct {
   u64 seed;
   float temperature, top_p, min_p;
-  int top_k, position, n_top, first_adjustment, n_adjustments;
+  int top_k, position, n_top, first_adjustment, n_adjustments, mask, n_proposed;
 } Settings;
 
 typedef struct {
@@ -29,6 +30,11 @@ typedef struct {
   int token;
   float logit;
 } Candidate;
+
+typedef struct {
+  int token;
+  float probability;
+} Proposed;
 
 DEVICE u64 key_of(float logit, int token) {
   const u32 bits = as_uint(logit + 0.0f);  // -0 ties with +0
@@ -85,7 +91,7 @@ DEVICE int gather(GLOBAL const float* logits, int n_vocab, u64 own, int k, GLOBA
 DEVICE u64 weigh(GLOBAL const u64* keys, int n, u64 floor, bool by_mass, float peak, LOCAL u64* scratch) {
   u64 weight = 0;
   for (int i = THREAD; i < n; i += THREADS) {
-    if (keys[i] >= floor) weight += by_mass ? (u64)(exponential(logit_of(keys[i]) - peak) * 1099511627776.0f) : 1;
+    if (keys[i] >= floor) weight += by_mass ? (u64)(exponential(logit_of(keys[i]) - peak) * MASS_UNIT) : 1;
   }
   return reduce(weight, true, scratch);
 }
@@ -118,44 +124,78 @@ DEVICE u64 mix_bits(u64 x) {
   return x ^ x >> 31;
 }
 
-DEVICE float gumbel(u64 seed, int position, int token) {
-  const u32 draw = (u32)(mix_bits(mix_bits(seed + 0x9e3779b97f4a7c15UL) ^ ((u64)position << 32 | (u32)token)) >> 32);
+DEVICE u32 random_bits(Settings settings, int token) {
+  return (u32)(mix_bits(mix_bits(settings.seed + 0x9e3779b97f4a7c15UL) ^ ((u64)settings.position << 32 | (u32)token)) >>
+               32);
+}
+
+DEVICE float gumbel(u32 draw) {
   // A float cannot hold a draw near 1, which is where the noise is largest; its complement it can.
   const float small = ((float)(draw >> 31 ? ~draw : draw) + 0.5f) * 2.32830644e-10f;  // 2^-32
   return -log(draw >> 31 ? -log1p(-small) : -log(small));
 }
 
+// Minus infinity for a token that the cuts drop.
+DEVICE float log_weight(u64 key, u64 floor, float peak, Settings settings) {
+  const float gap = logit_of(key) - peak;
+  return key < floor || exponential(gap) < settings.min_p ? -INFINITE : gap / settings.temperature;
+}
+
 // Top-k, top-p and min-p, in that order and before temperature; then the Gumbel-max draw.
-DEVICE int draw_token(GLOBAL const float* logits, int n_vocab, u64 own, float peak, Settings settings, GLOBAL u64* keys,
-                      LOCAL u64* scratch) {
+// `q` is scratch for the proposed distribution, indexed by token. It may be `logits`.
+DEVICE int draw_token(GLOBAL const float* logits, int n_vocab, u64 own, u64 best, Settings settings,
+                      GLOBAL const Proposed* proposed, GLOBAL float* q, GLOBAL u64* keys, LOCAL u64* scratch) {
+  const float peak = logit_of(best);
   const int k = settings.top_k > 0 ? min(settings.top_k, n_vocab) : n_vocab;
   const int n = gather(logits, n_vocab, own, k, keys, scratch);
-  u64 floor = find_floor(keys, n, n > k ? k : 0, false, peak, scratch);
+  // A proposed token may be one that `gather` left out, so it needs the floor even if there are only k keys.
+  u64 floor = find_floor(keys, n, n > k || (settings.n_proposed && n_vocab > k) ? k : 0, false, peak, scratch);
   const int n_weighed = settings.top_p < 1.0f ? n : 0;
   const u64 target = (u64)((float)weigh(keys, n_weighed, floor, true, peak, scratch) * settings.top_p);
   floor = max(floor, find_floor(keys, n, n_weighed ? max(target, (u64)1) : 0, true, peak, scratch));
+
+  const int n_proposed = n_vocab ? settings.n_proposed : 0, drafted = n_proposed ? proposed->token : 0;
+  const u64 drafted_key = n_proposed ? key_of(logits[drafted], drafted) : 0;
+  u64 mass = 0;
+  for (int i = THREAD; i < (n_proposed ? n : 0); i += THREADS) {
+    mass += (u64)(exponential(log_weight(keys[i], floor, peak, settings)) * MASS_UNIT);
+  }
+  const float total = (float)reduce(mass, true, scratch) / MASS_UNIT;
+  for (int i = THREAD; i < (n_proposed ? n : 0); i += THREADS) q[token_of(keys[i])] = 0.0f;
+  BARRIER();
+  for (int i = THREAD; i < n_proposed; i += THREADS) q[proposed[i].token] = proposed[i].probability;
+  BARRIER();
+
   u64 winner = 0;
   for (int i = THREAD; i < n; i += THREADS) {
-    const float gap = logit_of(keys[i]) - peak, base = gap / settings.temperature;
+    const int token = token_of(keys[i]);
+    float base = log_weight(keys[i], floor, peak, settings);
+    if (n_proposed && q[token] > 0.0f) base = log(fmax(0.0f, exponential(base) - total * q[token]));
     // The best token scores above -4.
-    if (keys[i] < floor || exponential(gap) < settings.min_p || base + LARGEST_NOISE < -4.0f) continue;
-    winner = max(winner, key_of(base + gumbel(settings.seed, settings.position, token_of(keys[i])), token_of(keys[i])));
+    if (base + LARGEST_NOISE < -4.0f) continue;
+    winner = max(winner, key_of(base + gumbel(random_bits(settings, token)), token));
   }
-  return token_of(reduce(winner, false, scratch));
+  winner = reduce(winner, false, scratch);
+  // No token has the id n_vocab, so its noise is free for the test.
+  const float chance = ((float)random_bits(settings, n_vocab) + 0.5f) * 2.32830644e-10f;
+  const bool is_kept = n_proposed && chance * proposed->probability * total <
+                                         exponential(log_weight(drafted_key, floor, peak, settings));
+  return is_kept ? drafted : token_of(winner ? winner : best);
 }
 
 // `adjusted` and `keys` are [row][n_vocab] of scratch. Shared: THREADS + 17 words of 64 bits.
 KERNEL(THREADS)
 choose(GLOBAL const int* n_rows, GLOBAL const float* logits, int n_vocab, GLOBAL const Settings* all_settings,
-       GLOBAL const Adjustment* adjustments, GLOBAL Choice* choices, GLOBAL Candidate* top, int max_top,
-       GLOBAL float* adjusted, GLOBAL u64* keys SHARED_PARAMETER) {
+       GLOBAL const Adjustment* adjustments, GLOBAL Choice* choices, GLOBAL Candidate* top, GLOBAL const u32* masks,
+       GLOBAL const Proposed* proposed, int max_top, int max_proposed, GLOBAL float* adjusted,
+       GLOBAL u64* keys SHARED_PARAMETER) {
   const u64 row = GROUP_X;
   Settings settings = all_settings[row];
   LOCAL u64* scratch = SHARED(u64);
   logits += row * n_vocab;
   adjusted += row * n_vocab;
   keys += row * n_vocab;
-  if (GROUP_X >= *n_rows) n_vocab = settings.n_adjustments = 0;
+  if (GROUP_X >= *n_rows) n_vocab = settings.n_adjustments = settings.mask = 0;
 
   u64 own = own_best(logits, n_vocab), best = reduce(own, false, scratch);
   float sum = 0.0f;
@@ -165,7 +205,7 @@ choose(GLOBAL const int* n_rows, GLOBAL const float* logits, int n_vocab, GLOBAL
   const int n_top = is_finite(log_sum_exp) ? settings.n_top : 0;
   report_top(keys, gather(logits, n_top ? n_vocab : 0, own, n_top, keys, scratch), n_top, top + row * max_top, scratch);
 
-  const bool is_adjusted = settings.n_adjustments > 0;
+  const bool is_adjusted = settings.n_adjustments > 0 || settings.mask;
   for (int i = THREAD; i < (is_adjusted ? n_vocab : 0); i += THREADS) adjusted[i] = logits[i];
   BARRIER();
   for (int i = THREAD; i < settings.n_adjustments; i += THREADS) {
@@ -174,13 +214,17 @@ choose(GLOBAL const int* n_rows, GLOBAL const float* logits, int n_vocab, GLOBAL
     adjusted[change.token] = (biased > 0.0f ? biased / change.repeat : biased * change.repeat) - change.penalty;
   }
   BARRIER();
+  for (int i = THREAD; i < (settings.mask ? n_vocab : 0); i += THREADS) {
+    if (!(masks[(settings.mask - 1) * ceil_div(n_vocab, 32) + i / 32] >> i % 32 & 1)) adjusted[i] = -INFINITE;
+  }
+  BARRIER();
   own = is_adjusted ? own_best(adjusted, n_vocab) : own;
   best = reduce(own, false, scratch);
 
   const bool is_usable = is_finite(log_sum_exp) && is_finite(logit_of(best)),
              is_drawn = is_usable && settings.temperature > 0.0f;
-  const int drawn =
-      draw_token(is_adjusted ? adjusted : logits, is_drawn ? n_vocab : 0, own, logit_of(best), settings, keys, scratch);
+  const int drawn = draw_token(is_adjusted ? adjusted : logits, is_drawn ? n_vocab : 0, own, best, settings,
+                               proposed + row * max_proposed, adjusted, keys, scratch);
   const int token = is_drawn ? drawn : is_usable ? token_of(best) : -1;
   if (THREAD == 0) {
     choices[row].token = token;

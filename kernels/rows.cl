@@ -62,10 +62,26 @@ prepare(GLOBAL const int* n_rows, GLOBAL const float* x, int n_columns, GLOBAL c
 // A group takes one row.
 KERNEL(THREADS)
 copy_rows(GLOBAL const int* n_rows, int n_columns, GLOBAL const float* source, GLOBAL const int* source_rows,
-          GLOBAL float* target, GLOBAL const int* target_rows SHARED_PARAMETER) {
+          GLOBAL float* target, GLOBAL const int* target_rows, int target_stride, int column SHARED_PARAMETER) {
   const int row = GROUP_X;
   if (row >= *n_rows) return;
   const int from = source_rows ? source_rows[row] : row;
-  target += (u64)(target_rows ? target_rows[row] : row) * n_columns;
+  target += (u64)(target_rows ? target_rows[row] : row) * target_stride + column;
   for (int i = THREAD; i < n_columns; i += THREADS) target[i] = from < 0 ? 0.0f : source[(u64)from * n_columns + i];
+}
+
+// A group takes THREADS columns of one row. `base` is [side][tap][column], and `extra` [row][side][tap][group].
+KERNEL(THREADS)
+block_conv(GLOBAL const int* n_rows, GLOBAL const int* slots, GLOBAL const float* x, GLOBAL const float* base,
+           GLOBAL const float* extra, GLOBAL float* out, int n_columns, int n_taps, int n_groups, int side,
+           int accumulate SHARED_PARAMETER) {
+  const int row = GROUP_Y, column = GROUP_X * THREADS + THREAD, group = column / (n_columns / n_groups);
+  if (row >= *n_rows || column >= n_columns) return;
+  float sum = accumulate ? out[row * n_columns + column] : 0.0f;
+  for (int tap = 0; tap < n_taps && tap <= row && slots[row - tap] == slots[row]; ++tap) {
+    const float weight =
+        base[(side * n_taps + tap) * n_columns + column] + extra[((2 * row + side) * n_taps + tap) * n_groups + group];
+    sum = fma(weight, x[(row - tap) * n_columns + column], sum);
+  }
+  out[row * n_columns + column] = sum;
 }

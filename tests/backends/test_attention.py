@@ -22,7 +22,7 @@ from ggtool.formats.tensors import F16, F32, Q4_0, Q8_0
 class Layer:
     """One attention layer over seeded inputs, fed by (slot, position)."""
 
-    def __init__(self, backend, types, n_positions, n_heads=6, n_kv_heads=2, size=64, gated=True, **cache):
+    def __init__(self, backend, types, n_positions, n_heads=6, n_kv_heads=2, size=64, gated=True, block=0, **cache):
         rng, max_rows = np.random.default_rng(0), 256
         self.backend = b = backend
         widths = (n_heads * size * (1 + gated), n_kv_heads * size, n_kv_heads * size)
@@ -36,7 +36,8 @@ class Layer:
         turns = b.constant(ops.as_turns(1e4 ** -np.linspace(0, 1, size // 4)))
         pairs = "halves" if gated else "adjacent"
         store = ops.StoreKv(*self.rows, *self.buffers, *norms, 1e-6, turns, pairs, gated, cache, queries)
-        attend = ops.Attention(*self.rows, queries, self.buffers[0] if gated else None, cache, self.out)
+        lasts = b.constant(np.full(max_rows, block, np.int32)) if block else None
+        attend = ops.Attention(*self.rows, queries, self.buffers[0] if gated else None, cache, self.out, lasts)
         self.store, self.attend = b.compile([store]), b.compile([store, attend])
         b.load()
 
@@ -137,13 +138,26 @@ def test_a_window_in_a_ring_matches_the_reference_at_any_width(name):
     def attend(backend, width):
         layer = Layer(backend, (F16, F16), 1200, 2, 1, window=200, n_cells=384)
         for start in range(0, 1080, 40):
-            layer.feed(range(start, start + 40), store_only=True, poison=start < 720)
-        # The window's start moves from 768 to 896 within these rows.
+            layer.feed(range(start, start + 40), store_only=True, poison=start < 880)
+        # The window's start moves from 881 to 920 within these rows, across the edge of a chunk.
         return np.vstack([layer.feed(range(start, start + width)) for start in range(1080, 1120, width)])
 
     whole = on_every_kernel_set(name, lambda backend: attend(backend, 40))
     assert relative_error(whole, attend(open_backend("reference"), 40)) < 2e-3
     assert all(same_bits(attend(open_backend(name), width), whole) for width in (1, 10))
+
+
+@every_fast_backend
+@pytest.mark.parametrize("window", [0, 20])
+def test_a_block_sees_its_later_rows_across_a_split(name, window):
+    def attend(backend, block=259):
+        layer = Layer(backend, (F16, F16), 300, 2, 1, block=block, window=window)
+        layer.feed(range(250), store_only=True)
+        return layer.feed(range(250, 260))
+
+    expected = attend(open_backend("reference"))
+    assert relative_error(on_every_kernel_set(name, attend), expected) < 2e-3
+    assert relative_error(attend(open_backend("reference"), block=0), expected) > 0.05
 
 
 def test_the_last_position_of_the_longest_window_with_its_tail_on_disk():

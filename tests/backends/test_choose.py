@@ -9,7 +9,7 @@ from ggtool.backends import ops
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
-def choose(backend, logits, adjustments=(), **settings):
+def choose(backend, logits, adjustments=(), masks=None, proposed=None, **settings):
     """Row i is position i. Returns the choices and the top candidates."""
     b = open_backend(backend) if isinstance(backend, str) else backend
     logits = np.asarray(logits, np.float32)
@@ -22,6 +22,8 @@ def choose(backend, logits, adjustments=(), **settings):
         *map(b.constant, (logits, records, np.array(list(adjustments), ops.ADJUSTMENT))),
         b.buffer((n_rows,), ops.CHOICE),
         b.buffer((n_rows, 5), ops.CANDIDATE),
+        b.constant(np.zeros((1, 1), np.uint32) if masks is None else masks),
+        b.constant(np.zeros((n_rows, 1), ops.PROPOSED) if proposed is None else proposed),
     )
     program = b.compile([op])
     b.load()
@@ -43,7 +45,13 @@ def test_kernels_choose_what_the_reference_does(name):
         "min_p": rng.choice([0, 0.05, 1], n),
         "n_adjustments": rng.choice([0, len(adjustments)], n),
         "n_top": 5,
+        "mask": rng.choice([0, 0, 1, 2], n),
+        "n_proposed": rng.choice([0, 1, 4], n),
+        "masks": rng.integers(2**32, size=(2, 32), dtype=np.uint32),
+        "proposed": np.zeros((n, 4), ops.PROPOSED),
     }
+    settings["proposed"]["token"] = rng.permuted(np.argsort(-logits)[:, :4], axis=1)
+    settings["proposed"]["probability"] = rng.dirichlet(np.ones(4), n) * rng.choice([0.01, 0.9], (n, 1))
     found = on_every_kernel_set(name, lambda backend: choose(backend, logits, adjustments, **settings)[0])
     expected, expected_top = choose("reference", logits, adjustments, **settings)
     np.testing.assert_array_equal(found[["token", "logit"]], expected[["token", "logit"]])
@@ -70,6 +78,26 @@ def test_draws_follow_the_distribution(backend, settings, weights):
     assert (counts[expected == 0] == 0).all()
     chi_square = ((counts - expected)[expected > 0] ** 2 / expected[expected > 0]).sum()
     assert chi_square < 16.3  # 3 degrees of freedom, p = 0.001
+
+
+@every_backend
+def test_a_mask_bans_tokens_before_the_cuts(backend):
+    logits, masks = [np.arange(40)] * 3, np.array([[0b1010, 0], [0, 0b100], [0, 0]], np.uint32)
+    choices, _ = choose(backend, logits, masks=masks, mask=[1, 2, 3], temperature=1, top_k=1)
+    assert choices["token"].tolist() == [3, 34, -1]
+
+
+@every_backend
+def test_a_proposal_is_kept_as_often_as_can_be_and_leaves_the_distribution_alone(backend):
+    n = 4000 if backend in ("reference", "cpu") else 400
+    p, q = np.array([0, 4, 2, 3]) / 9, np.array([0.3, 0.1, 0.5, 0.1])  # top-k cuts the first token
+    drafted = np.random.default_rng(0).choice(4, n, p=q)
+    proposed = np.array([[((d + i) % 4, q[(d + i) % 4]) for i in range(4)] for d in drafted], ops.PROPOSED)
+    logits = np.log([[0.1, 0.4, 0.2, 0.3]] * n)
+    tokens = choose(backend, logits, proposed=proposed, n_proposed=4, temperature=1, top_k=3)[0]["token"]
+    counts = np.bincount(tokens, minlength=4)
+    assert counts[0] == 0 and ((counts - n * p)[1:] ** 2 / (n * p[1:])).sum() < 13.8  # 2 degrees of freedom
+    assert (tokens == drafted).mean() == pytest.approx(np.minimum(p, q).sum(), abs=1.7 / np.sqrt(n))
 
 
 @every_backend

@@ -67,6 +67,9 @@ class _Probe:
             self._add_attention(*cache)
         for size in sorted(coverage.delta_net_sizes):
             self._add_delta_net(DeltaNetShape(1, 2, size, 4))
+        x, base, extra = self._random(_MAX_ROWS, 32), self._random(2, 2, 32), self._random(_MAX_ROWS, 8)
+        out = self._output("block_conv", 32)
+        self._ops.append(ops.BlockConv(self._n_rows, self._slots, x, base, extra, 1, out, accumulate=False))
         self._choose = self._add_choose()
         self._program = backend.compile(self._ops)
         backend.load()
@@ -123,11 +126,15 @@ class _Probe:
 
     def _add_choose(self) -> ops.Choose:
         b = self.backend
-        settings = np.array([(7, 0.8, 0.9, 0.01, top_k, 3, 2, 0, 1) for top_k in (0, 1, 20)], ops.CHOICE_SETTINGS)
+        cases = ((0, 0, 2), (1, 1, 0), (20, 0, 0))  # top-k, mask and tokens proposed
+        settings = np.array([(7, 0.8, 0.9, 0.01, k, 3, 2, 0, 1, *rest) for k, *rest in cases], ops.CHOICE_SETTINGS)
+        masks = b.constant(self._rng.integers(2**32, size=(1, 32), dtype=np.uint32))
+        proposed = b.constant(np.array([[(9, 0.6), (5, 0.4)]] * 3, ops.PROPOSED))
         inputs = (np.array([3], np.int32), self._rng.standard_normal((3, 999), np.float32), settings)
         adjustments = b.constant(np.array([(5, 3, 1.1, 0.2)], ops.ADJUSTMENT))
         count, logits, rules = map(b.constant, inputs)
-        op = ops.Choose(count, logits, rules, adjustments, b.buffer((3,), ops.CHOICE), b.buffer((3, 2), ops.CANDIDATE))
+        results = (b.buffer((3,), ops.CHOICE), b.buffer((3, 2), ops.CANDIDATE))
+        op = ops.Choose(count, logits, rules, adjustments, *results, masks, proposed)
         self._ops.append(op)
         return op
 

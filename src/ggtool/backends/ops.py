@@ -17,16 +17,19 @@ from ggtool.weights.architecture import DeltaNetShape
 # are folded into the recurrent state; the rest become the log.
 SPAN = np.dtype([(name, np.int32) for name in ("slot", "first_row", "n_rows", "n_logged", "n_commit")])
 # `position` is that of the token being chosen. With the seed and the token id it fixes the noise.
+# `mask` counts the rows of `Choose.masks` from 1, and 0 is none.
 CHOICE_SETTINGS = np.dtype(
     [("seed", np.uint64)]
     + [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
     + [(name, np.int32) for name in ("top_k", "position", "n_top", "first_adjustment", "n_adjustments")]
+    + [(name, np.int32) for name in ("mask", "n_proposed")]
 )
 # Add `bias`; divide by `repeat` if positive, else multiply; subtract `penalty`. One entry a token.
 ADJUSTMENT = np.dtype([("token", np.int32), ("bias", np.float32), ("repeat", np.float32), ("penalty", np.float32)])
 # `token` is -1 if the logits are not finite or every token is banned.
 CHOICE = np.dtype([("token", np.int32), ("logit", np.float32), ("log_sum_exp", np.float32)])
 CANDIDATE = np.dtype([("token", np.int32), ("logit", np.float32)])
+PROPOSED = np.dtype([("token", np.int32), ("probability", np.float32)])
 
 
 def as_turns(radians: NDArray[np.floating]) -> NDArray[np.uint64]:
@@ -60,8 +63,8 @@ class Activations:
 class KvShape:
     """Position p of a slot is in cell p % n_cells, and the first `n_fast` cells are in the fast tier.
 
-    With a `window`, p attends only to the latest positions: from p + 1 - window, rounded down to a
-    multiple of 128. Only then may there be fewer cells than positions, and they are a multiple of 128.
+    With a `window`, p attends to no position before p + 1 - window. Only then may there be fewer
+    cells than positions, and they are a multiple of 128.
     """
 
     key_type: TensorType
@@ -127,13 +130,14 @@ class Norm:
 
 @dataclass(frozen=True)
 class CopyRows:
-    """target[target_rows] = source[source_rows]. None counts from 0, and a negative source is zeros."""
+    """target[target_rows, column:] = source[source_rows]. None counts from 0, and a negative source is zeros."""
 
     n_rows: Buffer
     source: Buffer
     source_rows: Buffer | None
     target: Buffer
     target_rows: Buffer | None
+    column: int = 0
 
 
 @dataclass(frozen=True)
@@ -204,7 +208,10 @@ class StoreKv:
 
 @dataclass(frozen=True)
 class Attention:
-    """Each row attends to its slot's positions up to its own. `gates` is the gated q of `StoreKv`."""
+    """Each row attends to its slot's positions up to its own, or up to its entry in `lasts`.
+
+    That is at most 63 further on, and does not fall within a slot. `gates` is the gated q of `StoreKv`.
+    """
 
     n_rows: Buffer
     positions: Buffer
@@ -213,6 +220,32 @@ class Attention:
     gates: Buffer | None
     cache: KvCache
     out: Buffer
+    lasts: Buffer | None = None
+
+
+@dataclass(frozen=True)
+class BlockConv:
+    """out[i, c] = Σ_j (base[side, j, c] + extra[i, side, j, group of c]) · x[i - j, c], or added to it.
+
+    The sum takes only the rows of i's own slot. The groups are runs of columns, all of one size.
+    """
+
+    n_rows: Buffer
+    slots: Buffer
+    x: Buffer
+    base: Buffer
+    extra: Buffer
+    side: int
+    out: Buffer
+    accumulate: bool
+
+    @property
+    def n_taps(self) -> int:
+        return self.base.shape[1]
+
+    @property
+    def n_groups(self) -> int:
+        return self.extra.shape[1] // (2 * self.n_taps)
 
 
 @dataclass(frozen=True)
@@ -241,10 +274,14 @@ class DeltaNet:
 
 @dataclass(frozen=True)
 class Choose:
-    """Adjust, cut by top-k, top-p and min-p, then draw at the temperature by Gumbel-max.
+    """Adjust, mask, cut by top-k, top-p and min-p, then draw at the temperature by Gumbel-max.
 
     Temperature 0 takes the best token, and the lowest id wins a tie. The logits in `choices` and
-    `top`, and the log-sum-exp, come before every adjustment.
+    `top`, and the log-sum-exp, come before every adjustment. A mask allows token t by bit t % 32
+    of word t // 32.
+
+    A row's `proposed` lists a distribution q, and first the token d that was drawn from it. Where p is
+    the row's own, d is kept with probability min(1, p(d) / q(d)), or else the draw is from max(0, p - q).
     """
 
     n_rows: Buffer
@@ -253,6 +290,8 @@ class Choose:
     adjustments: Buffer
     choices: Buffer
     top: Buffer
+    masks: Buffer
+    proposed: Buffer
 
 
-Op = Embed | Norm | CopyRows | Prepare | MatMul | SwiGlu | StoreKv | Attention | DeltaNet | Choose
+Op = Embed | Norm | CopyRows | Prepare | MatMul | SwiGlu | StoreKv | Attention | BlockConv | DeltaNet | Choose

@@ -4,12 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ggtool.backends import ops
 from ggtool.backends.ops import Buffer
 from ggtool.models.recorder import Recorder
 from ggtool.models.weights import Linear
+from ggtool.rounding import ceil_div
 
 MAX_TOP = 1024  # log-probabilities for one row
+MAX_PROPOSED = 64  # tokens in the distribution that a draft was drawn from
+
+Mask = NDArray[np.uint32]
+Proposal = Sequence[tuple[int, float]]
 
 
 class Adjustment(NamedTuple):
@@ -23,7 +31,7 @@ class Adjustment(NamedTuple):
 
 @dataclass(frozen=True)
 class Rule:
-    """How to choose from one row. The default is greedy."""
+    """How to choose from one row, as `ops.Choose` describes. The default is greedy."""
 
     temperature: float = 0
     top_k: int = 0
@@ -33,6 +41,8 @@ class Rule:
     position: int = 0
     n_top: int = 0
     adjustments: Sequence[Adjustment] = ()
+    mask: Mask | None = None
+    proposal: Proposal = ()
 
 
 @dataclass(frozen=True)
@@ -48,15 +58,18 @@ class Chooser:
         self._n_vocab = n_vocab = r.arch.n_vocab
         n_rows = r.capacity.max_outputs
         self._max_top = min(MAX_TOP, n_vocab)
+        self.max_slot_adjustments = max(n_vocab, 1 << 16)  # for all the rows of one slot
         self.hidden = backend.buffer((n_rows, r.arch.width))
         self.logits = backend.buffer((n_rows, n_vocab))
         self._op = ops.Choose(
             r.batch.n_outputs,
             self.logits,
             settings=backend.buffer((n_rows,), ops.CHOICE_SETTINGS),
-            adjustments=backend.buffer((n_rows * n_vocab,), ops.ADJUSTMENT),
+            adjustments=backend.buffer((r.capacity.n_slots * self.max_slot_adjustments,), ops.ADJUSTMENT),
             choices=backend.buffer((n_rows,), ops.CHOICE),
             top=backend.buffer((n_rows, self._max_top), ops.CANDIDATE),
+            masks=backend.buffer((n_rows, ceil_div(n_vocab, 32)), np.uint32),
+            proposed=backend.buffer((n_rows, MAX_PROPOSED), ops.PROPOSED),
         )
 
     def record(self, r: Recorder, hidden: Buffer, output: Linear) -> None:
@@ -66,17 +79,35 @@ class Chooser:
         r.ops += [ops.MatMul(n_outputs, (product,), (self.logits,)), self._op]
 
     def load(self, rules: Sequence[Rule]) -> None:
-        settings, adjustments = [], list[Adjustment]()
+        settings, adjustments, masks = [], list[Adjustment](), []
         for rule in rules:
+            if rule.mask is not None:
+                masks.append(rule.mask)
             sizes = (min(rule.top_k, self._n_vocab), rule.position, min(rule.n_top, self._max_top))
-            settings.append(
-                (rule.seed, rule.temperature, rule.top_p, rule.min_p, *sizes, len(adjustments), len(rule.adjustments))
+            lists = (
+                len(adjustments),
+                len(rule.adjustments),
+                0 if rule.mask is None else len(masks),
+                len(rule.proposal),
             )
+            settings.append((rule.seed, rule.temperature, rule.top_p, rule.min_p, *sizes, *lists))
             adjustments += rule.adjustments
         if not all(0 <= change.token < self._n_vocab for change in adjustments):
             raise ValueError("an adjustment names a token outside the vocabulary")
         self._backend.write(self._op.settings, settings)
         self._backend.write(self._op.adjustments, adjustments)
+        if masks:
+            self._backend.write(self._op.masks, np.stack(masks))
+        if any(rule.proposal for rule in rules):
+            self._load_proposals(rules)
+
+    def _load_proposals(self, rules: Sequence[Rule]) -> None:
+        proposed = np.zeros((len(rules), MAX_PROPOSED), ops.PROPOSED)
+        for row, rule in zip(proposed, rules, strict=True):
+            row[: len(rule.proposal)] = list(rule.proposal)
+        if not 0 <= proposed["token"].min() <= proposed["token"].max() < self._n_vocab:
+            raise ValueError("a proposal names a token outside the vocabulary")
+        self._backend.write(self._op.proposed, proposed)
 
     def read(self, rules: Sequence[Rule]) -> list[Choice]:
         top = self._backend.read(self._op.top, len(rules) if any(rule.n_top for rule in rules) else 0)

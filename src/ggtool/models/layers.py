@@ -16,8 +16,8 @@ def _kv_cache(r: Recorder, window: int) -> ops.KvCache:
                 f"and this model's are {heads.head_size}; use f16"
             )
     sizes = (capacity.n_slots, capacity.n_positions, heads.n_kv_heads, heads.head_size)
-    # A ring holds the window from its rounded start, a whole batch, and rejected drafts beyond that.
-    ring_cells = round_up(window + 128 + capacity.max_rows + capacity.max_logged, 128)
+    # A ring holds the window, a whole batch, and rejected drafts beyond that.
+    ring_cells = round_up(window + capacity.max_rows + capacity.max_logged, 128)
     if window and ring_cells < capacity.n_positions:
         n_cells = n_fast = ring_cells
     else:

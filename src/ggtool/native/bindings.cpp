@@ -82,7 +82,8 @@ Op read_op(const std::string& name, const Fields& f) {
   if (name == "Norm")
     return Norm{f["n_rows"], f["n_columns"], f["x"], f["weight"], f["eps"], f["out"], f["out_stride"]};
   if (name == "CopyRows") {
-    return CopyRows{f["n_rows"], f["n_columns"], f["source"], f["source_rows"], f["target"], f["target_rows"]};
+    return CopyRows{f["n_rows"], f["n_columns"],   f["source"],       f["source_rows"],
+                    f["target"], f["target_rows"], f["target_stride"]};
   }
   if (name == "Prepare") return Prepare{f["n_rows"], f["x"], f["norm"], f["eps"], f["rotation"], f["out"]};
   if (name == "MatMul") return read_mat_mul(f);
@@ -93,8 +94,12 @@ Op read_op(const std::string& name, const Fields& f) {
                    f["gated"],  f["n_heads"],   f["cache"], f["queries"]};
   }
   if (name == "Attention") {
-    return Attention{f["n_rows"], f["positions"], f["slots"], f["queries"],
-                     f["gates"],  f["n_heads"],   f["cache"], f["out"]};
+    return Attention{f["n_rows"],  f["positions"], f["slots"], f["queries"], f["gates"],
+                     f["n_heads"], f["cache"],     f["out"],   f["lasts"]};
+  }
+  if (name == "BlockConv") {
+    return BlockConv{f["n_rows"], f["slots"], f["n_columns"], f["n_taps"], f["n_groups"],  f["side"],
+                     f["x"],      f["base"],  f["extra"],     f["out"],    f["accumulate"]};
   }
   if (name == "DeltaNet") {
     return DeltaNet{f["n_spans"],   f["spans"],     f["positions"],  f["n_key_heads"], f["n_value_heads"],
@@ -104,8 +109,8 @@ Op read_op(const std::string& name, const Fields& f) {
                     f["out"]};
   }
   if (name == "Choose") {
-    return Choose{f["n_rows"],   f["n_vocab"],     f["max_top"], f["logits"],
-                  f["settings"], f["adjustments"], f["choices"], f["top"]};
+    return Choose{f["n_rows"],      f["n_vocab"], f["max_top"], f["max_proposed"], f["logits"],  f["settings"],
+                  f["adjustments"], f["choices"], f["top"],     f["masks"],        f["proposed"]};
   }
   throw std::invalid_argument("unknown op " + name);
 }

@@ -23,10 +23,12 @@ uint64_t mix(uint64_t x) {
   return x ^ x >> 31;
 }
 
-double gumbel(uint64_t seed, int32_t position, int32_t token) {
-  const uint64_t hash = mix(mix(seed + 0x9e3779b97f4a7c15u) ^ (uint64_t(position) << 32 | uint32_t(token)));
-  return -std::log(-std::log((double(hash >> 32) + 0.5) * 0x1p-32));
+double uniform(const ChoiceSettings& settings, int32_t token) {
+  const uint64_t key = mix(settings.seed + 0x9e3779b97f4a7c15u);
+  return (double(mix(key ^ (uint64_t(settings.position) << 32 | uint32_t(token))) >> 32) + 0.5) * 0x1p-32;
 }
+
+double gumbel(const ChoiceSettings& settings, int32_t token) { return -std::log(-std::log(uniform(settings, token))); }
 
 // The k best tokens, best first. `out` is a heap with the worst on top while it fills.
 void best_tokens(const float* logits, int n_vocab, int k, Candidate* out) {
@@ -60,8 +62,55 @@ int keep_nucleus(Candidate* candidates, int n, float peak, float top_p) {
   return n_kept;
 }
 
-// Top-k, top-p and min-p, in that order and before temperature; then the Gumbel-max draw.
-int32_t draw(const float* logits, int n_vocab, const ChoiceSettings& settings, Candidate* candidates) {
+// The candidates that top-k and top-p have left. Min-p is applied as they are read.
+struct Kept {
+  const Candidate* candidates;
+  int n;
+  const ChoiceSettings& settings;
+  float peak;
+  double floor = settings.min_p > 0 ? std::log(double(settings.min_p)) : kBanned;
+
+  double log_weight(int i) const {
+    const double gap = double(candidates[i].logit) - peak;
+    return gap < floor ? kBanned : gap / settings.temperature;
+  }
+};
+
+// `log_weight(i)` is at most that of `kept`. With nothing to draw from, the best token is taken.
+template <class LogWeight>
+int32_t gumbel_max(const Kept& kept, int32_t best, const LogWeight& log_weight) {
+  double winning_score = kBanned;
+  for (int i = 0; i < kept.n; ++i) {
+    if (kept.log_weight(i) + kLargestNoise <= winning_score) continue;
+    const double score = log_weight(i) + gumbel(kept.settings, kept.candidates[i].token);
+    if (score > winning_score) {
+      winning_score = score;
+      best = kept.candidates[i].token;
+    }
+  }
+  return best;
+}
+
+// Keeps the drafted token, or draws from what q leaves of p. `q` is scratch, indexed by token.
+int32_t judge(const Kept& kept, int32_t best, const Proposed* proposed, int n_vocab, float* q) {
+  double total = 0, drafted = 0;
+  for (int i = 0; i < kept.n; ++i) {
+    const double weight = std::exp(kept.log_weight(i));
+    total += weight;
+    if (kept.candidates[i].token == proposed->token) drafted = weight;
+    q[kept.candidates[i].token] = 0;
+  }
+  // No token has the id n_vocab, so its noise is free for the test.
+  if (uniform(kept.settings, n_vocab) * proposed->probability * total < drafted) return proposed->token;
+  for (int i = 0; i < kept.settings.n_proposed; ++i) q[proposed[i].token] = proposed[i].probability;
+  return gumbel_max(kept, best, [&](int i) {
+    return std::log(std::max(0.0, std::exp(kept.log_weight(i)) - total * q[kept.candidates[i].token]));
+  });
+}
+
+// Top-k, top-p and min-p, in that order and before temperature; then the draw. `spare` may be `logits`.
+int32_t draw(const float* logits, int n_vocab, const ChoiceSettings& settings, const Proposed* proposed,
+             Candidate* candidates, float* spare) {
   const bool is_greedy = settings.temperature <= 0;
   const int k = is_greedy ? 1 : settings.top_k;
   const bool keeps_all = k <= 0 || k >= n_vocab;
@@ -73,19 +122,23 @@ int32_t draw(const float* logits, int n_vocab, const ChoiceSettings& settings, C
   for (int token = 0; keeps_all && token < n_vocab; ++token) candidates[token] = {token, logits[token]};
   if (settings.top_p < 1) n = keep_nucleus(candidates, n, best.logit, settings.top_p);
 
-  const double floor = settings.min_p > 0 ? std::log(double(settings.min_p)) : kBanned;
-  int32_t winner = best.token;
-  double winning_score = gumbel(settings.seed, settings.position, best.token);
-  for (int i = 0; i < n; ++i) {
-    const double gap = double(candidates[i].logit) - best.logit, base = gap / settings.temperature;
-    if (gap < floor || base + kLargestNoise < winning_score) continue;
-    const double score = base + gumbel(settings.seed, settings.position, candidates[i].token);
-    if (score > winning_score) {
-      winning_score = score;
-      winner = candidates[i].token;
-    }
+  const Kept kept{candidates, n, settings, best.logit};
+  if (settings.n_proposed > 0) return judge(kept, best.token, proposed, n_vocab, spare);
+  return gumbel_max(kept, best.token, [&](int i) { return kept.log_weight(i); });
+}
+
+void adjust(const Choose& op, const ChoiceSettings& settings, const float* logits, float* adjusted) {
+  std::copy_n(logits, op.n_vocab, adjusted);
+  for (int i = 0; i < settings.n_adjustments; ++i) {
+    const Adjustment& change = op.adjustments[settings.first_adjustment + i];
+    const float biased = logits[change.token] + change.bias;
+    adjusted[change.token] = (biased > 0 ? biased / change.repeat : biased * change.repeat) - change.penalty;
   }
-  return winner;
+  if (!settings.mask) return;
+  const uint32_t* mask = op.masks + size_t(settings.mask - 1) * ceil_div(op.n_vocab, 32);
+  for (int token = 0; token < op.n_vocab; ++token) {
+    if (!(mask[token / 32] >> token % 32 & 1)) adjusted[token] = kBanned;
+  }
 }
 
 }  // namespace
@@ -100,18 +153,11 @@ void choose(const Choose& op, const KernelSet& kernels, ThreadPool& pool) {
 
     auto* candidates =
         reinterpret_cast<Candidate*>(scratch.take<uint8_t>(op.n_vocab * (sizeof(Candidate) + sizeof(float))));
-    const float* scores = logits;
-    if (settings.n_adjustments > 0) {
-      float* adjusted = reinterpret_cast<float*>(candidates + op.n_vocab);
-      std::copy_n(logits, op.n_vocab, adjusted);
-      for (int i = 0; i < settings.n_adjustments; ++i) {
-        const Adjustment& change = op.adjustments[settings.first_adjustment + i];
-        const float biased = logits[change.token] + change.bias;
-        adjusted[change.token] = (biased > 0 ? biased / change.repeat : biased * change.repeat) - change.penalty;
-      }
-      scores = adjusted;
-    }
-    choice.token = draw(scores, op.n_vocab, settings, candidates);
+    float* adjusted = reinterpret_cast<float*>(candidates + op.n_vocab);
+    const bool is_adjusted = settings.n_adjustments > 0 || settings.mask;
+    if (is_adjusted) adjust(op, settings, logits, adjusted);
+    choice.token = draw(is_adjusted ? adjusted : logits, op.n_vocab, settings, op.proposed + row * op.max_proposed,
+                        candidates, adjusted);
     if (choice.token >= 0) choice.logit = logits[choice.token];
   });
 }

@@ -36,13 +36,29 @@ const KernelSet& kernels_named(const std::string& name) {
 void copy_rows(const CopyRows& op) {
   for (int row = 0; row < *op.n_rows; ++row) {
     const ptrdiff_t from = op.source_rows ? op.source_rows[row] : row;
-    float* target = op.target + ptrdiff_t{op.target_rows ? op.target_rows[row] : row} * op.n_columns;
+    float* target = op.target + ptrdiff_t{op.target_rows ? op.target_rows[row] : row} * op.target_stride;
     if (from < 0) {
       std::fill_n(target, op.n_columns, 0.0f);
     } else {
       std::copy_n(op.source + from * op.n_columns, op.n_columns, target);
     }
   }
+}
+
+void block_conv(const BlockConv& op, ThreadPool& pool) {
+  const int group_size = op.n_columns / op.n_groups;
+  pool.for_each(*op.n_rows, [&](size_t row, Scratch&) {
+    float* out = op.out + row * op.n_columns;
+    if (!op.accumulate) std::fill_n(out, op.n_columns, 0.0f);
+    for (size_t tap = 0; tap < size_t(op.n_taps) && tap <= row && op.slots[row - tap] == op.slots[row]; ++tap) {
+      const float* base = op.base + (op.side * op.n_taps + tap) * op.n_columns;
+      const float* extra = op.extra + ((2 * row + op.side) * op.n_taps + tap) * op.n_groups;
+      const float* x = op.x + (row - tap) * op.n_columns;
+      for (int group = 0, i = 0; group < op.n_groups; ++group) {
+        for (; i < (group + 1) * group_size; ++i) out[i] += (base[i] + extra[group]) * x[i];
+      }
+    }
+  });
 }
 
 struct Dispatch {
@@ -57,6 +73,7 @@ struct Dispatch {
   void operator()(const SwiGlu& op) const { kernels.swi_glu(op, pool); }
   void operator()(const StoreKv& op) const { kernels.store_kv(op, pool); }
   void operator()(const Attention& op) const { kernels.attention(op, pool); }
+  void operator()(const BlockConv& op) const { block_conv(op, pool); }
   void operator()(const DeltaNet& op) const { kernels.delta_net(op, pool); }
   void operator()(const Choose& op) const { choose(op, kernels, pool); }
 };

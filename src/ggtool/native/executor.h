@@ -10,7 +10,8 @@
 
 namespace gg {
 
-using Op = std::variant<Embed, Norm, CopyRows, Prepare, MatMul, SwiGlu, StoreKv, Attention, DeltaNet, Choose>;
+using Op =
+    std::variant<Embed, Norm, CopyRows, Prepare, MatMul, SwiGlu, StoreKv, Attention, BlockConv, DeltaNet, Choose>;
 
 struct Program {
   std::vector<Op> ops;

@@ -51,6 +51,7 @@ struct CopyRows {
   const int32_t* source_rows;  // optional
   float* target;
   const int32_t* target_rows;  // optional
+  int target_stride;
 };
 
 struct Prepare {
@@ -116,6 +117,16 @@ struct Attention {
   int n_heads;
   KvCache cache;
   float* out;
+  const int32_t* lasts;
+};
+
+struct BlockConv {
+  Count n_rows;
+  const int32_t* slots;
+  int n_columns, n_taps, n_groups, side;
+  const float *x, *base, *extra;
+  float* out;
+  bool accumulate;
 };
 
 struct Span {
@@ -140,7 +151,7 @@ struct DeltaNet {
 struct ChoiceSettings {
   uint64_t seed;
   float temperature, top_p, min_p;
-  int32_t top_k, position, n_top, first_adjustment, n_adjustments;
+  int32_t top_k, position, n_top, first_adjustment, n_adjustments, mask, n_proposed;
 };
 
 struct Adjustment {
@@ -158,14 +169,21 @@ struct Candidate {
   float logit;
 };
 
+struct Proposed {
+  int32_t token;
+  float probability;
+};
+
 struct Choose {
   Count n_rows;
-  int n_vocab, max_top;
+  int n_vocab, max_top, max_proposed;
   const float* logits;
   const ChoiceSettings* settings;
   const Adjustment* adjustments;
   Choice* choices;
   Candidate* top;
+  const uint32_t* masks;
+  const Proposed* proposed;
 };
 
 }  // namespace gg

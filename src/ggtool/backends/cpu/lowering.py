@@ -43,7 +43,8 @@ def _derived_fields(op: ops.Op) -> Fields:
                 "out_stride": op.out.shape[1],
             }
         case ops.CopyRows():
-            return {"n_columns": op.source.shape[1]}
+            target = op.target.handle[0, op.column :]
+            return {"n_columns": op.source.shape[1], "target": target, "target_stride": op.target.shape[1]}
         case ops.StoreKv():
             return {
                 "n_pairs": op.turns.shape[0],
@@ -51,11 +52,13 @@ def _derived_fields(op: ops.Op) -> Fields:
                 "n_heads": op.queries.shape[1] // op.cache.shape.head_size,
             }
         case ops.Attention():
-            return {"n_heads": op.queries.shape[1] // op.cache.shape.head_size}
+            return {"n_heads": op.queries.shape[1] // op.cache.shape.head_size, "lasts": op.lasts or op.positions}
+        case ops.BlockConv():
+            return {"n_columns": op.x.shape[1], "n_taps": op.n_taps, "n_groups": op.n_groups}
         case ops.DeltaNet():
             return {**asdict(op.state.shape), "max_logged": op.state.max_logged, **op.state.handle}
         case ops.Choose():
-            return {"n_vocab": op.logits.shape[1], "max_top": op.top.shape[1]}
+            return {"n_vocab": op.logits.shape[1], "max_top": op.top.shape[1], "max_proposed": op.proposed.shape[1]}
     return {}
 
 

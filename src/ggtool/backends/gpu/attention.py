@@ -19,8 +19,8 @@ MAX_LAUNCH_PAIRS = 1 << 22
 def count_splits(n_positions: int, window: int) -> int:
     """The most splits that the rows of one tile can see. `kernels/attention.h` defines them."""
     if window:
-        # Its start is rounded down to 128, a tile spans up to 64 rows, and both ends may cut a split.
-        return min(n_positions, window + 128 + 64) // 256 + 2
+        # A tile spans up to 64 rows, each may see 64 ahead, and both ends may cut a split.
+        return min(n_positions, window + 128) // 256 + 2
     level = max(0, (n_positions - 1).bit_length() - 13)
     return 32 * level + ((n_positions - 1) >> level) // 128 + 1
 
@@ -84,7 +84,7 @@ def scratch(op: ops.Attention) -> dict[Hashable, int]:
     shape, (max_rows, n_columns) = op.cache.shape, op.queries.shape
     most_splits = count_splits(shape.n_positions, shape.window)
     n_parts = max(max_rows, min(max_rows, MAX_ROWS_TO_SPLIT) * most_splits) * (n_columns // shape.head_size)
-    return {"attention parts": 4 * n_parts * (4 + padded_head_size(shape))}
+    return {"large": 4 * n_parts * (4 + padded_head_size(shape))}
 
 
 def _stage(cache: ops.KvCache, depths: dict[int, int]) -> Iterator[Copy]:
@@ -97,7 +97,7 @@ def _stage(cache: ops.KvCache, depths: dict[int, int]) -> Iterator[Copy]:
 
 
 def attention(op: ops.Attention, context: Context) -> Iterator[Step]:
-    shape, regions, parts = op.cache.shape, op.cache.handle, context.scratch["attention parts"]
+    shape, regions, parts = op.cache.shape, op.cache.handle, context.scratch["large"]
     width, depth = context.width(op.n_rows, op.queries), max(context.depths.values())
     n_heads = op.queries.shape[1] // shape.head_size
     n_queries = width * n_heads // shape.n_heads
@@ -115,7 +115,7 @@ def attention(op: ops.Attention, context: Context) -> Iterator[Step]:
             _THREADS,
             kernel.shared_bytes,
             (
-                *map(region_of, (op.n_rows, op.positions, op.slots, op.queries)),
+                *map(region_of, (op.n_rows, op.positions, op.lasts or op.positions, op.slots, op.queries)),
                 *(n_heads, shape.window, first_split, 1 if n_parts > 1 else step, n_parts, parts),
                 *_cache_arguments(op.cache, regions.staging or regions.slow),
                 *kernel.extra_arguments,
@@ -130,6 +130,7 @@ def attention(op: ops.Attention, context: Context) -> Iterator[Step]:
         (
             region_of(op.n_rows),
             region_of(op.positions),
+            region_of(op.lasts or op.positions),
             parts,
             n_parts,
             n_heads,

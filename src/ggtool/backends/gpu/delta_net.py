@@ -17,7 +17,7 @@ def record_bytes(shape: DeltaNetShape) -> int:
 
 def scratch(op: ops.DeltaNet) -> dict[Hashable, int]:
     n_records = op.state.handle.n_slots * op.state.max_logged + op.qkv.shape[0]
-    return {"convolved": n_records * record_bytes(op.state.shape)}
+    return {"small": n_records * record_bytes(op.state.shape)}
 
 
 def delta_net(op: ops.DeltaNet, context: Context) -> Iterator[Launch]:
@@ -25,7 +25,7 @@ def delta_net(op: ops.DeltaNet, context: Context) -> Iterator[Launch]:
     source, n_threads = Source(("delta_net.cl",), (("HEAD_SIZE", shape.head_size),)), round_up(shape.head_size, 32)
     common = (
         *map(region_of, (op.n_spans, op.spans, op.positions, op.qkv, op.alpha, op.beta)),
-        *(regions.history, context.scratch["convolved"]),
+        *(regions.history, context.scratch["small"]),
         *(shape.n_key_heads, shape.n_value_heads, shape.conv_size, max_logged, regions.n_slots, float(op.eps)),
     )
     n_records = regions.n_slots * max_logged + context.width(op.n_rows, op.qkv)

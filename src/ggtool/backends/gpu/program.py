@@ -18,6 +18,7 @@ _LOWERINGS: dict[type, Callable[[Any, Context], Iterable[Step]]] = {
     ops.SwiGlu: products.swi_glu,
     ops.StoreKv: attention.store_kv,
     ops.Attention: attention.attention,
+    ops.BlockConv: rows.block_conv,
     ops.DeltaNet: delta_net.delta_net,
     ops.Choose: rows.choose,
 }
@@ -29,7 +30,7 @@ _SCRATCH: dict[type, Callable[[Any], dict[Hashable, int]]] = {
 
 
 def scratch_needs(op: ops.Op) -> dict[Hashable, int]:
-    """Bytes that only matter while `op` runs, by name."""
+    """Bytes that only matter while `op` runs, in the two regions that all ops share."""
     return _SCRATCH[type(op)](op) if type(op) in _SCRATCH else {}
 
 

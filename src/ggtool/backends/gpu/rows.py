@@ -80,17 +80,31 @@ def copy_rows(op: ops.CopyRows, context: Context) -> Iterator[Launch]:
         (context.width(op.n_rows), 1, 1),
         _THREADS,
         0,
-        (region_of(op.n_rows), op.source.shape[1], *buffers),
+        (region_of(op.n_rows), op.source.shape[1], *buffers, op.target.shape[1], op.column),
+    )
+
+
+def block_conv(op: ops.BlockConv, context: Context) -> Iterator[Launch]:
+    buffers, n_columns = map(region_of, (op.n_rows, op.slots, op.x, op.base, op.extra, op.out)), op.x.shape[1]
+    groups = (ceil_div(n_columns, _THREADS), context.width(op.n_rows, op.x), 1)
+    yield Launch(
+        _ROWS,
+        "block_conv",
+        groups,
+        _THREADS,
+        0,
+        (*buffers, n_columns, op.n_taps, op.n_groups, op.side, int(op.accumulate)),
     )
 
 
 def choose_scratch(op: ops.Choose) -> dict[Hashable, int]:
     n_logits = op.logits.shape[0] * op.logits.shape[1]
-    return {"adjusted logits": 4 * n_logits, "candidates": 8 * n_logits}
+    return {"small": 4 * n_logits, "large": 8 * n_logits}
 
 
 def choose(op: ops.Choose, context: Context) -> Iterator[Launch]:
-    buffers = map(region_of, (op.settings, op.adjustments, op.choices, op.top))
+    buffers = map(region_of, (op.settings, op.adjustments, op.choices, op.top, op.masks, op.proposed))
+    sizes = (op.top.shape[1], op.proposed.shape[1])
     scratch = (context.scratch[name] for name in choose_scratch(op))
     yield Launch(
         Source(("choose.cl",)),
@@ -98,5 +112,5 @@ def choose(op: ops.Choose, context: Context) -> Iterator[Launch]:
         (context.width(op.n_rows, op.logits), 1, 1),
         _THREADS,
         8 * (_THREADS + 17),
-        (region_of(op.n_rows), region_of(op.logits), op.logits.shape[1], *buffers, op.top.shape[1], *scratch),
+        (region_of(op.n_rows), region_of(op.logits), op.logits.shape[1], *buffers, *sizes, *scratch),
     )

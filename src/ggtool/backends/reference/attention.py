@@ -52,8 +52,8 @@ def store_kv(op: ops.StoreKv) -> None:
 def attention(op: ops.Attention) -> None:
     shape = op.cache.shape
     for row in range(live(op.n_rows).stop):
-        end = op.positions.handle[row] + 1
-        start = max(0, end - shape.window) // 128 * 128 if shape.window else 0
+        end = (op.lasts or op.positions).handle[row] + 1
+        start = max(0, op.positions.handle[row] + 1 - shape.window) if shape.window else 0
         keys, values = op.cache.handle[op.slots.handle[row], :, start:end].astype(np.float64)
         queries = op.queries.handle[row].reshape(shape.n_heads, -1, shape.head_size)
         scores = np.einsum("hgd,phd->hgp", queries, keys)

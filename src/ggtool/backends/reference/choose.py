@@ -16,13 +16,18 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return np.asarray(x ^ x >> 31, np.uint64)
 
 
-def gumbel(seed: int, position: int, tokens: NDArray[np.integer]) -> Floats:
+def _uniform(seed: int, position: int, tokens: NDArray[np.integer]) -> Floats:
     key = _mix(np.array([seed], np.uint64) + np.uint64(0x9E3779B97F4A7C15))
     hashes = _mix(key ^ (tokens.astype(np.uint64) | np.uint64(position << 32)))
-    return -np.log(-np.log(((hashes >> 32) + 0.5) / 2**32))
+    return ((hashes >> 32) + 0.5) / 2**32
 
 
-def _adjust(logits: Floats, changes: NDArray[Any]) -> Floats:
+def draw(tokens: NDArray[np.integer], log_weights: Floats, seed: int, position: int) -> int:
+    """By Gumbel-max."""
+    return int(tokens[np.argmax(log_weights - np.log(-np.log(_uniform(seed, position, tokens))))])
+
+
+def adjust(logits: Floats, changes: NDArray[Any]) -> Floats:
     biased = logits[changes["token"]] + changes["bias"]
     adjusted = logits.copy()
     adjusted[changes["token"]] = (
@@ -31,21 +36,36 @@ def _adjust(logits: Floats, changes: NDArray[Any]) -> Floats:
     return adjusted
 
 
-def _draw(logits: Floats, settings: Any) -> int:
-    tokens = np.argsort(-logits, kind="stable")
-    if not np.isfinite(logits[tokens[0]]):
+def is_allowed(mask: NDArray[np.uint32], tokens: NDArray[np.integer]) -> NDArray[np.bool_]:
+    return np.asarray(mask[tokens // 32] >> tokens % 32 & 1, bool)
+
+
+def cut(logits: Floats, top_k: int, top_p: float, min_p: float) -> tuple[NDArray[np.intp], Floats]:
+    """The indices that remain, best first, and how far each is below the best. That one must be finite."""
+    order = np.argsort(-logits, kind="stable")[: top_k if top_k > 0 else None]
+    gaps = logits[order].astype(np.float64) - logits[order[0]]
+    kept = np.exp(gaps) >= min_p
+    if top_p < 1:
+        mass = np.cumsum(np.exp(gaps))
+        kept[np.searchsorted(mass, top_p * mass[-1]) + 1 :] = False
+    return order[kept], gaps[kept]
+
+
+def _pick(logits: Floats, settings: Any, proposed: NDArray[Any]) -> int:
+    if not np.isfinite(logits.max()):
         return -1
     if settings["temperature"] <= 0:
-        return int(tokens[0])
-    if settings["top_k"] > 0:
-        tokens = tokens[: settings["top_k"]]
-    gaps = logits[tokens].astype(np.float64) - logits[tokens[0]]
-    kept = np.exp(gaps) >= settings["min_p"]
-    if settings["top_p"] < 1:
-        mass = np.cumsum(np.exp(gaps))
-        kept[np.searchsorted(mass, settings["top_p"] * mass[-1]) + 1 :] = False
-    scores = gaps / settings["temperature"] + gumbel(int(settings["seed"]), int(settings["position"]), tokens)
-    return int(tokens[kept][scores[kept].argmax()])
+        return int(logits.argmax())
+    tokens, gaps = cut(logits, settings["top_k"], settings["top_p"], settings["min_p"])
+    log_weights, key = gaps / settings["temperature"], (int(settings["seed"]), int(settings["position"]))
+    if len(proposed):
+        p, q, drafted = np.zeros(len(logits)), np.zeros(len(logits)), int(proposed["token"][0])
+        p[tokens], q[proposed["token"]] = np.exp(log_weights) / np.exp(log_weights).sum(), proposed["probability"]
+        # No token has this id, so its noise is free for the test.
+        if _uniform(*key, np.array([len(logits)]))[0] * q[drafted] < p[drafted]:
+            return drafted
+        log_weights = np.log(np.maximum(0, p - q)[tokens])
+    return draw(tokens, log_weights, *key)
 
 
 def choose(op: ops.Choose) -> None:
@@ -53,8 +73,11 @@ def choose(op: ops.Choose) -> None:
         logits, settings = op.logits.handle[row], op.settings.handle[row]
         log_sum_exp = np.logaddexp.reduce(logits.astype(np.float64))
         first = settings["first_adjustment"]
-        adjusted = _adjust(logits, op.adjustments.handle[first : first + settings["n_adjustments"]])
-        token = _draw(adjusted, settings) if np.isfinite(log_sum_exp) else -1
+        adjusted = adjust(logits, op.adjustments.handle[first : first + settings["n_adjustments"]])
+        if settings["mask"]:
+            adjusted[~is_allowed(op.masks.handle[settings["mask"] - 1], np.arange(len(logits)))] = -np.inf
+        proposed = op.proposed.handle[row, : settings["n_proposed"]]
+        token = _pick(adjusted, settings, proposed) if np.isfinite(log_sum_exp) else -1
         op.choices.handle[row] = (token, logits[token], log_sum_exp)
         best = np.argsort(-logits, kind="stable")[: settings["n_top"]]
         op.top.handle[row, : len(best)] = list(zip(best, logits[best], strict=True))

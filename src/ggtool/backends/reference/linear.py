@@ -42,7 +42,17 @@ def copy_rows(op: ops.CopyRows) -> None:
     for row in range(live(op.n_rows).stop):
         source = op.source_rows.handle[row] if op.source_rows else row
         target = op.target_rows.handle[row] if op.target_rows else row
-        op.target.handle[target] = op.source.handle[source] if source >= 0 else 0
+        columns = slice(op.column, op.column + op.source.shape[1])
+        op.target.handle[target, columns] = op.source.handle[source] if source >= 0 else 0
+
+
+def block_conv(op: ops.BlockConv) -> None:
+    for row in range(live(op.n_rows).stop):
+        extra = op.extra.handle[row].reshape(2, op.n_taps, op.n_groups).astype(np.float64)
+        taps = (op.base.handle + extra.repeat(op.x.shape[1] // op.n_groups, axis=2))[op.side]
+        own = [j for j in range(min(op.n_taps, row + 1)) if op.slots.handle[row - j] == op.slots.handle[row]]
+        mixed = sum(taps[j] * op.x.handle[row - j] for j in own)
+        op.out.handle[row] = mixed + (op.out.handle[row] if op.accumulate else 0)
 
 
 def prepare(op: ops.Prepare) -> None:

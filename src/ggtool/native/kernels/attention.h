@@ -1,4 +1,4 @@
-// Causal attention over the cache, read in place.
+// Attention over the cache, read in place.
 //
 // Positions fold into a running softmax in chunks, chunks into splits, and splits into the result,
 // all at fixed absolute positions and in order. A thread takes a few rows of one sequence and one
@@ -44,7 +44,7 @@ struct Band {
 // values[query] = values[query] * decay[query] + the sum over positions of weight * value.
 // `weights` is [tile][query][lane], with `tile_floats` between tiles.
 template <class Format, int Queries>
-__attribute__((noinline)) void add_values(const KvHead& kv, int start, int n_positions, int n_blocks,
+__attribute__((noinline)) void add_values(const KvHead& kv, int start, int n_skipped, int n_positions, int n_blocks,
                                           const float* weights, int tile_floats, const float* decay, float* values,
                                           int values_stride) {
   constexpr int kHalves = 2 * Queries <= kMaxAccumulators ? 2 : 1;
@@ -59,7 +59,7 @@ __attribute__((noinline)) void add_values(const KvHead& kv, int start, int n_pos
     for (int done = 0; done < n_positions; done += kLanes) {
       const ValueBlock<Format> block(tile_values[done / kLanes] + first / 2 * Format::kBlockBytes);
       const float* tile_weights = weights + done / kLanes * tile_floats;
-      for (int lane = 0; lane < smaller(kLanes, n_positions - done); ++lane) {
+      for (int lane = larger(0, n_skipped - done); lane < smaller(kLanes, n_positions - done); ++lane) {
         GG_UNROLL for (int half = 0; half < kHalves; ++half) {
           const F32x16 value = block.read(lane, kHalves == 2 ? half : first % 2);
           GG_UNROLL for (int query = 0; query < Queries; ++query) {
@@ -88,7 +88,7 @@ class AttentionKernel {
     const int n_rows = *op_.n_rows, n_kv_heads = op_.cache.n_heads;
     int n_splits = 1;
     for (int row = 0; row < n_rows && n_rows <= kMaxRowsToSplit; ++row) {
-      n_splits = larger(n_splits, count_splits(op_.positions[row]));
+      n_splits = larger(n_splits, count_splits(op_.lasts[row]));
     }
     // Shared: the softmax of each [row][KV head][split], if splits are shared out, then the bands.
     const size_t n_floats = n_splits > 1 ? size_t(n_rows) * n_kv_heads * n_splits * row_floats_ : 0;
@@ -115,7 +115,7 @@ class AttentionKernel {
       float* total = scratch.take<float>(row_floats_);
       clear(total);
       for (int split = 0, start = 0; split < n_splits; ++split, start = split_end(start)) {
-        if (sees_split(op_.positions[row], start)) merge(total, split_of(row, head, split));
+        if (sees_split(row, start)) merge(total, split_of(row, head, split));
       }
       finish(total, row, head);
     });
@@ -168,16 +168,11 @@ class AttentionKernel {
     return (size_t(row) * op_.n_heads + head * n_queries_ + query) * head_size_;
   }
 
-  int position_of(const Work& work, int row) const { return op_.positions[work.band.first_row + row]; }
+  int last_seen(const Work& work, int row) const { return op_.lasts[work.band.first_row + row]; }
 
-  // A multiple of 128, so that a chunk is never cut by it.
-  int first_seen(int position) const {
-    return op_.cache.window ? larger(0, position + 1 - op_.cache.window) / 128 * 128 : 0;
-  }
+  int first_seen(int row) const { return op_.cache.window ? larger(0, op_.positions[row] + 1 - op_.cache.window) : 0; }
 
-  bool sees_split(int position, int start) const {
-    return start <= position && split_end(start) > first_seen(position);
-  }
+  bool sees_split(int row, int start) const { return start <= op_.lasts[row] && split_end(start) > first_seen(row); }
 
   void clear(float* softmaxes) const {
     std::memset(softmaxes, 0, row_floats_ * sizeof(float));
@@ -187,10 +182,10 @@ class AttentionKernel {
   void attend_whole(const Work& work) const {
     const int n_rows = work.band.n_rows;
     for (int row = 0; row < n_rows; ++row) clear(work.totals + row * row_floats_);
-    for (int start = 0; start <= position_of(work, n_rows - 1); start = split_end(start)) {
+    for (int start = 0; start <= last_seen(work, n_rows - 1); start = split_end(start)) {
       attend_split(work, start, work.parts, row_floats_);
       for (int row = 0; row < n_rows; ++row) {
-        if (sees_split(position_of(work, row), start))
+        if (sees_split(work.band.first_row + row, start))
           merge(work.totals + row * row_floats_, work.parts + row * row_floats_);
       }
     }
@@ -200,17 +195,18 @@ class AttentionKernel {
 
   void attend_split(const Work& work, int start, float* parts, size_t row_stride) const {
     for (int row = 0; row < work.band.n_rows; ++row) clear(parts + row * row_stride);
-    const int end = smaller(split_end(start), position_of(work, work.band.n_rows - 1) + 1);
-    for (int chunk = larger(start, first_seen(position_of(work, 0))); chunk < end; chunk += kChunkPositions) {
+    const int end = smaller(split_end(start), last_seen(work, work.band.n_rows - 1) + 1);
+    const int first_chunk = first_seen(work.band.first_row) / kChunkPositions * kChunkPositions;
+    for (int chunk = larger(start, first_chunk); chunk < end; chunk += kChunkPositions) {
       for (int row = 0; row < work.band.n_rows; ++row) {
-        const int n_positions = smaller(kChunkPositions, position_of(work, row) + 1 - chunk);
-        if (n_positions <= 0 || chunk < first_seen(position_of(work, row))) continue;
-        attend_chunk(work, row, chunk, n_positions, parts + row * row_stride);
+        const int n_positions = smaller(kChunkPositions, last_seen(work, row) + 1 - chunk);
+        const int n_skipped = larger(0, first_seen(work.band.first_row + row) - chunk);
+        if (n_skipped < n_positions) attend_chunk(work, row, chunk, n_skipped, n_positions, parts + row * row_stride);
       }
     }
   }
 
-  void attend_chunk(const Work& work, int row, int start, int n_positions, float* softmaxes) const {
+  void attend_chunk(const Work& work, int row, int start, int n_skipped, int n_positions, float* softmaxes) const {
     const int n_tiles = ceil_div(n_positions, kLanes), tile_floats = n_queries_ * kLanes;
     float* decay = work.weights + kChunkTiles * tile_floats;
     std::memset(work.weights, 0, n_tiles * tile_floats * sizeof(float));
@@ -225,7 +221,8 @@ class AttentionKernel {
     for (int query = 0; query < n_queries_; ++query) {
       float* softmax = softmaxes + query * softmax_floats_;
       float* scores = work.weights + query * kLanes;
-      // Lanes past the live length hold stale keys.
+      // Lanes before the window and past the live length hold stale keys.
+      for (int i = 0; i < n_skipped; ++i) scores[i / kLanes * tile_floats + i % kLanes] = -kInfinity;
       for (int i = n_positions; i < n_tiles * kLanes; ++i)
         scores[(n_tiles - 1) * tile_floats + i % kLanes] = -kInfinity;
       F32x16 peaks = splat(softmax[kPeak]), sum = splat(0);
@@ -242,8 +239,9 @@ class AttentionKernel {
     }
     with_kv_format(op_.cache.value_type, [&]<class Format>(Format) {
       for_pieces<smaller(kMaxAccumulators, 8)>(n_queries_, [&](int query, auto n) {
-        add_values<Format, n>(work.kv, start, n_positions, n_blocks_, work.weights + query * kLanes, tile_floats,
-                              decay + query, softmaxes + query * softmax_floats_ + kValues, softmax_floats_);
+        add_values<Format, n>(work.kv, start, n_skipped, n_positions, n_blocks_, work.weights + query * kLanes,
+                              tile_floats, decay + query, softmaxes + query * softmax_floats_ + kValues,
+                              softmax_floats_);
       });
     });
   }
