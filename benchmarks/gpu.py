@@ -60,7 +60,7 @@ def time_steps(device: Device, steps: Sequence[Step], flag: Region, n_repeats: i
 
     def play() -> None:
         recording.play()
-        device.download(flag, np.empty(4, np.uint8))
+        device.download(flag, 0, np.empty(4, np.uint8))
 
     play()
     best = min(seconds(play) for _ in range(n_repeats))

@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from ggtool.backends.extents import Extent
 from ggtool.backends.ops import Activations, Buffer, KvCache, KvShape, Matrix, Op, RecurrentState
 from ggtool.formats.tensors import StoredTensor, TensorType
 from ggtool.progress import byte_progress
@@ -64,6 +65,17 @@ class Backend(ABC):
 
     @abstractmethod
     def recurrent_state(self, shape: DeltaNetShape, n_slots: int, max_logged: int) -> RecurrentState: ...
+
+    @abstractmethod
+    def row_extent(self, buffer: Buffer, row: int) -> Extent: ...
+
+    @abstractmethod
+    def cache_extents(self, cache: KvCache, slot: int, positions: range) -> list[Extent]:
+        """They may reach out to multiples of 16 positions. Their bytes do not depend on the tiers."""
+
+    @abstractmethod
+    def state_extents(self, state: RecurrentState, slot: int, n_logged: int) -> list[Extent]:
+        """What is committed, and the first rows of the log."""
 
     @abstractmethod
     def compile(self, ops: Sequence[Op], /) -> Program:

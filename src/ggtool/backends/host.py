@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ggtool.backends.base import Backend, Item
+from ggtool.backends.extents import Extent, HostExtent
 from ggtool.backends.ops import Buffer
 
 
@@ -37,3 +38,6 @@ class HostBackend(Backend):
 
     def read(self, buffer: Buffer, n_rows: int) -> NDArray[Any]:
         return np.array(buffer.handle[:n_rows])
+
+    def row_extent(self, buffer: Buffer, row: int) -> Extent:
+        return HostExtent(buffer.handle[row])

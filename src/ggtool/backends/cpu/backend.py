@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ggtool import _native, system
 from ggtool.backends.base import Item, Program
 from ggtool.backends.cpu.lowering import lower
+from ggtool.backends.extents import Extent, HostExtent, tier_runs
 from ggtool.backends.host import HostBackend
 from ggtool.backends.ops import Activations, KvCache, KvShape, Op, RecurrentState
 from ggtool.formats.tensors import StoredTensor, TensorType
@@ -91,6 +92,16 @@ class CpuBackend(HostBackend):
         }
         arrays = {name: self.zeros(sizes, np.float32, "recurrent") for name, sizes in shapes.items()}
         return RecurrentState(shape, max_logged, arrays)
+
+    def cache_extents(self, cache: KvCache, slot: int, positions: range) -> list[Extent]:
+        fast, slow = cache.handle["fast"][slot], cache.handle["slow"][slot]
+        runs = tier_runs(positions.start // LANES, _n_panels(positions.stop), len(fast), len(fast) + len(slow))
+        return [HostExtent((fast if is_fast else slow)[start:stop]) for is_fast, start, stop in runs]
+
+    def state_extents(self, state: RecurrentState, slot: int, n_logged: int) -> list[Extent]:
+        committed, history, gates = (state.handle[name][slot] for name in ("state", "history", "gates"))
+        views = (committed, history[: state.shape.conv_size - 1 + n_logged], gates[:, :n_logged])
+        return [HostExtent(view) for view in views]
 
     def compile(self, ops: Sequence[Op], /) -> Program:
         program = _native.Program()

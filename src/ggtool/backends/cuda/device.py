@@ -119,8 +119,8 @@ class CudaDevice(Device):
         # From pageable memory, the driver takes its own copy before it returns.
         call(cu.cuMemcpyHtoDAsync, region.address + offset, data.ctypes.data, data.nbytes, self._stream)
 
-    def download(self, region: Region, data: NDArray[np.uint8]) -> None:
-        call(cu.cuMemcpyDtoHAsync, data.ctypes.data, region.address, data.nbytes, self._stream)
+    def download(self, region: Region, offset: int, data: NDArray[np.uint8]) -> None:
+        call(cu.cuMemcpyDtoHAsync, data.ctypes.data, region.address + offset, data.nbytes, self._stream)
         call(cu.cuStreamSynchronize, self._stream)
 
     def _compile(self, source: Source) -> bytes:

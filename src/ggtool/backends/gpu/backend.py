@@ -10,8 +10,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from ggtool import _native, system
 from ggtool.backends.base import Backend, Item, Program
+from ggtool.backends.extents import Extent, tier_runs
 from ggtool.backends.gpu.delta_net import record_bytes
-from ggtool.backends.gpu.device import ALIGNMENT, CUDA_PAGE_BYTES, Api, Device, Region, Tiers
+from ggtool.backends.gpu.device import ALIGNMENT, CUDA_PAGE_BYTES, Api, Device, DeviceExtent, Region, Tiers
 from ggtool.backends.gpu.layouts import (
     ROW_PADDING,
     ActivationRows,
@@ -87,7 +88,7 @@ class GpuBackend(Backend):
     def read(self, buffer: Buffer, n_rows: int) -> NDArray[Any]:
         data = np.empty((min(n_rows, buffer.shape[0]), *buffer.shape[1:]), buffer.handle.dtype)
         if data.size:
-            self.device.download(buffer.handle.region, data.reshape(-1).view(np.uint8))
+            self.device.download(buffer.handle.region, 0, data.reshape(-1).view(np.uint8))
         return data
 
     @cached_property
@@ -135,6 +136,28 @@ class GpuBackend(Backend):
         state = self._region(4 * n_slots * shape.n_values * shape.head_size, "recurrent")
         history = self._region(n_slots * (shape.conv_size - 1 + max_logged) * record_bytes(shape), "recurrent")
         return RecurrentState(shape, max_logged, StateRegions(n_slots, state, history))
+
+    def row_extent(self, buffer: Buffer, row: int) -> Extent:
+        n_bytes = math.prod(buffer.shape[1:]) * buffer.handle.dtype.itemsize
+        return DeviceExtent(self.device, buffer.handle.region, row * n_bytes, n_bytes)
+
+    def cache_extents(self, cache: KvCache, slot: int, positions: range) -> list[Extent]:
+        shape, size = cache.shape, cell_bytes(cache.shape)
+        extents: list[Extent] = []
+        for is_fast, start, stop in tier_runs(positions.start, positions.stop, shape.n_fast, shape.n_cells):
+            region, n = (
+                (cache.handle.fast, shape.n_fast) if is_fast else (cache.handle.slow, shape.n_cells - shape.n_fast)
+            )
+            extents.append(DeviceExtent(self.device, region, (slot * n + start) * size, (stop - start) * size))
+        return extents
+
+    def state_extents(self, state: RecurrentState, slot: int, n_logged: int) -> list[Extent]:
+        shape, n_window, record = state.shape, state.shape.conv_size - 1, record_bytes(state.shape)
+        n_bytes, history_start = 4 * shape.n_values * shape.head_size, slot * (n_window + state.max_logged) * record
+        return [
+            DeviceExtent(self.device, state.handle.state, slot * n_bytes, n_bytes),
+            DeviceExtent(self.device, state.handle.history, history_start, (n_window + n_logged) * record),
+        ]
 
     def compile(self, ops: Sequence[Op], /) -> Program:
         for op in ops:

@@ -105,7 +105,7 @@ class Device(ABC):
         """`data` may be changed as soon as this returns."""
 
     @abstractmethod
-    def download(self, region: Region, data: NDArray[np.uint8]) -> None:
+    def download(self, region: Region, offset: int, data: NDArray[np.uint8]) -> None:
         """Waits for everything before it."""
 
     @abstractmethod
@@ -117,6 +117,20 @@ class Device(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class DeviceExtent:
+    device: Device
+    region: Region
+    offset: int
+    n_bytes: int
+
+    def copy_to(self, data: NDArray[np.uint8]) -> None:
+        self.device.download(self.region, self.offset, data)
+
+    def copy_from(self, data: NDArray[np.uint8]) -> None:
+        self.device.upload(self.region, self.offset, data)
 
 
 @dataclass(frozen=True)

@@ -118,9 +118,9 @@ class OpenClDevice(Device):
         with _checked("write to the device"):
             cl.enqueue_copy(self._queue, region.address, data, dst_offset=offset)
 
-    def download(self, region: Region, data: NDArray[np.uint8]) -> None:
+    def download(self, region: Region, offset: int, data: NDArray[np.uint8]) -> None:
         with _checked("read from the device"):
-            cl.enqueue_copy(self._queue, data, region.address)
+            cl.enqueue_copy(self._queue, data, region.address, src_offset=offset)
 
     def build(self, sources: Sequence[Source]) -> None:
         for source in sources:

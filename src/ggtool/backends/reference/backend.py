@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ggtool.backends import ops
 from ggtool.backends.base import Item, Program
+from ggtool.backends.extents import Extent, HostExtent
 from ggtool.backends.host import HostBackend
 from ggtool.backends.reference import attention, choose, delta_net, linear
 from ggtool.formats.tensors import StoredTensor, TensorType
@@ -60,8 +61,18 @@ class ReferenceBackend(HostBackend):
         return ops.KvCache(shape, self.zeros(sizes, np.float32, "kv"))
 
     def recurrent_state(self, shape: DeltaNetShape, n_slots: int, max_logged: int) -> ops.RecurrentState:
-        self.ledger["recurrent"] += 8 * n_slots * shape.n_values * shape.head_size
-        return ops.RecurrentState(shape, max_logged, [delta_net.Sequence.empty(shape) for _ in range(n_slots)])
+        """[slot, value head, key, value], and [slot, the convolution's window and then the log, qkv ‖ alpha ‖ beta]."""
+        state = (n_slots, shape.n_value_heads, shape.head_size, shape.head_size)
+        history = (n_slots, shape.conv_size - 1 + max_logged, shape.n_channels + 2 * shape.n_value_heads)
+        arrays = [self.zeros(sizes, np.float64, "recurrent") for sizes in (state, history)]
+        return ops.RecurrentState(shape, max_logged, arrays)
+
+    def cache_extents(self, cache: ops.KvCache, slot: int, positions: range) -> list[Extent]:
+        return [HostExtent(cache.handle[slot, :, positions.start : positions.stop])]
+
+    def state_extents(self, state: ops.RecurrentState, slot: int, n_logged: int) -> list[Extent]:
+        committed, history = state.handle
+        return [HostExtent(committed[slot]), HostExtent(history[slot, : state.shape.conv_size - 1 + n_logged])]
 
     def compile(self, program: Sequence[ops.Op], /) -> Program:
         steps = tuple(program)
