@@ -33,27 +33,35 @@ nanobind_add_module(_native NOMINSIZE NOSTRIP
 target_link_libraries(_native PRIVATE settings Threads::Threads)
 
 # The linker keeps the first copy of an inline function, so the plainest set is added first.
-function(add_kernel_set name)
+function(add_kernel_set name header)
   add_library(${name} OBJECT ${native}/kernel_set.cpp)
-  target_compile_definitions(${name} PRIVATE GG_SIMD_HEADER="simd/${name}.h" GG_KERNEL_SET=${name}_kernels)
+  target_compile_definitions(${name} PRIVATE GG_SIMD_HEADER="simd/${header}.h" GG_KERNEL_SET=${name}_kernels)
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(${name} PRIVATE settings)
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 
-add_kernel_set(portable)
+add_kernel_set(portable portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   target_compile_definitions(settings INTERFACE GG_X86)
   set(avx2_flags -mavx2 -mfma -mf16c)
-  add_kernel_set(avx2 ${avx2_flags})
+  if(MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # On Windows GCC spills wide vectors with aligned moves to a stack that it cannot align.
+    list(APPEND avx2_flags -Wa,-muse-unaligned-vector-move)
+  endif()
+  add_kernel_set(avx2 avx2 ${avx2_flags})
+  add_kernel_set(avx_vnni avx2 ${avx2_flags} -mavxvnni -DGG_AVX_VNNI)
   if(GGTOOL_EMULATE_AVX512)
     target_compile_definitions(settings INTERFACE GG_AVX512_EMULATION="${CMAKE_SOURCE_DIR}/tests/native/avx512_emulation.h")
-    add_kernel_set(avx512 ${avx2_flags} -Wno-psabi)
+    add_kernel_set(avx512 avx512 ${avx2_flags} -Wno-psabi)
   else()
     # GCC 12 warns about the undefined vectors in its own intrinsics.
-    add_kernel_set(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
+    add_kernel_set(avx512 avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni
       $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
   endif()
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64|ARM64")
+  target_compile_definitions(settings INTERFACE GG_ARM)
+  add_kernel_set(neon neon -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION ggtool)

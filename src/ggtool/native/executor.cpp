@@ -20,7 +20,15 @@ std::vector<NamedKernels> usable_kernels() {
 #else
   if (cpu_has_avx512_vnni()) sets.push_back({"avx512", &avx512_kernels});
 #endif
+#ifdef GG_VNNI_ENCODING
+  if (cpu_has_avx512_vnni()) sets.push_back({"avx_vnni", &avx_vnni_kernels});
+#else
+  if (cpu_has_avx_vnni()) sets.push_back({"avx_vnni", &avx_vnni_kernels});
+#endif
   if (cpu_has_avx2()) sets.push_back({"avx2", &avx2_kernels});
+#endif
+#ifdef GG_ARM
+  if (cpu_has_neon_dot_product()) sets.push_back({"neon", &neon_kernels});
 #endif
   sets.push_back({"portable", &portable_kernels});
   return sets;

@@ -18,6 +18,6 @@ struct KernelSet {
   float (*log_sum_exp)(const float* x, int n);
 };
 
-extern const KernelSet portable_kernels, avx2_kernels, avx512_kernels;
+extern const KernelSet portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels, neon_kernels;
 
 }  // namespace gg

@@ -50,7 +50,7 @@ struct Int8Group {
   static constexpr int kSize = Size;
   int8_t codes[Size];  // within [-127, 127]
   float scale;
-  float sum;  // of the codes, exact
+  int32_t negated_sum;  // of the codes
 };
 
 // Block: Element [32 columns][16 rows]. A row's last block is padded with zeros.

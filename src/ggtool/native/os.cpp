@@ -4,7 +4,6 @@
 #include <new>
 
 #ifdef _WIN32
-#define NOMINMAX
 #include <windows.h>
 #else
 #include <sys/mman.h>
@@ -13,6 +12,10 @@
 #ifdef GG_X86
 #include <cpuid.h>
 #include <immintrin.h>
+#elif defined(GG_ARM) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(GG_ARM) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 namespace gg {
@@ -60,6 +63,11 @@ bool cpu_has_avx2() {
   return has_f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
 }
 
+bool cpu_has_avx_vnni() {
+  unsigned eax, ebx, ecx, edx;
+  return cpu_has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
+}
+
 bool cpu_has_avx512_vnni() {
   return cpu_has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
          __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
@@ -67,16 +75,24 @@ bool cpu_has_avx512_vnni() {
 }
 
 void spin_pause() { _mm_pause(); }
+#elif defined(GG_ARM)
+bool cpu_has_neon_dot_product() {
+#if defined(__APPLE__)
+  int has = 0;
+  size_t size = sizeof has;
+  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &has, &size, nullptr, 0) == 0 && has;
+#elif defined(_WIN32)
+  return IsProcessorFeaturePresent(PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE);
+#elif defined(__linux__)
+  return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 #else
-bool cpu_has_avx2() { return false; }
-
-bool cpu_has_avx512_vnni() { return false; }
-
-void spin_pause() {
-#ifdef __aarch64__
-  asm volatile("yield");
+  return false;
 #endif
 }
+
+void spin_pause() { asm volatile("yield"); }
+#else
+void spin_pause() {}
 #endif
 
 }  // namespace gg

@@ -21,8 +21,15 @@ class Memory {
   size_t n_bytes_;
 };
 
+#ifdef GG_X86
 bool cpu_has_avx2();  // with FMA and F16C
+bool cpu_has_avx_vnni();
 bool cpu_has_avx512_vnni();
+#endif
+#ifdef GG_ARM
+bool cpu_has_neon_dot_product();
+#endif
+
 void spin_pause();
 
 }  // namespace gg

@@ -34,6 +34,8 @@ class ThreadPool {
   explicit ThreadPool(int n_threads);
   ~ThreadPool();
 
+  int n_threads() const { return n_threads_; }
+
   // Calls body(begin, end, scratch) on ranges that cover [0, n_items), and waits for them.
   template <class Body>
   void for_ranges(int n_items, const Body& body) {

@@ -7,14 +7,13 @@
 #pragma once
 
 #include "../thread_pool.h"
-#include "kv_cache.h"
+#include "attention_values.h"
 #include "prepare.h"
 #include "tile.h"
 
 namespace gg {
 namespace {
 
-constexpr int kChunkTiles = 4, kChunkPositions = kChunkTiles * kLanes;
 constexpr int kMaxBandRows = 8;      // rows that share a pass over the cache
 constexpr int kMaxRowsToSplit = 32;  // more rows fill the threads by themselves
 
@@ -40,39 +39,6 @@ enum { kPeak, kTotal, kValues = kLanes };
 struct Band {
   int first_row, n_rows;
 };
-
-// values[query] = values[query] * decay[query] + the sum over positions of weight * value.
-// `weights` is [tile][query][lane], with `tile_floats` between tiles.
-template <class Format, int Queries>
-__attribute__((noinline)) void add_values(const KvHead& kv, int start, int n_skipped, int n_positions, int n_blocks,
-                                          const float* weights, int tile_floats, const float* decay, float* values,
-                                          int values_stride) {
-  constexpr int kHalves = 2 * Queries <= kMaxAccumulators ? 2 : 1;
-  const uint8_t* tile_values[kChunkTiles] = {};
-  for (int done = 0; done < n_positions; done += kLanes) tile_values[done / kLanes] = kv.values(start + done);
-  for (int first = 0; first < 2 * n_blocks; first += kHalves, values += kHalves * kLanes) {
-    F32x16 sums[Queries][kHalves];
-    GG_UNROLL for (int i = 0; i < Queries * kHalves; ++i) {
-      const int query = i / kHalves, half = i % kHalves;
-      sums[query][half] = load(values + query * values_stride + half * kLanes) * splat(decay[query]);
-    }
-    for (int done = 0; done < n_positions; done += kLanes) {
-      const ValueBlock<Format> block(tile_values[done / kLanes] + first / 2 * Format::kBlockBytes);
-      const float* tile_weights = weights + done / kLanes * tile_floats;
-      for (int lane = larger(0, n_skipped - done); lane < smaller(kLanes, n_positions - done); ++lane) {
-        GG_UNROLL for (int half = 0; half < kHalves; ++half) {
-          const F32x16 value = block.read(lane, kHalves == 2 ? half : first % 2);
-          GG_UNROLL for (int query = 0; query < Queries; ++query) {
-            sums[query][half] = fma(splat(tile_weights[query * kLanes + lane]), value, sums[query][half]);
-          }
-        }
-      }
-    }
-    GG_UNROLL for (int i = 0; i < Queries * kHalves; ++i) {
-      store(values + i / kHalves * values_stride + i % kHalves * kLanes, sums[i / kHalves][i % kHalves]);
-    }
-  }
-}
 
 class AttentionKernel {
  public:
@@ -103,7 +69,7 @@ class AttentionKernel {
     pool.for_each(n_bands * n_kv_heads * n_splits, [&](int item, Scratch& scratch) {
       // The deepest band goes first, since it has the most to do.
       const Band band = bands[n_bands - 1 - item / (n_kv_heads * n_splits)];
-      const int head = item % n_kv_heads, split = item / n_kv_heads % n_splits;
+      const int head = item / n_splits % n_kv_heads, split = item % n_splits;
       const Work work = begin_work(band, head, scratch);
       if (n_splits == 1) return attend_whole(work);
       attend_split(work, split_start(split), split_of(band.first_row, head, split),
@@ -128,7 +94,7 @@ class AttentionKernel {
     KvHead kv;
     float* totals;     // [row][query] softmaxes
     float* parts;      // the same, for one split
-    float* weights;    // [tile][query][lane], then a decay for each query
+    float* weights;    // [query][position of a chunk], then a decay for each query
     uint8_t* queries;  // [row][block][query] groups
   };
 
@@ -207,30 +173,28 @@ class AttentionKernel {
   }
 
   void attend_chunk(const Work& work, int row, int start, int n_skipped, int n_positions, float* softmaxes) const {
-    const int n_tiles = ceil_div(n_positions, kLanes), tile_floats = n_queries_ * kLanes;
-    float* decay = work.weights + kChunkTiles * tile_floats;
-    std::memset(work.weights, 0, n_tiles * tile_floats * sizeof(float));
+    const int n_tiles = ceil_div(n_positions, kLanes);
+    float* decay = work.weights + n_queries_ * kChunkPositions;
+    const Chunk chunk =
+        chunk_at(work.kv, start, n_skipped, n_positions, row == 0 && start + kChunkPositions <= last_seen(work, 0));
+    std::memset(work.weights, 0, n_queries_ * kChunkPositions * sizeof(float));
     with_kv_format(op_.cache.key_type, [&]<class Format>(Format) {
       const auto* queries =
           reinterpret_cast<const typename Format::Group*>(work.queries) + row * n_blocks_ * n_queries_;
-      for (int tile = 0; tile < n_tiles; ++tile) {
-        tiles<Format>(work.kv.keys(start + tile * kLanes), n_blocks_, queries, n_queries_, n_queries_,
-                      work.weights + tile * tile_floats);
-      }
+      tiles<Format>(chunk.keys, n_blocks_, queries, n_queries_, n_queries_, Format::kBlockBytes, work.weights);
     });
     for (int query = 0; query < n_queries_; ++query) {
       float* softmax = softmaxes + query * softmax_floats_;
-      float* scores = work.weights + query * kLanes;
+      float* scores = work.weights + query * kChunkPositions;
       // Lanes before the window and past the live length hold stale keys.
-      for (int i = 0; i < n_skipped; ++i) scores[i / kLanes * tile_floats + i % kLanes] = -kInfinity;
-      for (int i = n_positions; i < n_tiles * kLanes; ++i)
-        scores[(n_tiles - 1) * tile_floats + i % kLanes] = -kInfinity;
+      for (int i = 0; i < n_skipped; ++i) scores[i] = -kInfinity;
+      for (int i = n_positions; i < n_tiles * kLanes; ++i) scores[i] = -kInfinity;
       F32x16 peaks = splat(softmax[kPeak]), sum = splat(0);
-      for (int tile = 0; tile < n_tiles; ++tile) peaks = max(peaks, load(scores + tile * tile_floats));
+      for (int i = 0; i < n_positions; i += kLanes) peaks = max(peaks, load(scores + i));
       const float peak = reduce_max(peaks);
-      for (int tile = 0; tile < n_tiles; ++tile) {
-        const F32x16 weight = exp(load(scores + tile * tile_floats) - splat(peak));
-        store(scores + tile * tile_floats, weight);
+      for (int i = 0; i < n_positions; i += kLanes) {
+        const F32x16 weight = exp(load(scores + i) - splat(peak));
+        store(scores + i, weight);
         sum = sum + weight;
       }
       decay[query] = exp(softmax[kPeak] - peak);
@@ -238,10 +202,9 @@ class AttentionKernel {
       softmax[kPeak] = peak;
     }
     with_kv_format(op_.cache.value_type, [&]<class Format>(Format) {
-      for_pieces<smaller(kMaxAccumulators, 8)>(n_queries_, [&](int query, auto n) {
-        add_values<Format, n>(work.kv, start, n_skipped, n_positions, n_blocks_, work.weights + query * kLanes,
-                              tile_floats, decay + query, softmaxes + query * softmax_floats_ + kValues,
-                              softmax_floats_);
+      for_pieces<kFloatTile.max_rows>(n_queries_, [&](int query, auto n) {
+        add_values<Format, n>(chunk, n_blocks_, work.weights + query * kChunkPositions, decay + query,
+                              softmaxes + query * softmax_floats_ + kValues, softmax_floats_);
       });
     });
   }

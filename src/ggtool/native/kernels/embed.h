@@ -3,7 +3,7 @@
 
 #include "../ops.h"
 #include "../thread_pool.h"
-#include "tile.h"
+#include "unpack.h"
 
 namespace gg {
 namespace {

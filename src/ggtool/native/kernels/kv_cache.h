@@ -1,4 +1,4 @@
-// Where a position's key and value lie, and how they are written and read.
+// Where a position's key and value lie, and how they are written.
 //
 // A key block is as in layout.h. A value block covers the same 16 positions and 32 columns:
 //   floats   Element [position][32]
@@ -47,6 +47,8 @@ class KvHead {
   }
 
   uint8_t* values(int position) const { return keys(position) + key_bytes_; }
+  size_t key_bytes() const { return key_bytes_; }
+  size_t tile_bytes() const { return head_bytes_; }
 
  private:
   const KvCache& cache_;
@@ -97,28 +99,6 @@ void write_kv_row(const float* x, int n_columns, uint8_t* block, int lane) {
     }
   }
 }
-
-// Reads the value block of one tile, 16 columns at a time.
-template <class Format>
-struct ValueBlock {
-  GG_INLINE explicit ValueBlock(const uint8_t* block) : bytes(block) {
-    if constexpr (!Format::kIsFloat) store(scales, load(reinterpret_cast<const Half*>(block + Format::term_offset(0))));
-  }
-
-  GG_INLINE F32x16 read(int lane, int half) const {
-    if constexpr (Format::kIsFloat) {
-      return load(reinterpret_cast<const typename Format::Element*>(bytes) + lane * kKvBlockColumns + half * kLanes);
-    } else if constexpr (Format::kBits == 8) {
-      return load(reinterpret_cast<const int8_t*>(bytes) + lane * kKvBlockColumns + half * kLanes) *
-             splat(scales[lane]);
-    } else {
-      return (load_nibbles(bytes + lane * 16, half) - splat(Format::kZero)) * splat(scales[lane]);
-    }
-  }
-
-  const uint8_t* bytes;
-  float scales[kLanes];
-};
 
 }  // namespace
 }  // namespace gg

@@ -1,7 +1,10 @@
-// Matrix products. A thread takes whole panels, in one of three shapes:
-//   one tile     each panel streams from memory once, and is unpacked in registers
-//   up to 8 rows the same, in slices of columns that stay in the L1 cache for the second tile
-//   prefill      each slice is unpacked to bytes once, and then read by every tile
+// Matrix products. A thread takes one patch at a time: a sheaf of panels, for up to 96 rows.
+//
+// A sheaf has one panel from each quarter of the matrix. So a run of sheaves reads four unbroken
+// streams, and the prefetches at the end of one sheaf are the start of the next.
+//
+// With more rows than one tile takes, a sheaf is cut into slices of columns that stay in the L1
+// cache for every tile. With many more, each slice is first unpacked to a byte for each code.
 #pragma once
 
 #include "../ops.h"
@@ -11,78 +14,98 @@
 namespace gg {
 namespace {
 
-constexpr int kMaxNarrowRows = 8;
-constexpr int kSliceBytes = 17 << 10;  // half of the L1 cache: 1,024 columns of bytes and their scales
-// A patch is what a thread sums at once. A slice of its activations (130 kB) stays in the L2 cache.
-constexpr int kPatchRows = 128, kPatchPanels = 8;
-constexpr int kPatchFloats = kPatchRows * kPatchPanels * kLanes;
+constexpr int kPatchRows = 96;        // their sums take 24 kB of the L1 cache
+constexpr int kPatchRowStep = 12;     // whole tiles of four or six rows
+constexpr int kSliceBytes = 2304;     // of each panel: 128 columns of bytes and their scales
+constexpr int kPrefetchBytes = 1024;  // how far ahead of its reads each stream is fetched
+constexpr int kPatchesPerThread = 4;  // so that the last patch is short beside the whole job
 
 struct Patch {
-  int first_panel, n_panels, first_row, n_rows;
+  int sheaf, first_row, n_rows;
   int n_batch_rows;
 };
 
 struct PatchMemory {
-  alignas(64) float sums[2][kPatchFloats];  // [product][panel][row][lane]
-  alignas(64) uint8_t slice[kSliceBytes];
+  alignas(64) float sums[2][kPatchRows * kSheafLanes];  // [product][row][panel][lane]
+  alignas(64) uint8_t slice[kSheafPanels][2 * kSliceBytes + 512];
 };
 
-template <class Format>
-void multiply_patch(const Product& product, const Patch& patch, float* sums, uint8_t* slice) {
-  constexpr int kBlockGroups = Format::kBlockColumns / Format::Group::kSize;
-  const int n_blocks = ceil_div(product.matrix.n_columns, Format::kBlockColumns);
-  int slice_blocks = kSliceBytes / Format::kBlockBytes;
-  if constexpr (is_packed<Format>()) slice_blocks = kSliceBytes / Format::Unpacked::kBlockBytes;
+inline int count_sheaves(const Matrix& matrix) { return ceil_div(matrix.n_rows, kSheafLanes); }
 
-  const auto multiply_slice = [&](int panel, int first_block, int n) {
-    const uint8_t* blocks =
-        product.matrix.panels + (size_t(patch.first_panel + panel) * n_blocks + first_block) * Format::kBlockBytes;
-    const auto* x = reinterpret_cast<const typename Format::Group*>(product.x.groups) +
-                    size_t(first_block) * kBlockGroups * patch.n_batch_rows + patch.first_row;
-    float* out = sums + panel * patch.n_rows * kLanes;
-    if constexpr (is_packed<Format>()) {
-      if (patch.n_rows > kMaxNarrowRows) {
-        unpack<Format>(blocks, n, slice);
-        return tiles<typename Format::Unpacked, false>(slice, n, x, patch.n_batch_rows, patch.n_rows, out);
-      }
+// Up to three of a matrix's last panels do not exist.
+inline int panel_of(const Matrix& matrix, int sheaf, int index) { return sheaf + index * count_sheaves(matrix); }
+
+template <class Format>
+void multiply_patch(const Product& product, const Patch& patch, float* sums, PatchMemory& memory) {
+  constexpr int kBlockGroups = Format::kBlockColumns / Format::Group::kSize;
+  const Matrix& matrix = product.matrix;
+  const int n_blocks = ceil_div(matrix.n_columns, Format::kBlockColumns);
+  Sheaf sheaf;
+  for (int i = 0; i < kSheafPanels; ++i) {
+    const int panel = panel_of(matrix, patch.sheaf, i);
+    sheaf.panels[i] =
+        matrix.panels + (panel * kLanes < matrix.n_rows ? panel : patch.sheaf) * panel_bytes<Format>(matrix.n_columns);
+  }
+  const auto* x = reinterpret_cast<const typename Format::Group*>(product.x.groups) + patch.first_row;
+  const size_t x_stride = patch.n_batch_rows;
+  const auto for_slices = [&](int slice_blocks, const auto& body) {
+    for (int done = 0; done < n_blocks; done += slice_blocks) {
+      body(smaller(slice_blocks, n_blocks - done));
+      x += slice_blocks * kBlockGroups * x_stride;
+      for (const uint8_t*& panel : sheaf.panels) panel += slice_blocks * Format::kBlockBytes;
     }
-    tiles<Format>(blocks, n, x, patch.n_batch_rows, patch.n_rows, out);
   };
 
-  std::memset(sums, 0, sizeof(float) * patch.n_panels * patch.n_rows * kLanes);
-  if (patch.n_rows <= tile_rows<Format>()) slice_blocks = n_blocks;
-  const int panels_per_slice = patch.n_rows <= kMaxNarrowRows ? 1 : patch.n_panels;
-  for (int first = 0; first < patch.n_panels; first += panels_per_slice) {
-    for (int block = 0; block < n_blocks; block += slice_blocks) {
-      for (int panel = first; panel < first + panels_per_slice; ++panel) {
-        multiply_slice(panel, block, smaller(slice_blocks, n_blocks - block));
-      }
+  std::memset(sums, 0, sizeof(float) * patch.n_rows * kSheafLanes);
+  if (patch.n_rows <= kTileRows<Format>)
+    return tiles<Format>(sheaf, n_blocks, x, x_stride, patch.n_rows, kPrefetchBytes, sums);
+  if constexpr (kMinRowsToUnpack > 0 && is_packed<Format>()) {
+    using Unpacked = typename Format::Unpacked;
+    static_assert(Unpacked::kBlockBytes <= sizeof memory.slice[0]);
+    if (patch.n_rows >= kMinRowsToUnpack) {
+      const Sheaf slice{{memory.slice[0], memory.slice[1], memory.slice[2], memory.slice[3]}};
+      return for_slices(larger(1, kSliceBytes / Unpacked::kBlockBytes), [&](int n) {
+        for (int i = 0; i < kSheafPanels; ++i) {
+          for (size_t at = 0; at < n * Format::kBlockBytes; at += kVectorBytes)
+            prefetch<1>(sheaf.panels + i, kPrefetchBytes + at);
+          unpack<Format>(sheaf.panels[i], n, memory.slice[i]);
+        }
+        tiles<Unpacked, false>(slice, n, x, x_stride, patch.n_rows, 0, sums);
+      });
     }
   }
+  constexpr int kSliceBlocks = larger(1, kSliceBytes / Format::kBlockBytes);
+  for_slices(kSliceBlocks, [&](int n) {
+    tiles<Format>(sheaf, n, x, x_stride, patch.n_rows, n * Format::kBlockBytes + kPrefetchBytes, sums);
+  });
 }
 
-inline void multiply_patch(const Product& product, const Patch& patch, float* sums, uint8_t* slice) {
-  with_format(product.matrix.type, [&]<class Format>(Format) { multiply_patch<Format>(product, patch, sums, slice); });
+inline void multiply_patch(const Product& product, const Patch& patch, float* sums, PatchMemory& memory) {
+  with_format(product.matrix.type, [&]<class Format>(Format) { multiply_patch<Format>(product, patch, sums, memory); });
 }
 
+// Calls body(patch, memory) for every sheaf and row. Rows are cut finer where sheaves are too few for the threads.
 template <class Body>
-void for_patches(int begin_panel, int end_panel, int n_rows, const Body& body) {
-  const int patch_rows = ceil_div(n_rows, ceil_div(n_rows, kPatchRows));
-  for (int row = 0; row < n_rows; row += patch_rows) {
-    for (int panel = begin_panel; panel < end_panel; panel += kPatchPanels) {
-      body(Patch{panel, smaller(kPatchPanels, end_panel - panel), row, smaller(patch_rows, n_rows - row), n_rows});
-    }
-  }
+void for_patches(ThreadPool& pool, int n_sheaves, int n_rows, const Body& body) {
+  if (n_rows == 0) return;
+  const int n_cuts_for_threads =
+      smaller(kPatchesPerThread * pool.n_threads() / n_sheaves, n_rows / (2 * kPatchRowStep));
+  const int patch_rows =
+      round_up(ceil_div(n_rows, larger(ceil_div(n_rows, kPatchRows), n_cuts_for_threads)), kPatchRowStep);
+  pool.for_each(ceil_div(n_rows, patch_rows) * n_sheaves, [&](int item, Scratch& scratch) {
+    const int row = item / n_sheaves * patch_rows;
+    body(Patch{item % n_sheaves, row, smaller(patch_rows, n_rows - row), n_rows}, *scratch.take<PatchMemory>(1));
+  });
 }
 
 // Calls body(index into the patch's sums, first output column, live lanes, output) for each vector of a patch.
 template <class Body>
-GG_INLINE void for_outputs(const Patch& patch, float* out, int n_outputs, const Body& body) {
-  for (int row = 0; row < patch.n_rows; ++row) {
-    for (int panel = 0; panel < patch.n_panels; ++panel) {
-      const int column = (patch.first_panel + panel) * kLanes;
-      body((panel * patch.n_rows + row) * kLanes, column, n_outputs - column,
-           out + size_t(patch.first_row + row) * n_outputs + column);
+GG_INLINE void for_outputs(const Matrix& matrix, const Patch& patch, float* out, const Body& body) {
+  for (int i = 0; i < kSheafPanels; ++i) {
+    const int column = panel_of(matrix, patch.sheaf, i) * kLanes;
+    for (int row = 0; row < patch.n_rows && column < matrix.n_rows; ++row) {
+      body(row * kSheafLanes + i * kLanes, column, matrix.n_rows - column,
+           out + size_t(patch.first_row + row) * matrix.n_rows + column);
     }
   }
 }
@@ -92,40 +115,27 @@ GG_INLINE F32x16 with_bias(const Product& product, const float* sums, int column
 }
 
 void mat_mul(const MatMul& op, ThreadPool& pool) {
-  if (*op.n_rows == 0) return;
-  int first_panels[kMaxProducts + 1] = {};
-  for (int i = 0; i < op.n_products; ++i) {
-    first_panels[i + 1] = first_panels[i] + ceil_div(op.products[i].matrix.n_rows, kLanes);
-  }
-  pool.for_ranges(first_panels[op.n_products], [&](int begin, int end, Scratch& scratch) {
-    PatchMemory& memory = *scratch.take<PatchMemory>(1);
-    for (int i = 0; i < op.n_products; ++i) {
-      const Product& product = op.products[i];
-      const int first = first_panels[i];
-      for_patches(
-          larger(begin, first) - first, smaller(end, first_panels[i + 1]) - first, *op.n_rows, [&](const Patch& patch) {
-            multiply_patch(product, patch, memory.sums[0], memory.slice);
-            for_outputs(patch, op.outs[i], product.matrix.n_rows, [&](int index, int column, int n_lanes, float* out) {
-              const F32x16 value = with_bias(product, memory.sums[0] + index, column, n_lanes);
-              store(out, n_lanes, op.accumulate ? load(out, n_lanes) + value : value);
-            });
-          });
-    }
+  int n_sheaves = 0;
+  for (int i = 0; i < op.n_products; ++i) n_sheaves += count_sheaves(op.products[i].matrix);
+  for_patches(pool, n_sheaves, *op.n_rows, [&](Patch patch, PatchMemory& memory) {
+    int i = 0;
+    while (patch.sheaf >= count_sheaves(op.products[i].matrix)) patch.sheaf -= count_sheaves(op.products[i++].matrix);
+    const Product& product = op.products[i];
+    multiply_patch(product, patch, memory.sums[0], memory);
+    for_outputs(product.matrix, patch, op.outs[i], [&](int index, int column, int n_lanes, float* out) {
+      const F32x16 value = with_bias(product, memory.sums[0] + index, column, n_lanes);
+      store(out, n_lanes, op.accumulate ? load(out, n_lanes) + value : value);
+    });
   });
 }
 
 void swi_glu(const SwiGlu& op, ThreadPool& pool) {
-  if (*op.n_rows == 0) return;
-  const int n_outputs = op.gate.matrix.n_rows;
-  pool.for_ranges(ceil_div(n_outputs, kLanes), [&](int begin, int end, Scratch& scratch) {
-    PatchMemory& memory = *scratch.take<PatchMemory>(1);
-    for_patches(begin, end, *op.n_rows, [&](const Patch& patch) {
-      multiply_patch(op.gate, patch, memory.sums[0], memory.slice);
-      multiply_patch(op.up, patch, memory.sums[1], memory.slice);
-      for_outputs(patch, op.out, n_outputs, [&](int index, int column, int n_lanes, float* out) {
-        const F32x16 gate = with_bias(op.gate, memory.sums[0] + index, column, n_lanes);
-        store(out, n_lanes, silu(gate) * with_bias(op.up, memory.sums[1] + index, column, n_lanes));
-      });
+  for_patches(pool, count_sheaves(op.gate.matrix), *op.n_rows, [&](const Patch& patch, PatchMemory& memory) {
+    multiply_patch(op.gate, patch, memory.sums[0], memory);
+    multiply_patch(op.up, patch, memory.sums[1], memory);
+    for_outputs(op.gate.matrix, patch, op.out, [&](int index, int column, int n_lanes, float* out) {
+      const F32x16 gate = with_bias(op.gate, memory.sums[0] + index, column, n_lanes);
+      store(out, n_lanes, silu(gate) * with_bias(op.up, memory.sums[1] + index, column, n_lanes));
     });
   });
 }

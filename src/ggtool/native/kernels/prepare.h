@@ -20,7 +20,7 @@ GG_INLINE void encode_group(const float* x, int, Int8Group<Size>& group) {
     sum = sum + load(group.codes + i);
   }
   group.scale = peak / 127;
-  group.sum = reduce_sum(sum);
+  group.negated_sum = -int32_t(reduce_sum(sum));
 }
 
 GG_INLINE void encode_group(const float* x, int n_left, FloatGroup& group) {

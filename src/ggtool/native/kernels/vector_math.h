@@ -7,7 +7,8 @@
 
 #include "../layout.h"
 
-#define GG_UNROLL _Pragma("GCC unroll 16")
+#define GG_UNROLL _Pragma("GCC unroll 32")
+#define GG_ROLLED _Pragma("GCC unroll 1")
 
 namespace gg {
 namespace {

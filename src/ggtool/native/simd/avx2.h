@@ -1,19 +1,25 @@
 // The vector interface of portable.h on AVX2, FMA and F16C. Each vector is two registers.
+// With GG_AVX_VNNI, integer products use that extension.
 #pragma once
 
 #include <immintrin.h>
 
 #include "../layout.h"
+#include "tile_shape.h"
 
 #define GG_INLINE inline __attribute__((always_inline))
 
 namespace gg {
 namespace {
 
-// Of 16 registers, a tile needs two for the weights, two for temporaries and two for each row.
-// Integer tiles need up to four more, to unpack and to fold; with six rows they spill and lose 20%.
-constexpr int kIntTileRows = 4, kFloatTileRows = 6;
-constexpr int kMaxAccumulators = 6;
+// Of 16 registers, a tile needs two for each sum, two for each panel's weights, and a few to unpack them.
+#ifdef GG_AVX_VNNI
+constexpr TileShape kIntTile{2, 5, 5};
+#else
+constexpr TileShape kIntTile{2, 4, 4};
+#endif
+constexpr TileShape kFloatTile{2, 6, 6};
+constexpr int kMinRowsToUnpack = 24;
 
 struct F32x16 {
   __m256 lo, hi;
@@ -41,7 +47,8 @@ GG_INLINE F32x16 load(const int8_t* p) {
 GG_INLINE F32x16 load_nibbles(const uint8_t* p, bool high) {
   const auto half = [&](const uint8_t* q) {
     const __m256i bytes = _mm256_cvtepu8_epi32(load_64(q));
-    return _mm256_cvtepi32_ps(high ? _mm256_srli_epi32(bytes, 4) : _mm256_and_si256(bytes, _mm256_set1_epi32(15)));
+    const __m256i codes = high ? _mm256_srli_epi32(bytes, 4) : _mm256_and_si256(bytes, _mm256_set1_epi32(15));
+    return _mm256_cvtepi32_ps(_mm256_sub_epi32(codes, _mm256_set1_epi32(8)));
   };
   return {half(p), half(p + 8)};
 }
@@ -115,12 +122,51 @@ GG_INLINE U8x64 bit_field(U8x64 x) {
 
 GG_INLINE U8x64 operator|(U8x64 a, U8x64 b) { return {_mm256_or_si256(a.lo, b.lo), _mm256_or_si256(a.hi, b.hi)}; }
 
-template <int MaxCode, int Steps>
+GG_INLINE __m256i repeat_four(const int8_t* x) {
+  int32_t four;
+  std::memcpy(&four, x, 4);
+  return _mm256_set1_epi32(four);
+}
+
+// Factor is 0 or a power of two.
+template <unsigned Factor>
+GG_INLINE __m256i repeat_times(int32_t x) {
+  return Factor ? _mm256_slli_epi32(_mm256_set1_epi32(x), std::countr_zero(Factor)) : _mm256_setzero_si256();
+}
+
+#ifdef GG_AVX_VNNI
+// AVX-512 has the same instruction in another encoding, which tests can ask for in its place.
+#ifndef GG_VNNI_ENCODING
+#define GG_VNNI_ENCODING "vex"
+#endif
+
+template <int MaxCode, int Zero, int Steps>
 struct Dot {
-  static constexpr int kBias = 0, kChains = 1;
+  __m256i lo, hi;
+
+  // The instruction wants one side unsigned, so signed codes are raised by 128.
+  GG_INLINE void begin(int32_t negated_sum) { lo = hi = repeat_times<(MaxCode == 255 ? 128 : Zero)>(negated_sum); }
+
+  static GG_INLINE void step(__m256i& sum, __m256i codes, __m256i x) {
+    if constexpr (MaxCode == 255) codes = _mm256_xor_si256(codes, _mm256_set1_epi8(-128));
+    asm("%{" GG_VNNI_ENCODING "%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(codes), "x"(x));
+  }
+
+  GG_INLINE void add(U8x64 codes, const int8_t* x) {
+    step(lo, codes.lo, repeat_four(x));
+    step(hi, codes.hi, repeat_four(x));
+  }
+
+  GG_INLINE F32x16 total(int32_t) const { return {_mm256_cvtepi32_ps(lo), _mm256_cvtepi32_ps(hi)}; }
+};
+#else
+template <int MaxCode, int Zero, int Steps>
+struct Dot {
   // Small codes are summed in 16 bits and widened once, which saves a third of the instructions.
   static constexpr bool kFits16Bits = 2 * MaxCode * 127 * Steps <= 32767;
-  __m256i lo = _mm256_setzero_si256(), hi = _mm256_setzero_si256();
+  __m256i lo, hi;
+
+  GG_INLINE void begin(int32_t) { lo = hi = _mm256_setzero_si256(); }
 
   static GG_INLINE __m256i widen(__m256i pairs) { return _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)); }
 
@@ -139,22 +185,18 @@ struct Dot {
   }
 
   GG_INLINE void add(U8x64 codes, const int8_t* x) {
-    int32_t four;
-    std::memcpy(&four, x, 4);
-    const __m256i repeated = _mm256_set1_epi32(four);
-    lo = plus(lo, step(codes.lo, repeated));
-    hi = plus(hi, step(codes.hi, repeated));
+    lo = plus(lo, step(codes.lo, repeat_four(x)));
+    hi = plus(hi, step(codes.hi, repeat_four(x)));
   }
 
-  GG_INLINE void merge(const Dot& other) {
-    lo = plus(lo, other.lo);
-    hi = plus(hi, other.hi);
-  }
-
-  GG_INLINE F32x16 total() const {
-    return {_mm256_cvtepi32_ps(kFits16Bits ? widen(lo) : lo), _mm256_cvtepi32_ps(kFits16Bits ? widen(hi) : hi)};
+  GG_INLINE F32x16 total(int32_t negated_sum) const {
+    const auto half = [&](__m256i sum) {
+      return _mm256_cvtepi32_ps(_mm256_add_epi32(kFits16Bits ? widen(sum) : sum, repeat_times<Zero>(negated_sum)));
+    };
+    return {half(lo), half(hi)};
   }
 };
+#endif
 
 }  // namespace
 }  // namespace gg

@@ -9,13 +9,14 @@
 #endif
 
 #include "../layout.h"
+#include "tile_shape.h"
 
 namespace gg {
 namespace {
 
-// Of 32 registers, each row of a tile takes one for its integer sum and one for its float sum.
-constexpr int kIntTileRows = 8, kFloatTileRows = 12;
-constexpr int kMaxAccumulators = 16;
+// Of 32 registers, a tile of four panels by six rows leaves eight for its operands.
+constexpr TileShape kIntTile{4, 6, 24}, kFloatTile{4, 6, 24};
+constexpr int kMinRowsToUnpack = 0;  // on Zen 4, unpacking runs on pipes that the products leave idle
 
 struct F32x16 {
   __m512 all;
@@ -34,7 +35,8 @@ GG_INLINE F32x16 load(const int8_t* p) { return {_mm512_cvtepi32_ps(_mm512_cvtep
 
 GG_INLINE F32x16 load_nibbles(const uint8_t* p, bool high) {
   const __m512i bytes = _mm512_cvtepu8_epi32(load_128(p));
-  return {_mm512_cvtepi32_ps(high ? _mm512_srli_epi32(bytes, 4) : _mm512_and_si512(bytes, _mm512_set1_epi32(15)))};
+  const __m512 values = _mm512_setr_ps(-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7);
+  return {_mm512_permutexvar_ps(high ? _mm512_srli_epi32(bytes, 4) : bytes, values)};
 }
 
 GG_INLINE void store(float* p, F32x16 x) { _mm512_storeu_ps(p, x.all); }
@@ -82,21 +84,30 @@ GG_INLINE U8x64 bit_field(U8x64 x) {
 
 GG_INLINE U8x64 operator|(U8x64 a, U8x64 b) { return {_mm512_or_si512(a.all, b.all)}; }
 
-template <int MaxCode, int Steps>
+template <int MaxCode, int Zero, int Steps>
 struct Dot {
   // The instruction wants one side unsigned, so signed codes are raised by 128.
-  static constexpr int kBias = MaxCode == 255 ? 128 : 0;
-  static constexpr int kChains = 4;
-  __m512i sum = _mm512_setzero_si512();
+  static constexpr int kOffset = MaxCode == 255 ? 128 : Zero;
+  __m512i sum;
+
+  GG_INLINE void begin(int32_t negated_sum) {
+    sum = kOffset ? _mm512_slli_epi32(_mm512_set1_epi32(negated_sum), std::countr_zero(unsigned{kOffset}))
+                  : _mm512_setzero_si512();
+  }
 
   GG_INLINE void add(U8x64 codes, const int8_t* x) {
     int32_t four;
     std::memcpy(&four, x, 4);
-    if constexpr (kBias != 0) codes.all = _mm512_xor_si512(codes.all, _mm512_set1_epi8(-128));
+    if constexpr (MaxCode == 255) codes.all = _mm512_xor_si512(codes.all, _mm512_set1_epi8(-128));
+#ifdef GG_AVX512_EMULATION
     sum = _mm512_dpbusd_epi32(sum, codes.all, _mm512_set1_epi32(four));
+#else
+    // Given the intrinsic, GCC copies each sum to another register and back.
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes.all), "v"(_mm512_set1_epi32(four)));
+#endif
   }
-  GG_INLINE void merge(const Dot& other) { sum = _mm512_add_epi32(sum, other.sum); }
-  GG_INLINE F32x16 total() const { return {_mm512_cvtepi32_ps(sum)}; }
+
+  GG_INLINE F32x16 total(int32_t) const { return {_mm512_cvtepi32_ps(sum)}; }
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "../layout.h"
+#include "tile_shape.h"
 
 #define GG_INLINE inline
 #define GG_FOR_LANES for (int i = 0; i < kLanes; ++i)
@@ -11,8 +12,8 @@
 namespace gg {
 namespace {
 
-constexpr int kIntTileRows = 2, kFloatTileRows = 2;  // the most activation rows in a tile
-constexpr int kMaxAccumulators = 4;                  // F32x16 sums that a loop may keep in registers
+constexpr TileShape kIntTile{1, 2, 2}, kFloatTile{1, 2, 2};
+constexpr int kMinRowsToUnpack = 0;  // from this many rows, codes are unpacked once for all tiles; 0 is never
 
 struct F32x16 {
   float lane[kLanes];
@@ -46,8 +47,9 @@ GG_INLINE void store(float* p, F32x16 x) {
   p[i] = x.lane[i];
 }
 
+// Each nibble less 8.
 GG_INLINE F32x16 load_nibbles(const uint8_t* p, bool high) {
-  return make_lanes([&](int i) { return float(high ? p[i] >> 4 : p[i] & 15); });
+  return make_lanes([&](int i) { return float((high ? p[i] >> 4 : p[i] & 15) - 8); });
 }
 
 // Rounds ties to even. Lanes lie within [-127, 127], or are NaN, which stores any value.
@@ -127,24 +129,21 @@ GG_INLINE U8x64 operator|(U8x64 a, U8x64 b) {
   return a;
 }
 
-// The exact sum over at most `Steps` steps of (code + kBias) * activation, for each lane.
-template <int MaxCode, int Steps>
+// The exact sum over at most `Steps` steps of (code - Zero) * activation, for each lane. Zero's share
+// comes from the negated sum of the activations, which an instruction set may take in first or last.
+template <int MaxCode, int Zero, int Steps>
 struct Dot {
-  static constexpr int kBias = 0;
-  static constexpr int kChains = 1;  // independent sums that hide the latency of `add`
-  int32_t sum[kLanes] = {};
+  int32_t sum[kLanes];
 
+  GG_INLINE void begin(int32_t negated_sum) {
+    for (int32_t& lane : sum) lane = Zero * negated_sum;
+  }
   GG_INLINE void add(const U8x64& codes, const int8_t* x) {
-    GG_FOR_LANES
-    {
+    for (int i = 0; i < kLanes; ++i) {
       for (int j = 0; j < 4; ++j) sum[i] += static_cast<int8_t>(codes.byte[4 * i + j]) * x[j];
     }
   }
-  GG_INLINE void merge(const Dot& other) {
-    GG_FOR_LANES
-    sum[i] += other.sum[i];
-  }
-  GG_INLINE F32x16 total() const {
+  GG_INLINE F32x16 total(int32_t /*negated_sum*/) const {
     return make_lanes([&](int i) { return float(sum[i]); });
   }
 };
