@@ -137,6 +137,19 @@ void repack_rows(Executor& executor, int id, const nb::bytes& rows, int n_rows, 
                   static_cast<uint8_t*>(panels.data()), stride);
 }
 
+nb::dict stop_profile(Executor& executor) {
+  nb::dict costs;
+  for (const auto& [name, cost] : executor.stop_profile()) {
+    costs[name.c_str()] = nb::make_tuple(cost.seconds, cost.n_bytes, cost.n_multiply_adds);
+  }
+  return costs;
+}
+
+nb::tuple measure_roofs_of(Executor& executor) {
+  const Roofs roofs = executor.measure_roofs();
+  return nb::make_tuple(roofs.bytes_per_second, roofs.multiply_adds_per_second);
+}
+
 nb::tuple gpu_layout_fields(int type) {
   const GpuLayout l = gpu_layout(Type{type});
   return nb::make_tuple(l.float_bits, l.is_bfloat, l.base3, l.bits, l.group_size, l.zero, l.n_terms, l.float_terms,
@@ -151,6 +164,8 @@ NB_MODULE(_native, m) {
   // Daemon threads may still hold an executor when Python exits.
   nb::set_leak_warnings(false);
   m.attr("PANEL_ROWS") = kLanes;
+  m.attr("CPU_LAYOUT_VERSION") = kCpuLayoutVersion;
+  m.attr("GPU_LAYOUT_VERSION") = kGpuLayoutVersion;
   m.def("instruction_sets", instruction_sets);
   m.def("allocate", allocate);
   m.def("gpu_layout", gpu_layout_fields);
@@ -171,6 +186,9 @@ NB_MODULE(_native, m) {
   nb::class_<Executor>(m, "Executor")
       .def(nb::init<int, const std::string&>())
       .def("run", &Executor::run, nb::call_guard<nb::gil_scoped_release>())
+      .def("start_profile", &Executor::start_profile)
+      .def("stop_profile", stop_profile)
+      .def("measure_roofs", measure_roofs_of)
       .def("repack_for_cpu", repack_rows<false>)
       .def("repack_for_gpu", repack_rows<true>);
 }

@@ -1,6 +1,8 @@
 #include "executor.h"
 
 #include <algorithm>
+#include <chrono>
+#include <utility>
 
 #include "choose.h"
 
@@ -98,8 +100,15 @@ Executor::Executor(int n_threads, const std::string& instruction_set)
     : kernels_(kernels_named(instruction_set)), pool_(std::max(1, n_threads)) {}
 
 void Executor::run(const Program& program) {
-  for (const Op& op : program.ops) std::visit(Dispatch{kernels_, pool_}, op);
+  using Clock = std::chrono::steady_clock;
+  for (const Op& op : program.ops) {
+    const Clock::time_point start = profile_ ? Clock::now() : Clock::time_point{};
+    std::visit(Dispatch{kernels_, pool_}, op);
+    if (profile_) add_to_profile(*profile_, op, std::chrono::duration<double>(Clock::now() - start).count());
+  }
 }
+
+Profile Executor::stop_profile() { return std::exchange(profile_, std::nullopt).value_or(Profile{}); }
 
 void Executor::repack(Repack* fill, Type type, const uint8_t* rows, size_t row_bytes, int n_rows, int n_columns,
                       uint8_t* panels, size_t panel_bytes) {

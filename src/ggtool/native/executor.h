@@ -1,17 +1,15 @@
 // Runs step programs with one instruction set, on one pool of threads.
 #pragma once
 
+#include <optional>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "kernel_set.h"
+#include "profile.h"
 #include "repack.h"
 
 namespace gg {
-
-using Op =
-    std::variant<Embed, Norm, CopyRows, Prepare, MatMul, SwiGlu, StoreKv, Attention, BlockConv, DeltaNet, Choose>;
 
 struct Program {
   std::vector<Op> ops;
@@ -29,9 +27,15 @@ class Executor {
   void repack(Repack* fill, Type type, const uint8_t* rows, size_t row_bytes, int n_rows, int n_columns,
               uint8_t* panels, size_t panel_bytes);
 
+  // Between these two, every op that runs is timed.
+  void start_profile() { profile_.emplace(); }
+  Profile stop_profile();
+  Roofs measure_roofs() { return gg::measure_roofs(kernels_, pool_); }
+
  private:
   const KernelSet& kernels_;
   ThreadPool pool_;
+  std::optional<Profile> profile_;
 };
 
 }  // namespace gg

@@ -9,10 +9,12 @@
 #include "kernels/embed.h"
 #include "kernels/mat_mul.h"
 #include "kernels/prepare.h"
+#include "kernels/roofs.h"
 #include "kernels/store_kv.h"
 
 namespace gg {
 
-const KernelSet GG_KERNEL_SET = {embed, norm, prepare, mat_mul, swi_glu, store_kv, attention, delta_net, log_sum_exp};
+const KernelSet GG_KERNEL_SET = {embed,     norm,      prepare,     mat_mul,      swi_glu,          store_kv,
+                                 attention, delta_net, log_sum_exp, read_streams, multiply_in_cache};
 
 }  // namespace gg

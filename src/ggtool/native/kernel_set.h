@@ -16,6 +16,8 @@ struct KernelSet {
   void (*attention)(const Attention&, ThreadPool&);
   void (*delta_net)(const DeltaNet&, ThreadPool&);
   float (*log_sum_exp)(const float* x, int n);
+  void (*read_streams)(const uint8_t* bytes, size_t stream_bytes, uint8_t* digest);
+  double (*multiply_in_cache)(const uint8_t* bytes, int n_repeats, float* digest);
 };
 
 extern const KernelSet portable_kernels, avx2_kernels, avx_vnni_kernels, avx512_kernels, neon_kernels;

@@ -2,6 +2,8 @@
 // Float buffers are dense [row][column]. A pointer marked optional may be null.
 #pragma once
 
+#include <variant>
+
 #include "layout.h"
 
 namespace gg {
@@ -185,5 +187,8 @@ struct Choose {
   const uint32_t* masks;
   const Proposed* proposed;
 };
+
+using Op =
+    std::variant<Embed, Norm, CopyRows, Prepare, MatMul, SwiGlu, StoreKv, Attention, BlockConv, DeltaNet, Choose>;
 
 }  // namespace gg

@@ -5,6 +5,9 @@
 
 namespace gg {
 
+// Repacked weights are cached on disk. Raise a version whenever its repacker writes other bytes.
+constexpr int kCpuLayoutVersion = 1, kGpuLayoutVersion = 1;
+
 // Fills one panel from up to 16 consecutive rows. `panel` starts as zeros.
 using Repack = void(Type type, const uint8_t* rows, size_t row_bytes, int n_rows, int n_columns, uint8_t* panel);
 

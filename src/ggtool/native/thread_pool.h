@@ -1,7 +1,9 @@
 // Persistent threads that share out the items of one job at a time.
 //
-// A job ends when its items are done, not when every thread has seen it, so a thread that is
-// asleep or descheduled delays nobody. Results never depend on which thread takes an item.
+// Each thread is dealt an equal run of items, and takes them from the front, so it reads memory in
+// order. One that has finished takes a quarter of what another has left, from the back. So a slow core
+// does less of the job, and one that is asleep or descheduled does none of it and delays nobody.
+// Results never depend on which thread takes an item.
 #pragma once
 
 #include <atomic>
@@ -36,34 +38,37 @@ class ThreadPool {
 
   int n_threads() const { return n_threads_; }
 
-  // Calls body(begin, end, scratch) on ranges that cover [0, n_items), and waits for them.
-  template <class Body>
-  void for_ranges(int n_items, const Body& body) {
-    run(n_items, &body, [](const void* context, int begin, int end, Scratch& scratch) {
-      (*static_cast<const Body*>(context))(begin, end, scratch);
-    });
-  }
-
+  // Calls body(item, scratch) for each item in [0, n_items), and waits for them.
   template <class Body>
   void for_each(int n_items, const Body& body) {
-    for_ranges(n_items, [&](int begin, int end, Scratch& scratch) {
-      for (int item = begin; item < end; ++item) body(item, scratch);
-    });
+    run(n_items, &body,
+        [](const void* context, int item, Scratch& scratch) { (*static_cast<const Body*>(context))(item, scratch); });
   }
 
   // Memory that the jobs of one op share.
   Scratch shared;
 
  private:
-  using Call = void (*)(const void*, int, int, Scratch&);
+  using Call = void (*)(const void*, int, Scratch&);
+
+  struct alignas(8) Run {
+    int begin = 0, end = 0;
+    int size() const { return end - begin; }
+  };
+
+  // Far enough apart that no prefetcher pairs two threads' cache lines.
+  struct alignas(128) Worker {
+    std::atomic<Run> unclaimed;
+    Scratch scratch;
+  };
 
   void run(int n_items, const void* context, Call call);
-  void drain(Scratch& scratch);
-  void wait_for_job();
+  void drain(int index);
+  void wait_for_items(const Worker& worker);
   void stop();
 
   const int n_threads_;
-  std::vector<Scratch> scratch_;
+  std::vector<Worker> workers_;
   std::vector<std::thread> threads_;
   std::mutex mutex_;
   std::condition_variable wake_;
@@ -71,11 +76,9 @@ class ThreadPool {
   std::atomic<bool> stopping_{false};
 
   // The job. It cannot change while a thread holds unfinished items, so it is read after claiming them.
-  alignas(64) std::atomic<int> n_unclaimed_{0};
-  int n_items_ = 0;
-  const void* context_ = nullptr;
+  alignas(128) const void* context_ = nullptr;
   Call call_ = nullptr;
-  alignas(64) std::atomic<int> n_unfinished_{0};
+  alignas(128) std::atomic<int> n_unfinished_{0};
 };
 
 }  // namespace gg

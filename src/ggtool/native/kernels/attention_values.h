@@ -11,7 +11,7 @@ constexpr int kChunkPositions = kSheafLanes;
 
 struct Chunk {
   int n_skipped, n_positions;  // the live positions lie between these
-  Sheaf keys;  // a tile of 16 positions is a panel, and its values follow it
+  Sheaf keys;                  // a tile of 16 positions is a panel, and its values follow it
   size_t key_bytes;
   Sheaf next;      // the following chunk, which is fetched while this one's values are summed
   int next_bytes;  // of each of its tiles; 0 to fetch nothing

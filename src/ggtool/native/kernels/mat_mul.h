@@ -17,7 +17,6 @@ namespace {
 constexpr int kPatchRows = 96;        // their sums take 24 kB of the L1 cache
 constexpr int kPatchRowStep = 12;     // whole tiles of four or six rows
 constexpr int kSliceBytes = 2304;     // of each panel: 128 columns of bytes and their scales
-constexpr int kPrefetchBytes = 1024;  // how far ahead of its reads each stream is fetched
 constexpr int kPatchesPerThread = 4;  // so that the last patch is short beside the whole job
 
 struct Patch {

@@ -10,6 +10,7 @@ namespace gg {
 namespace {
 
 constexpr int kSheafPanels = 4, kSheafLanes = kSheafPanels * kLanes;
+constexpr int kPrefetchBytes = 1024;  // how far ahead of its reads a stream of weights is fetched
 
 // The same block of four panels. They may lie anywhere, and a panel may stand in for a missing one.
 struct Sheaf {
