@@ -28,7 +28,8 @@ endif()
 
 nanobind_add_module(_native NOMINSIZE NOSTRIP
   ${native}/bindings.cpp ${native}/choose.cpp ${native}/executor.cpp
-  ${native}/gguf_blocks.cpp ${native}/os.cpp ${native}/profile.cpp
+  ${native}/codec_bindings.cpp ${native}/encode_blocks.cpp ${native}/gguf_blocks.cpp
+  ${native}/os.cpp ${native}/profile.cpp
   ${native}/repack_cpu.cpp ${native}/repack_gpu.cpp ${native}/thread_pool.cpp)
 target_link_libraries(_native PRIVATE settings Threads::Threads)
 

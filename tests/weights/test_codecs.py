@@ -8,13 +8,36 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ggtool.formats.tensors import BF16, F16, PQ2_0, PTQ1_0, Q2_0, Q4_0, Q8_0, TERNARY_TYPES, TQ1_0, TQ2_0
+from ggtool.formats.tensors import (
+    BF16,
+    F16,
+    PQ2_0,
+    PTQ1_0,
+    Q1_0,
+    Q2_0,
+    Q4_0,
+    Q4_K,
+    Q5_0,
+    Q5_1,
+    Q5_K,
+    Q6_K,
+    Q8_0,
+    TERNARY_TYPES,
+    TQ1_0,
+    TQ2_0,
+)
 from ggtool.weights import codecs, ternary
 from ggtool.weights.hadamard import hadamard, swap_head_axes
 from ggtool.weights.random_blocks import random_blocks
+from ggtool.weights.type_choice import SEARCHED_TYPES
 
 seeds = st.integers(0, 2**32)
 ternary_types = st.sampled_from(TERNARY_TYPES)
+# The relative error of llama.cpp b9222's `ggml_quantize_chunk` on `heavy_tailed()`: plain, and weighted by importance.
+LLAMA_CPP_ERRORS = {
+    Q4_0: (0.10855, 0.09041), Q5_0: (0.05422, 0.04353), Q5_1: (0.04375, 0.02899),
+    Q4_K: (0.08338, 0.06188), Q5_K: (0.04223, 0.03311), Q6_K: (0.02153, 0.01733),
+}  # fmt: skip
 
 
 def digest(values):
@@ -113,7 +136,66 @@ def test_a_block_of_zeros_merges_under_its_neighbours_scale():
     assert codecs.decode(merged, TQ1_0).tolist() == ([0] * 64 + [0.5] * 64) * 2
 
 
-@pytest.mark.parametrize("kind", [F16, Q8_0, Q4_0, PTQ1_0], ids=lambda kind: kind.name)
-def test_a_value_too_large_for_f16_is_refused(kind):
-    with pytest.raises(OverflowError):
-        codecs.encode(np.full(128, 1e9, np.float32), kind)
+def test_a_worked_q1_0_block():
+    block = bytes.fromhex("0038" + "03" + "00" * 14 + "80")  # d = 0.5; elements 0, 1 and 127 are set
+    assert codecs.decode(block, Q1_0).tolist() == [0.5] * 2 + [-0.5] * 125 + [0.5]
+
+
+def test_every_half_widens_as_numpy_widens_it():
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    halves = halves[~np.isnan(halves)]
+    assert codecs.decode(halves.tobytes(), F16).tobytes() == halves.astype(np.float32).tobytes()
+
+
+@pytest.mark.parametrize("kind", [F16, Q8_0, *SEARCHED_TYPES, PTQ1_0], ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    ("value", "message"), [(1e10, "beyond the range"), (3e38, "beyond the range"), (np.inf, "NaN"), (np.nan, "NaN")]
+)
+def test_a_value_that_cannot_be_stored_is_refused(kind, value, message):
+    values = np.ones(256, np.float32)
+    values[77] = value
+    with pytest.raises(OverflowError, match=message):
+        codecs.encode(values, kind)
+
+
+def heavy_tailed():
+    rng = np.random.RandomState(0)  # the legacy generator, whose stream is frozen
+    return (rng.standard_t(5, (64, 512)) * 0.05).astype(np.float32), rng.lognormal(0, 1.5, 512).astype(np.float32)
+
+
+def decoded_error(values, data, kind, importance=1):
+    """As the gguf package reads the blocks."""
+    changes = codecs.decode(data, kind).reshape(values.shape).astype(np.float64) - values
+    return np.sqrt((changes**2 * importance).sum() / (values.astype(np.float64) ** 2 * importance).sum())
+
+
+@pytest.mark.parametrize("kind", SEARCHED_TYPES, ids=lambda kind: kind.name)
+def test_the_search_loses_no_more_than_llama_cpp_and_says_what_it_lost(kind):
+    (values, importance), (plain_limit, weighted_limit) = heavy_tailed(), LLAMA_CPP_ERRORS[kind]
+    data, loss = codecs.encode_with_loss(values, kind)
+    assert loss.relative_error == pytest.approx(decoded_error(values, data, kind), rel=1e-5)
+    assert loss.relative_error < plain_limit + 1e-5  # Q4_0's bytes are the same
+    assert (
+        decoded_error(values, codecs.encode_with_loss(values, kind, importance)[0], kind, importance) < weighted_limit
+    )
+
+
+@given(seeds, st.sampled_from([Q8_0, *SEARCHED_TYPES]), st.integers(1, 5))
+def test_the_bytes_do_not_depend_on_how_rows_are_cut(seed, kind, n_blocks):
+    rng = np.random.default_rng(seed)
+    values = rng.standard_normal((3, n_blocks * kind.block_weights), np.float32)
+    importance = rng.lognormal(0, 3, values.shape[1]).astype(np.float32)
+    by_row = b"".join(codecs.encode_with_loss(row, kind, importance)[0] for row in values)
+    assert codecs.encode_with_loss(values, kind, importance)[0] == by_row
+
+
+@pytest.mark.parametrize("kind", SEARCHED_TYPES, ids=lambda kind: kind.name)
+def test_awkward_blocks_stay_near_their_weights(kind):
+    noise, spike = np.random.default_rng(0).standard_normal(256), np.arange(256) == 9
+    importance = np.where(spike, 1e8, 1e-4).astype(np.float32)
+    for row in (np.ones(256), -np.ones(256), spike, noise + 20, noise - 20, noise + 300 * spike, noise * 1e-3):
+        values = row.astype(np.float32)
+        assert decoded_error(values, codecs.encode(values, kind), kind) < 0.11
+        assert decoded_error(values, codecs.encode_with_loss(values, kind, importance)[0], kind) < 0.2
+    for row in (np.zeros(256), noise * 1e-35):
+        assert not codecs.decode(codecs.encode(row.astype(np.float32), kind), kind).any()

@@ -1,34 +1,95 @@
 """`ggtool quantize`."""
 
+import re
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from ggtool.cli.options import Json, parse_flag, print_json
 from ggtool.progress import format_bytes
-from ggtool.recipe.model_keys import WeightType
 from ggtool.recipe.values import choices_of
+from ggtool.weights.weight_types import SingleType, WeightType
+
+if TYPE_CHECKING:
+    from ggtool.weights.quantize import Quantized
+
+
+def _parse_rule(text: str) -> tuple[re.Pattern[str], str]:
+    pattern, _, type_name = text.rpartition("=")
+    if not pattern.strip():
+        raise typer.BadParameter(f"{text!r} is not PATTERN=TYPE, such as ffn_down=Q6_K", param_hint="--tensor-type")
+    try:
+        return re.compile(pattern.strip(), re.IGNORECASE), parse_flag("--tensor-type", SingleType, type_name)
+    except re.error as error:
+        raise typer.BadParameter(f"{pattern!r} is no regular expression: {error}", param_hint="--tensor-type") from None
+
+
+def _counts(tensor_types: dict[str, int]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in sorted(tensor_types.items()))
+
+
+def _print_result(result: "Quantized") -> None:
+    print(f"{result.output or 'dry run'}: {format_bytes(result.bytes)}, tensors: {_counts(result.tensor_types)}")
+    width = max(len(group.name) for group in result.groups)
+    print(f"{'group':<{width}} {'before':>9} {'after':>9} {'bits':>6} {'error':>7}  tensors")
+    for group in (*result.groups, result.total):
+        error = "-" if group.error is None else f"{group.error:.2%}" if group.error else "0"
+        print(
+            f"{group.name:<{width}} {format_bytes(group.source_bytes):>9} {format_bytes(group.bytes):>9} "
+            f"{8 * group.bytes / group.weights:>6.2f} {error:>7}  {_counts(group.tensor_types)}"
+        )
 
 
 def quantize(
-    source: Annotated[str, typer.Argument(help="A GGUF file, a Hugging Face folder, or hf:OWNER/REPO.")],
+    source: Annotated[str, typer.Argument(help="A GGUF file, safetensors, a Hugging Face folder, or hf:OWNER/REPO.")],
     type_name: Annotated[
-        str, typer.Option("--type", metavar="TYPE", help=f"One of {', '.join(choices_of(WeightType))}.")
-    ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The GGUF file to write.")],
+        str | None, typer.Option("--type", metavar="TYPE", help=f"One of {', '.join(choices_of(WeightType))}.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The GGUF file to write.")] = None,
+    tensor_types: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--tensor-type",
+            metavar="PATTERN=TYPE",
+            help="Give TYPE to the matrices whose names match a regular expression. Repeatable; the first match wins.",
+        ),
+    ] = None,
+    imatrix: Annotated[
+        str | None, typer.Option("--imatrix", metavar="FILE", help="An importance matrix from llama-imatrix.")
+    ] = None,
+    unrotate: Annotated[
+        bool, typer.Option("--unrotate", help="Fold the Hadamard rotation into the weights. The type defaults to F16.")
+    ] = False,
+    trunk: Annotated[
+        str | None,
+        typer.Option("--trunk", metavar="MODEL", help="The model that a safetensors head or drafter was made for."),
+    ] = None,
+    head_norms: Annotated[
+        Literal["auto", "raw", "shifted"],
+        typer.Option("--head-norms", case_sensitive=False, help="Whether a safetensors head's norms have their +1."),
+    ] = "auto",
     lossy: Annotated[
         bool, typer.Option("--lossy", help="Round dense weights to ternary, which ruins most models.")
     ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the types and sizes, and write nothing.")] = False,
     as_json: Json = False,
 ) -> None:
     """Convert, quantize or repack a model's weights."""
-    type_name = parse_flag("--type", WeightType, type_name)
+    if type_name is not None:
+        type_name = parse_flag("--type", WeightType, type_name)
+    elif not (tensor_types or unrotate):
+        raise typer.BadParameter("say what the weights should become", param_hint="--type")
+    if output is None and not dry_run:
+        raise typer.BadParameter("name the file to write, or pass --dry-run", param_hint="--output")
+    rules = list(map(_parse_rule, tensor_types or []))
     from ggtool.weights import quantize as library
+    from ggtool.weights.type_choice import TypeRule
 
-    result = library.quantize(source, type_name, output.expanduser(), lossy)
-    if as_json:
-        return print_json(asdict(result))
-    counts = ", ".join(f"{count} {name}" for name, count in sorted(result.tensor_types.items()))
-    print(f"{output}: {format_bytes(result.bytes)}, tensors: {counts}")
+    options = library.Options([TypeRule(*rule) for rule in rules], imatrix, unrotate, trunk, head_norms)
+    if output is None or dry_run:
+        result = library.dry_run(source, type_name, options)
+    else:
+        result = library.quantize(source, type_name, output.expanduser(), lossy, options)
+    print_json(asdict(result)) if as_json else _print_result(result)

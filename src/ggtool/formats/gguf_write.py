@@ -29,9 +29,8 @@ def encode_header(values: Mapping[str, Value], table: Iterable[Placed], version:
     """Everything before the padding that precedes the data."""
     entries = [
         encode_string(tensor.name)
-        + struct.pack(
-            f"<I{len(tensor.shape)}QIQ", len(tensor.shape), *reversed(tensor.shape), tensor.type.ggml_id, offset
-        )
+        + struct.pack(f"<I{len(tensor.shape)}Q", len(tensor.shape), *reversed(tensor.shape))
+        + struct.pack("<IQ", tensor.type.legacy_id or tensor.type.ggml_id, offset)
         for tensor, offset in table
     ]
     start = struct.pack("<4sIQQ", b"GGUF", version, len(entries), len(values))
@@ -60,6 +59,13 @@ def padded_chunks(tensors: Iterable[Writable], alignment: int) -> Iterator[bytes
             yield chunk
         assert n_bytes == tensor.n_bytes, f"{tensor.name} gave {n_bytes} of {tensor.n_bytes} bytes"
         yield bytes(-n_bytes % alignment)
+
+
+def gguf_bytes(values: dict[str, Value], tensors: Sequence[TensorSpec]) -> int:
+    """The size of the file that `write_gguf` would write."""
+    alignment = alignment_of(Metadata("the output", values))
+    table, data_bytes = place(tensors, alignment)
+    return round_up(len(encode_header(values, table)), alignment) + data_bytes
 
 
 def write_gguf(

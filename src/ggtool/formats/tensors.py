@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ggtool.errors import GgtoolError
@@ -16,6 +16,7 @@ class TensorType:
     ggml_id: int
     block_weights: int
     block_bytes: int
+    legacy_id: int | None = field(default=None, compare=False)  # what an older file's header calls this type
 
     def row_bytes(self, n_columns: int) -> int:
         return n_columns // self.block_weights * self.block_bytes
@@ -33,13 +34,16 @@ Q5_K = TensorType("Q5_K", 13, 256, 176)
 Q6_K = TensorType("Q6_K", 14, 256, 210)
 TQ1_0 = TensorType("TQ1_0", 34, 256, 54)
 TQ2_0 = TensorType("TQ2_0", 35, 256, 66)
+Q1_0 = TensorType("Q1_0", 41, 128, 18)
 Q2_0 = TensorType("Q2_0", 42, 64, 18)
 PQ2_0 = TensorType("PQ2_0", 142, 128, 34)
 PTQ1_0 = TensorType("PTQ1_0", 143, 128, 28)
+LEGACY_Q2_0 = replace(PQ2_0, legacy_id=Q2_0.ggml_id)
 
 FLOAT_TYPES = (F32, F16, BF16)
 TERNARY_TYPES = (PTQ1_0, PQ2_0, TQ1_0, TQ2_0, Q2_0)
-RUNNABLE_TYPES = (*FLOAT_TYPES, Q8_0, Q4_0, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, *TERNARY_TYPES)
+TRIT_TYPES = (*TERNARY_TYPES, Q1_0)  # Q1_0 has no zeros, and is only read
+RUNNABLE_TYPES = (*FLOAT_TYPES, Q8_0, Q4_0, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, *TRIT_TYPES)
 _BY_ID = {kind.ggml_id: kind for kind in RUNNABLE_TYPES}
 
 

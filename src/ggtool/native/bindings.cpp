@@ -4,6 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include "codec_bindings.h"
 #include "executor.h"
 
 namespace nb = nanobind;
@@ -168,6 +169,7 @@ NB_MODULE(_native, m) {
   m.attr("GPU_LAYOUT_VERSION") = kGpuLayoutVersion;
   m.def("instruction_sets", instruction_sets);
   m.def("allocate", allocate);
+  bind_codecs(m);
   m.def("gpu_layout", gpu_layout_fields);
   m.def("panel_bytes", [](int type, int n_columns) { return panel_bytes(Type{type}, n_columns); });
   m.def("group_size", [](int type) {

@@ -1,4 +1,4 @@
-// The block types of GGUF, read as codes and terms. Both repackers start from these.
+// The block types of GGUF, to and from codes and terms. Both repackers start from these.
 #pragma once
 
 #include "layout.h"
@@ -13,6 +13,7 @@ struct Decoded {
 };
 
 void decode(Type type, const uint8_t* block, Decoded& out);
+void encode(Type type, const Decoded& in, uint8_t* block);  // for Q4_0 to Q8_0 and the K-quants
 
 // The columns in one GGUF block. A TQ block has one scale for 256, and becomes two blocks of its format.
 template <class Format>

@@ -34,6 +34,7 @@ enum class Type : int {
   BF16 = 30,
   TQ1_0 = 34,
   TQ2_0 = 35,
+  Q1_0 = 41,
   Q2_0 = 42,
   PQ2_0 = 142,
   PTQ1_0 = 143,
@@ -108,6 +109,7 @@ static auto with_format(Type type, Visit&& visit) {
     case Type::F32: return visit(FloatFormat<float>{});
     case Type::F16: return visit(FloatFormat<Half>{});
     case Type::BF16: return visit(FloatFormat<BFloat>{});
+    case Type::Q1_0:
     case Type::PTQ1_0:
     case Type::PQ2_0:
     case Type::TQ1_0:

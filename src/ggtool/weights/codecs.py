@@ -1,33 +1,35 @@
 """Any tensor type to floats, and floats to the types that we write.
 
-numba and gguf are slow to import, and a model whose vectors are F32 loads without either.
+numba and gguf are slow to import, and a model whose vectors are F32 loads without either. Quantized
+blocks are decoded by code that the kernels do not share, so that the reference back end can check them.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ggtool import _native
 from ggtool.errors import GgtoolError
-from ggtool.formats.tensors import (
-    BF16,
-    F16,
-    F32,
-    Q4_0,
-    Q8_0,
-    RUNNABLE_TYPES,
-    TERNARY_TYPES,
-    StoredTensor,
-    TensorType,
-)
+from ggtool.formats.tensors import BF16, F16, F32, RUNNABLE_TYPES, TERNARY_TYPES, TRIT_TYPES, StoredTensor, TensorType
 
 Floats = NDArray[np.float32]
-# general.file_type, for each type that we write.
-FILE_TYPES = {
-    "F32": 0, "F16": 1, "BF16": 32, "Q8_0": 7, "Q4_0": 2,
-    "PTQ1_0": 143, "PQ2_0": 141, "TQ1_0": 36, "TQ2_0": 37, "Q2_0": 41,
-}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Loss:
+    """What rounding has cost some weights."""
+
+    error_energy: float = 0.0  # the sum of the squared changes
+    energy: float = 0.0  # and of the squared weights
+
+    def __add__(self, other: "Loss") -> "Loss":
+        return Loss(self.error_energy + other.error_energy, self.energy + other.energy)
+
+    @property
+    def relative_error(self) -> float:
+        return math.sqrt(self.error_energy / self.energy) if self.energy else 0.0
 
 
 def require_runnable(tensor: StoredTensor) -> None:
@@ -37,11 +39,15 @@ def require_runnable(tensor: StoredTensor) -> None:
 
 def decode(data: bytes, kind: TensorType) -> Floats:
     """The weights in `data`, flat."""
-    if kind in (F32, F16):
-        return np.frombuffer(data, np.float32 if kind == F32 else np.float16).astype(np.float32)
+    if kind == F32:
+        return np.frombuffer(data, np.float32).copy()
+    if kind == F16:
+        values = np.empty(len(data) // 2, np.float32)
+        _native.widen_halves(np.frombuffer(data, np.uint16), values)
+        return values
     if kind == BF16:
-        return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32)
-    if kind in TERNARY_TYPES:
+        return np.left_shift(np.frombuffer(data, np.uint16), 16, dtype=np.uint32).view(np.float32)
+    if kind in TRIT_TYPES:
         from ggtool.weights import ternary
 
         return ternary.unpack(data, kind).values().ravel()
@@ -58,32 +64,36 @@ def read_floats(tensor: StoredTensor, rows: range | None = None) -> Floats:
     return values.reshape(tensor.shape if rows is None else (len(rows), tensor.n_columns))
 
 
-@contextmanager
-def _within_f16() -> Iterator[None]:
-    try:
-        with np.errstate(over="raise"):
-            yield
-    except FloatingPointError:
-        raise OverflowError("it has a value or scale beyond the range of F16") from None
+def _encode_trits(rows: Floats, kind: TensorType) -> tuple[bytes, Loss]:
+    from ggtool.weights import ternary
+
+    with np.errstate(over="ignore", invalid="ignore"):  # either shows in the loss
+        trits = ternary.round_to_trits(rows, kind.block_weights)
+        changes = trits.values().reshape(rows.shape) - rows
+        loss = Loss(*(float(np.square(x, dtype=np.float64).sum()) for x in (changes, rows)))
+    return ternary.pack(trits, kind), loss
+
+
+def encode_with_loss(values: Floats, kind: TensorType, importance: Floats | None = None) -> tuple[bytes, Loss]:
+    """`importance` says how much an error costs in each column, to the types that search for their scales.
+
+    Raises OverflowError rather than store a NaN or an infinity.
+    """
+    rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
+    if rows.shape[1] % kind.block_weights:
+        raise ValueError(f"rows of {rows.shape[1]} are not whole blocks of {kind.name}")
+    if kind in TERNARY_TYPES:
+        data, loss = _encode_trits(rows, kind)
+    else:
+        blocks = np.empty((len(rows), kind.row_bytes(rows.shape[1])), np.uint8)
+        loss = Loss(*_native.encode_rows(kind.ggml_id, rows, importance, blocks))
+        data = blocks.tobytes()
+    if math.isfinite(loss.error_energy):
+        return data, loss
+    if np.isfinite(rows).all():
+        raise OverflowError(f"has a value or scale beyond the range of {kind.name}")
+    raise OverflowError("holds NaN or infinity")
 
 
 def encode(values: Floats, kind: TensorType) -> bytes:
-    """Finite weights as `kind`. Raises OverflowError where that would store an infinity."""
-    values = np.ascontiguousarray(values, np.float32)
-    if kind == F32:
-        return values.tobytes()
-    if kind == BF16:
-        bits = values.view(np.uint32)
-        return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16).tobytes()  # ties to even
-    with _within_f16():
-        if kind == F16:
-            return values.astype(np.float16).tobytes()
-        if kind in TERNARY_TYPES:
-            from ggtool.weights import ternary
-
-            return ternary.pack(ternary.round_to_trits(values, kind.block_weights), kind)
-        from ggtool.weights import integer_blocks
-
-        encoder = {Q8_0: integer_blocks.encode_q8_0, Q4_0: integer_blocks.encode_q4_0}[kind]
-        scales, codes = encoder(values.reshape(-1, 32))
-        return np.hstack([scales.astype(np.float16).view(np.uint8).reshape(-1, 2), codes]).tobytes()
+    return encode_with_loss(values, kind)[0]

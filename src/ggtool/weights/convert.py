@@ -1,4 +1,4 @@
-"""Present a Hugging Face folder as the GGUF that it corresponds to."""
+"""Present a Hugging Face checkpoint as the GGUF that it corresponds to."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggtool.errors import GgtoolError
-from ggtool.formats.metadata import Metadata, string
+from ggtool.formats.metadata import Metadata, Value, ValueType, string, u32
 from ggtool.formats.safetensors import Safetensors, read_safetensors
 from ggtool.formats.tensors import F32, StoredTensor
 from ggtool.weights import hf_names
@@ -22,9 +22,12 @@ from ggtool.weights.architecture import (
 from ggtool.weights.codecs import Floats, read_floats
 from ggtool.weights.donor import find_head
 from ggtool.weights.hadamard import swap_head_axes
+from ggtool.weights.head_norms import HeadNorms, needs_shift
 from ggtool.weights.hf_config import architecture_keys, read_config, rope_factors
+from ggtool.weights.hf_drafter import is_drafter, read_drafter
 from ggtool.weights.hf_tokenizer import sampling_keys, tokenizer_keys
 from ggtool.weights.source import Source, SourceTensor
+from ggtool.weights.type_choice import is_matrix
 
 Order = NDArray[np.int32]
 
@@ -105,20 +108,83 @@ def _find_trunk(files: Safetensors, arch: Architecture, tied: bool) -> list[Stor
     return sorted(found.values(), key=lambda tensor: (block_index(tensor.name), tensor.name))
 
 
-def _converted(tensor: StoredTensor, arch: Architecture) -> SourceTensor:
-    kind = F32 if len(tensor.shape) == 1 or "ssm_conv1d" in tensor.name else tensor.type
-    return SourceTensor(tensor.name, tensor.shape, kind, _conversion(tensor, arch).read, stored=None)
+def _converted(conversion: _Conversion) -> SourceTensor:
+    tensor = conversion.tensor
+    kind = tensor.type if is_matrix(tensor) else F32
+    return SourceTensor(tensor.name, tensor.shape, kind, conversion.read, None, tensor.n_bytes)
 
 
-def folder_source(folder: Path, model_name: str) -> Source:
-    config, files = read_config(folder), read_safetensors(folder)
-    head = [name for name in (*files.tensors, *files.unreadable) if hf_names.is_head(name) and config.delta_net]
-    values = architecture_keys(config, n_head_blocks=int(bool(head)))
-    metadata = Metadata(str(folder), values)
+def _head(files: Safetensors, arch: Architecture, norms: HeadNorms, beside_raw_trunk: bool) -> list[SourceTensor]:
+    tensors = find_head(files, _head_names(files), arch)
+    shift = needs_shift(tensors, norms, beside_raw_trunk)
+    return [_converted(_Conversion(tensor, add_one=shift and len(tensor.shape) == 1)) for tensor in tensors]
+
+
+def _head_names(files: Safetensors) -> list[str]:
+    names = [*files.tensors, *files.unreadable]
+    is_mlx_head = "pre_fc_norm_embedding.weight" in names  # exported alone, without `mtp.`
+    return names if is_mlx_head else list(filter(hf_names.is_head, names))
+
+
+def _model_source(folder: Path, files: Safetensors, norms: HeadNorms) -> Source:
+    config = read_config(folder)
+    has_head = bool(config.delta_net and _head_names(files))
+    metadata = Metadata(str(folder), architecture_keys(config, n_head_blocks=int(has_head)))
     arch = read_architecture(metadata, config.vocab_size)
-    stored = _find_trunk(files, arch, config.tie_word_embeddings) + (find_head(files, head, arch) if head else [])
-    tensors = [_converted(tensor, arch) for tensor in stored]
+    tensors = [_converted(_conversion(tensor, arch)) for tensor in _find_trunk(files, arch, config.tie_word_embeddings)]
+    if has_head:
+        tensors += _head(files, arch, norms, beside_raw_trunk=True)
     if (factors := rope_factors(config)) is not None:
-        tensors.insert(0, SourceTensor(ROPE_FACTORS, factors.shape, F32, lambda _: factors[None], stored=None))
-    values |= {"general.name": string(model_name)} | sampling_keys(folder) | tokenizer_keys(folder, config)
-    return Source(metadata, tensors, (*files.paths, *(path for path in folder.iterdir() if path.is_file())))
+        tensors.insert(0, SourceTensor(ROPE_FACTORS, factors.shape, F32, lambda _: factors[None], None, 0))
+    metadata.values.update(sampling_keys(folder) | tokenizer_keys(folder, config))
+    return Source(metadata, tensors, files.paths)
+
+
+def _keys_for_head(trunk: Source) -> dict[str, Value]:
+    """The trunk's sizes and vocabulary, with one block more."""
+    arch = read_architecture(trunk.metadata, 0)
+    kept = ("general.architecture", f"{arch.name}.", "tokenizer.")
+    values = {key: value for key, value in trunk.metadata.values.items() if key.startswith(kept)}
+    values |= {f"{arch.name}.block_count": u32(arch.n_layers + 1), f"{arch.name}.nextn_predict_layers": u32(1)}
+    if (key := f"{arch.name}.attention.recurrent_layers") in values:
+        values[key] = Value.array(ValueType.BOOL, [*arch.recurrent, False])
+    return values
+
+
+def _head_source(path: Path, folder: Path, files: Safetensors, trunk: Source | None, norms: HeadNorms) -> Source:
+    """A head-only file, whose sizes come from its trunk or else from the config.json beside it."""
+    if not _head_names(files):
+        raise GgtoolError(f"{path}: --trunk is for a head or drafter, and no tensor here is named mtp.*")
+    if trunk:
+        values = _keys_for_head(trunk)
+    elif (folder / "config.json").exists():
+        config = read_config(folder)
+        values = architecture_keys(config, n_head_blocks=1)
+        values |= tokenizer_keys(folder, config) if (folder / "tokenizer.json").exists() else {}
+    else:
+        raise GgtoolError(f"{path}: this MTP head has no config.json beside it; name its model with --trunk")
+    metadata = Metadata(str(path), values)
+    if (arch := read_architecture(metadata, 0)).name != "qwen35":
+        raise metadata.error(f"only qwen35 takes an MTP head, and its trunk is {arch.name}")
+    return Source(metadata, _head(files, arch, norms, beside_raw_trunk=False), files.paths)
+
+
+def checkpoint_source(path: Path, model_name: str, trunk: Source | None, norms: HeadNorms) -> Source:
+    """A whole model, an MTP head or a DFlash drafter. Given a `trunk`, only the head of a whole model is taken."""
+    folder = path if path.is_dir() else path.parent
+    files = read_safetensors(path, keyword="mtp." if trunk else "")
+    if is_drafter(folder):
+        values, tensors = read_drafter(folder, files, trunk)
+        source = Source(Metadata(str(path), values), [_converted(_Conversion(each)) for each in tensors], files.paths)
+    elif trunk or 0 < len(_head_names(files)) == len(files.tensors) + len(files.unreadable):
+        source = _head_source(path, folder, files, trunk, norms)
+    elif path.is_dir():
+        source = _model_source(folder, files, norms)
+    else:
+        raise GgtoolError(
+            f"{path}: name the folder instead, so that its config.json and tokenizer are read too; "
+            "or, to convert only an MTP head, pass --trunk"
+        )
+    source.metadata.values["general.name"] = string(model_name)
+    beside = [file for file in folder.iterdir() if file.suffix in (".json", ".jinja")]
+    return replace(source, paths=(*source.paths, *beside, *(trunk.paths if trunk else ())))

@@ -67,10 +67,10 @@ class Config(BaseModel):
         return int(self.head_size * self.rope.partial_rotary_factor)
 
 
-def read_config(folder: Path) -> Config:
+def read_config(folder: Path, **overrides: object) -> Config:
     path = folder / "config.json"
     outer = read_json(path, dict[str, Any])
-    text = outer | check_json(outer.get("text_config") or {}, path, dict[str, Any])
+    text = outer | check_json(outer.get("text_config") or {}, path, dict[str, Any]) | overrides
     architecture = _ARCHITECTURES.get(str(text.get("model_type")))
     if architecture is None:
         raise GgtoolError(

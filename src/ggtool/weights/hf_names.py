@@ -34,6 +34,19 @@ _HEAD = {
     "pre_fc_norm_embedding": "nextn.enorm",
     "pre_fc_norm_hidden": "nextn.hnorm",
 }
+_DRAFTER = {
+    "fc.weight": "fc.weight",
+    "hidden_norm.weight": "enc.output_norm.weight",
+    "candidate_selector.hidden_projection.weight": "selector_hidden.weight",
+    "candidate_selector.predecessor_codebook": "selector_predecessor.weight",
+    "candidate_selector.successor_codebook": "selector_successor.weight",
+}
+_DRAFTER_LAYER = {
+    "attention_conv.base_kernel": "attn_conv_base",
+    "attention_conv.kernel_projection.weight": "attn_conv_proj.weight",
+    "mlp_conv.base_kernel": "ffn_conv_base",
+    "mlp_conv.kernel_projection.weight": "ffn_conv_proj.weight",
+}
 _HEAD_PREFIX = re.compile(r"(model\.|language_model\.)*mtp\.")
 
 
@@ -61,6 +74,14 @@ def trunk_name(name: str, ffn_norm: str) -> str | None:
         mapped = _in_layer(layer[2], ffn_norm)
         return mapped and f"blk.{layer[1]}.{mapped}{suffix}"
     return _GLOBAL[stem] + suffix if stem in _GLOBAL else None
+
+
+def drafter_name(name: str) -> str | None:
+    """A DFlash drafter's other tensors are named as in qwen3."""
+    name = name.removeprefix("model.")
+    if (layer := re.fullmatch(r"layers\.(\d+)\.(.+)", name)) and layer[2] in _DRAFTER_LAYER:
+        return f"blk.{layer[1]}.{_DRAFTER_LAYER[layer[2]]}"
+    return _DRAFTER.get(name) or trunk_name(name, "ffn_norm")
 
 
 def head_name(name: str, prefix: str) -> str | None:

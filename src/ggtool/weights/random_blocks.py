@@ -9,9 +9,9 @@ from ggtool.formats.tensors import (
     Q5_1,
     Q5_K,
     Q6_K,
-    TERNARY_TYPES,
     TQ1_0,
     TQ2_0,
+    TRIT_TYPES,
     TensorType,
 )
 from ggtool.weights import codecs
@@ -26,6 +26,6 @@ def random_blocks(rng: np.random.Generator, kind: TensorType, n_rows: int, n_col
         return codecs.encode(rng.standard_normal((n_rows, n_columns), np.float32), kind)
     blocks = rng.integers(0, 256, (n_rows * n_columns // kind.block_weights, kind.block_bytes), np.uint8)
     for offset in _HALF_OFFSETS.get(kind, [0]):
-        scales = rng.uniform(-1, 1, (len(blocks), 1)) * (1 if kind in TERNARY_TYPES else 0.01)
+        scales = rng.uniform(-1, 1, (len(blocks), 1)) * (1 if kind in TRIT_TYPES else 0.01)
         blocks[:, offset : offset + 2] = scales.astype(np.float16).view(np.uint8)
     return blocks.tobytes()

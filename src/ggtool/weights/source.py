@@ -13,8 +13,9 @@ from ggtool.weights.codecs import Floats, read_floats
 
 @dataclass(frozen=True)
 class SourceTensor(TensorSpec):
-    read: Callable[[range], Floats]  # [rows, columns]
+    read: Callable[[range], Floats]  # [rows, columns], which the caller may overwrite
     stored: StoredTensor | None  # set if the bytes on disk are exactly this tensor
+    source_bytes: int  # what it takes in the source's files
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Source:
 
 
 def unchanged(tensor: StoredTensor) -> SourceTensor:
-    return SourceTensor(tensor.name, tensor.shape, tensor.type, partial(read_floats, tensor), tensor)
+    return SourceTensor(tensor.name, tensor.shape, tensor.type, partial(read_floats, tensor), tensor, tensor.n_bytes)
 
 
 def gguf_source(model: Gguf) -> Source:

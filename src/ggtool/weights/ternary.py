@@ -1,4 +1,4 @@
-"""The five ternary block types, to and from codes and scales.
+"""The five ternary block types, to and from codes and scales; and Q1_0, which is read as trits without zeros.
 
 A code is the trit plus one, so weight = (code - 1) * scale. The two-bit types can also hold
 code 3. Each type is described by the byte and the digit in which it keeps each element.
@@ -11,7 +11,7 @@ import numba
 import numpy as np
 from numpy.typing import NDArray
 
-from ggtool.formats.tensors import PQ2_0, PTQ1_0, Q2_0, TQ1_0, TQ2_0, TensorType
+from ggtool.formats.tensors import PQ2_0, PTQ1_0, Q1_0, Q2_0, TQ1_0, TQ2_0, TensorType
 
 Bytes = NDArray[np.uint8]
 
@@ -34,7 +34,7 @@ class _Layout:
     """Codes lie in runs of (bytes, digits). Within a run, consecutive elements lie in consecutive bytes.
 
     In base 3, digit 0 is the most significant, and a byte holds ceil(256 v / 243) for the five-digit
-    number v. With two bits, digit 0 is the lowest pair.
+    number v. With one or two bits, digit 0 is the lowest.
     """
 
     base3: bool
@@ -48,6 +48,7 @@ _LAYOUTS = {
     TQ2_0: _Layout(base3=False, scale_first=False, runs=((32, 4),) * 2),
     PQ2_0: _Layout(base3=False, scale_first=True, runs=((1, 4),) * 32),
     Q2_0: _Layout(base3=False, scale_first=True, runs=((1, 4),) * 16),
+    Q1_0: _Layout(base3=False, scale_first=True, runs=((1, 8),) * 16),
 }
 
 
@@ -67,39 +68,39 @@ def _scale_bytes(kind: TensorType) -> slice:
     return slice(0, 2) if _LAYOUTS[kind].scale_first else slice(-2, None)
 
 
-@numba.njit(parallel=True, cache=True)
+@numba.njit(nogil=True, cache=True)
 def _read_codes(blocks: Bytes, byte_of: Bytes, digit_of: Bytes, code_table: Bytes) -> Bytes:
     codes = np.empty((len(blocks), len(byte_of)), np.uint8)
-    for block in numba.prange(len(blocks)):
+    for block in range(len(blocks)):
         for element in range(len(byte_of)):
             codes[block, element] = code_table[digit_of[element], blocks[block, byte_of[element]]]
     return codes
 
 
-@numba.njit(parallel=True, cache=True)
+@numba.njit(nogil=True, cache=True)
 def _write_codes(codes: Bytes, byte_of: Bytes, place_values: Bytes, byte_table: Bytes, blocks: Bytes) -> None:
-    for block in numba.prange(len(codes)):
+    for block in range(len(codes)):
         for element in range(len(byte_of)):
             blocks[block, byte_of[element]] += codes[block, element] * place_values[element]
         for byte in range(blocks.shape[1]):
             blocks[block, byte] = byte_table[blocks[block, byte]]
 
 
-@numba.njit(parallel=True, cache=True)
+@numba.njit(nogil=True, cache=True)
 def _scale_codes(codes: Bytes, scales: NDArray[np.float32]) -> NDArray[np.float32]:
     values = np.empty(codes.shape, np.float32)
-    for block in numba.prange(len(codes)):
+    for block in range(len(codes)):
         for element in range(codes.shape[1]):
             # Adding zero turns -0.0 into +0.0, as in the published F16 files.
             values[block, element] = (np.float32(codes[block, element]) - 1) * scales[block] + np.float32(0)
     return values
 
 
-@numba.njit(parallel=True, cache=True)
+@numba.njit(nogil=True, cache=True)
 def _round_blocks(blocks: NDArray[np.float32]) -> tuple[Bytes, NDArray[np.float32]]:
     codes = np.empty(blocks.shape, np.uint8)
     peaks = np.empty(len(blocks), np.float32)
-    for block in numba.prange(len(blocks)):
+    for block in range(len(blocks)):
         peak = np.float32(0)
         for value in blocks[block]:
             peak = max(peak, abs(value))
@@ -113,8 +114,11 @@ def _round_blocks(blocks: NDArray[np.float32]) -> tuple[Bytes, NDArray[np.float3
 
 def unpack(data: bytes, kind: TensorType) -> Trits:
     blocks = np.frombuffer(data, np.uint8).reshape(-1, kind.block_bytes)
-    byte, digit = np.arange(256), np.arange(5)[:, None]
-    code_table = (byte * 3**digit % 256 * 3) >> 8 if _LAYOUTS[kind].base3 else (byte >> 2 * digit) & 3
+    byte, digit = np.arange(256), np.arange(8)[:, None]
+    if _LAYOUTS[kind].base3:
+        code_table = (byte * 3**digit % 256 * 3) >> 8
+    else:
+        code_table = (byte >> digit & 1) * 2 if kind == Q1_0 else byte >> 2 * digit & 3
     codes = _read_codes(blocks, *_places(kind), code_table.astype(np.uint8))
     return Trits(codes, blocks[:, _scale_bytes(kind)].copy().view(np.float16).ravel())
 

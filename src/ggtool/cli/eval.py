@@ -1,0 +1,55 @@
+"""`ggtool eval`."""
+
+import sys
+from dataclasses import asdict, replace
+from typing import Annotated
+
+import typer
+
+from ggtool.cli.options import Json, print_json, takes_settings
+from ggtool.errors import GgtoolError
+from ggtool.recipe.schema import Settings
+
+
+def _read_text(name: str) -> str:
+    """Line ends read as \\n, so that a text scores the same however it was saved."""
+    from ggtool.formats import hub
+
+    source = sys.stdin.fileno() if name == "-" else hub.local_path(name)
+    try:
+        with open(source, encoding="utf-8-sig", closefd=name != "-") as file:
+            return file.read()
+    except UnicodeDecodeError as error:
+        raise GgtoolError(f"{name}: byte {error.start:,} is not UTF-8 text; save the file as UTF-8") from None
+
+
+@takes_settings("Model", "Runtime")
+def eval(
+    settings: Settings,
+    text: Annotated[
+        str, typer.Option("--text", "-f", metavar="FILE", help="UTF-8 text to score; - is standard input.")
+    ],
+    base: Annotated[
+        str | None, typer.Option("--base", metavar="FILE", help="A model to compare with. It runs with an f16 cache.")
+    ] = None,
+    chunks: Annotated[int | None, typer.Option("--chunks", min=1, help="Score only this many windows.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Measure perplexity, and divergence from a base model. -c is the window, by default 512."""
+    from ggtool.workflows.evaluate import evaluate
+    from ggtool.workflows.model_file import open_model_file
+
+    content, model = _read_text(text), open_model_file(settings)
+    # A checkpoint that is the base must not lose anything on its way in.
+    base_model = open_model_file(replace(settings, model=base, convert_type="F32")) if base else None
+    report = evaluate(model, content, settings.engine(), base_model, chunks)
+    if as_json:
+        return print_json(asdict(report))
+    print(f"{report.model} on {report.backend}, with a {report.cache_type_k}/{report.cache_type_v} cache")
+    print(f"{'scored':<17}{report.tokens} tokens, in {report.chunks} x {report.window}")
+    print(f"{'perplexity':<17}{report.perplexity:.4f} ± {report.perplexity_error:.4f}")
+    if against := report.base:
+        print(f"{'base perplexity':<17}{against.perplexity:.4f} ({against.model})")
+        print(f"{'KL divergence':<17}{against.kl_divergence:.6f} ± {against.kl_divergence_error:.6f}")
+        print(f"{'  99th centile':<17}{against.kl_divergence_p99:.6f}")
+        print(f"{'same top token':<17}{against.same_top_token:.2%}")
