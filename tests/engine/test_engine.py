@@ -15,6 +15,7 @@ from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.metadata import u32
 from ggtool.models.chooser import Adjustment
+from ggtool.weights.architecture import head_names
 from ggtool.weights.quantize import quantize
 
 GOLDEN, GOLDEN_HEAD = np.load(DATA / "bonsai-tiny.npz"), np.load(DATA / "bonsai-tiny-head.npz")
@@ -24,7 +25,12 @@ SAMPLED = Sampling(seed=7, temperature=0.7, repeat_penalty=1.2, frequency_penalt
 
 
 def engine_for(path, **settings):
-    return load_engine(read_gguf(path), EngineSettings(**{"backend": "cpu"} | settings))
+    return load_engine(
+        read_gguf(path),
+        EngineSettings(
+            **{"backend": "cpu", "spec_type": "draft-mtp" if head_names(read_gguf(path)) else "none"} | settings
+        ),
+    )
 
 
 def generate(engine, prompt, sampling=GREEDY, max_tokens=48, **options):

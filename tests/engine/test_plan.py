@@ -49,7 +49,7 @@ def plan(header, monkeypatch):
 )
 def test_each_recipe_plans_its_whole_window(plan, backend, recipe, gib, n_ctx, n_fast):
     found = plan(recipe, backend)
-    assert (found.n_ctx, found.items["reserve"], found.layout.n_draft) == (n_ctx, GIB, 2)
+    assert (found.n_ctx, found.items["reserve"], "draft-mtp" in found.layout.drafts) == (n_ctx, GIB, True)
     assert found.kv_vram_cells >= n_fast and found.device_bytes <= gib * GIB
     # Base 3 on the device takes what the file does.
     assert found.items["weights"] == pytest.approx(5_935_527_936, rel=1e-5)

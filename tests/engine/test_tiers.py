@@ -16,7 +16,9 @@ PROMPT = np.load(DATA / "bonsai-tiny.npz")["long_tokens"].tolist()
 
 
 def generate(path, name, prompt, n_tokens, **settings):
-    engine = load_engine(read_gguf(path), EngineSettings(n_ctx=4096, **settings), target_of(name))
+    engine = load_engine(
+        read_gguf(path), EngineSettings(n_ctx=4096, spec_type="draft-mtp", **settings), target_of(name)
+    )
     *tokens, done = engine.generate(Request(prompt, Sampling(temperature=0), n_tokens, n_probs=4))
     return tokens, done.timings
 

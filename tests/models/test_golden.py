@@ -59,7 +59,7 @@ def check_chain(case, model, position):
 
 def read_by_trunk(model, tokens, position):
     logits = model.logits(tokens, position)
-    model.head.remember([Span(0, position, tokens)])
+    model.head.remember(range(len(tokens)), [Span(0, position, tokens)])
     return logits
 
 
@@ -89,8 +89,7 @@ def test_trunk_and_head(case):
 
     # Those output rows left the head's own states in its ring, so the trunk's go back in.
     model.backend.write(model.trunk.hidden, hidden)
-    model.trunk.recorder.batch.load([Span(0, 0, prompt)])
-    model.head.remember([Span(0, 0, prompt)])
+    model.head.remember(range(len(prompt)), [Span(0, 0, prompt)])
     check_chain(case, model, len(prompt))
     steps = np.vstack([logits[-1:], *check_rounds(case, model, prompt + case["greedy"].tolist(), len(prompt))])
     case.check(steps, "greedy_logits")

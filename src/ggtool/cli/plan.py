@@ -7,7 +7,7 @@ from ggtool.progress import format_gib
 from ggtool.recipe.schema import Settings
 
 _BAR_WIDTH = 60
-_LABELS = {"head": "draft head", "kv": "KV cache", "recurrent": "recurrent state"}
+_LABELS = {"head": "drafter", "kv": "KV cache", "recurrent": "recurrent state"}
 _MARKS = {"weights": "W", "head": "H", "kv": "K", "recurrent": "R", "scratch": "S", "reserve": "-"}
 
 
@@ -31,6 +31,6 @@ def plan(settings: Settings, as_json: Json = False) -> None:
         print(f"{_MARKS[item]} {_LABELS.get(item, item):<16}{format_gib(n_bytes):>10}")
     print(f"  {'total':<16}{format_gib(result['device_bytes']):>10} of {format_gib(budget)}")
     print(f"\n{_bar(items, budget)}\n")
-    for label, key in (("host memory", "host_bytes"), ("disk", "disk_bytes")):
+    for label, key in (("host memory", "host_bytes"), ("prompt cache", "prompt_cache_bytes"), ("disk", "disk_bytes")):
         if result[key]:
             print(f"  {label:<16}{format_gib(result[key]):>10}")

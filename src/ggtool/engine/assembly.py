@@ -1,17 +1,19 @@
-"""Put a model together on a back end. Planning and serving both come through here."""
+"""Put a model and its drafters together on a back end. Planning and serving both come through here."""
 
 from dataclasses import dataclass
 
 from ggtool.backends.base import Backend
+from ggtool.engine.draft_files import DraftFile, check_draft_file, draft_lengths
 from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.tensors import RUNNABLE_TYPES
 from ggtool.models.batch import Capacity
+from ggtool.models.dflash import Dflash
 from ggtool.models.mtp import MtpHead
 from ggtool.models.trunk import Trunk
 from ggtool.models.weights import Weights
-from ggtool.weights.architecture import check_model, head_names
+from ggtool.weights.architecture import check_model
 
 DEFAULT_CONTEXT = 32768  # for each slot, unless the model's window is shorter
 _KV_TYPES = {kind.name.lower(): kind for kind in RUNNABLE_TYPES}
@@ -23,47 +25,59 @@ class Layout:
 
     capacity: Capacity
     prefill_rows: int
-    n_draft: int
+    drafts: dict[str, int]  # the chain of drafters, and the longest draft of each
+    draft_file: DraftFile | None
 
 
-def _draft_length(file: Gguf, settings: EngineSettings) -> int:
-    has_head = bool(head_names(file))
-    if settings.spec_type == "draft-mtp" and not has_head:
-        raise file.metadata.error(
-            "it has no MTP head to draft with; add one with `ggtool graft`, or pass --spec-type none"
-        )
-    return settings.max_draft if has_head and settings.spec_type != "none" else 0
+@dataclass(frozen=True)
+class Models:
+    trunk: Trunk
+    head: MtpHead | None = None
+    dflash: Dflash | None = None
+    small: Trunk | None = None
 
 
 def _slot_context(n_ctx_train: int, settings: EngineSettings) -> int:
     if settings.n_ctx is None:
         return min(n_ctx_train, DEFAULT_CONTEXT)
-    n_positions = (settings.n_ctx or n_ctx_train) // settings.n_slots
+    n_positions = (settings.n_ctx or n_ctx_train) // (1 if settings.kv_unified else settings.n_slots)
     if n_positions < 2:
         raise GgtoolError(f"a context of {settings.n_ctx} leaves fewer than 2 positions for each slot")
     return n_positions
 
 
-def lay_out(file: Gguf, settings: EngineSettings, is_gpu: bool) -> Layout:
+def lay_out(file: Gguf, settings: EngineSettings, is_gpu: bool, draft_file: Gguf | None = None) -> Layout:
     """With every position in the fast tier."""
-    n_positions, n_draft = _slot_context(check_model(file).n_ctx_train, settings), _draft_length(file, settings)
+    arch, n_slots = check_model(file), settings.n_slots
+    drafter = check_draft_file(draft_file, file, arch) if draft_file and settings.spec_type != "none" else None
+    drafts = draft_lengths(file, drafter, settings)
     # A CPU gains nothing from a wider pass, and could not be interrupted during it.
     prefill_rows = settings.prefill_rows or (512 if is_gpu else 128)
-    max_logged = max(n_draft, settings.min_verify_rows - 1)
-    n_verify_rows = settings.n_slots * (1 + max_logged)
+    max_logged = max([*drafts.values(), settings.min_verify_rows - 1])
+    # One slot alone is not held to the band. Nor is a slot that ends its prompt.
+    n_verify_rows = max(1 + max_logged, min(n_slots * (1 + max_logged), settings.width_band + n_slots))
     capacity = Capacity(
-        n_positions=n_positions,
-        n_slots=settings.n_slots,
+        n_positions=_slot_context(arch.n_ctx_train, settings),
+        n_slots=n_slots,
         max_rows=prefill_rows + n_verify_rows,
         max_outputs=n_verify_rows,
         max_logged=max_logged,
         key_type=_KV_TYPES[settings.key_type],
         value_type=_KV_TYPES[settings.value_type],
         draft_window=settings.draft_window,
+        draft_key_type=_KV_TYPES[settings.draft_key_type or settings.key_type],
+        draft_value_type=_KV_TYPES[settings.draft_value_type or settings.value_type],
     )
-    return Layout(capacity, prefill_rows, n_draft)
+    return Layout(capacity, prefill_rows, drafts, drafter if drafter and drafter.name in drafts else None)
 
 
-def assemble(file: Gguf, backend: Backend, layout: Layout) -> tuple[Trunk, MtpHead | None]:
-    trunk = Trunk(Weights(file, backend), layout.capacity)
-    return trunk, MtpHead(trunk) if layout.n_draft else None
+def assemble(file: Gguf, backend: Backend, layout: Layout) -> Models:
+    drafter = layout.draft_file
+    trunk = Trunk(Weights(file, backend), layout.capacity, drafter.dflash.taps if drafter and drafter.dflash else ())
+    head = MtpHead(trunk) if any(name.startswith("draft-mtp") for name in layout.drafts) else None
+    if drafter is None:
+        return Models(trunk, head)
+    weights = Weights(drafter.file, backend, drafter.arch)
+    if drafter.dflash:
+        return Models(trunk, head, dflash=Dflash(trunk, weights, drafter.dflash))
+    return Models(trunk, head, small=Trunk(weights, layout.capacity.for_drafter(), drafts_for=trunk))

@@ -1,50 +1,82 @@
-"""The generation loop. Each step drafts, runs the trunk once over every slot, and keeps what agrees."""
+"""Requests in, events out: the queue, the slots, and a round at each step."""
 
 import math
-import queue
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, TypeVar
 
+from ggtool.engine.assembly import Models
+from ggtool.engine.cache.prompt_cache import PromptCache
+from ggtool.engine.cache.slot_file import SlotFiles
+from ggtool.engine.drafting.chain import Chain
 from ggtool.engine.job import Job
-from ggtool.engine.mtp_drafter import MtpDrafter
 from ggtool.engine.plan import Plan
-from ggtool.engine.request import ContextExceededError, Done, Event, Failed, Request, Token
+from ggtool.engine.request import ContextExceededError, Done, Event, Failed, QueueFullError, Request, Timings, Token
+from ggtool.engine.round import Rounds
+from ggtool.engine.settings import EngineSettings
 from ggtool.engine.slot import Slot
-from ggtool.errors import RequestError
-from ggtool.models.batch import Span
-from ggtool.models.chooser import Choice, Rule
-from ggtool.models.trunk import Trunk
+from ggtool.engine.status import SlotStatus, Status, added
+from ggtool.errors import GgtoolError, RequestError
 from ggtool.text.tokenizer import Tokenizer
+
+T = TypeVar("T")
 
 
 class Engine:
-    """`submit` may be called from any thread. Everything else belongs to one."""
+    """`submit`, `call`, `status` and `is_idle` may be used from any thread. Everything else belongs to one."""
 
-    def __init__(self, trunk: Trunk, drafter: MtpDrafter | None, tokenizer: Tokenizer, plan: Plan) -> None:
-        self.trunk = trunk
-        self.drafter = drafter
-        self.tokenizer = tokenizer
-        self.arch = trunk.recorder.arch
-        self.backend = trunk.recorder.backend
-        self.capacity = trunk.recorder.capacity
-        self.plan = plan
-        # Recurrent state cannot be cut back, and a draft head needs the hidden state at the cut.
-        self._can_rewind = not any(self.arch.recurrent) and drafter is None
+    def __init__(self, models: Models, tokenizer: Tokenizer, plan: Plan, settings: EngineSettings) -> None:
+        self.models, self.trunk, self.tokenizer, self.plan = models, models.trunk, tokenizer, plan
+        recorder = models.trunk.recorder
+        self.arch, self.backend, self.capacity = recorder.arch, recorder.backend, recorder.capacity
+        self.chain = Chain(models, plan.layout, settings)
         self._slots = [Slot(index) for index in range(self.capacity.n_slots)]
-        self._waiting: queue.SimpleQueue[Job] = queue.SimpleQueue()
+        self.cache = PromptCache(
+            self.trunk, self.chain.learned, self._slots, tokenizer.end_ids, plan.cache_bytes, settings.max_checkpoints
+        )
+        self._rounds = Rounds(self.trunk, self.chain, self.cache, plan.layout.prefill_rows)
+        self._max_queue = settings.max_queue
+        self._totals = Timings()
+        self._arrival = threading.Condition()  # guards the next two, and which job a slot has
+        self._waiting: list[Job] = []
+        self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
 
     @property
     def drafting(self) -> str:
         """In words, for the log."""
-        return f"MTP drafts of {self.drafter.length}" if self.drafter else "no drafting"
+        return str(self.chain)
+
+    @property
+    def max_draft(self) -> int:
+        return max(self.plan.layout.drafts.values(), default=0)
+
+    def status(self) -> Status:
+        with self._arrival:
+            slots = [SlotStatus.of(slot, self.capacity.n_fast) for slot in self._slots]
+            n_waiting, totals = sum(not job.is_over for job in self._waiting), self._totals
+            for job in (slot.job for slot in self._slots if slot.job and slot.job.is_over):
+                totals = added(totals, job.timings)
+        return Status(slots, totals, self._rounds.n_passes, sum(slot.is_processing for slot in slots), n_waiting)
+
+    @property
+    def is_idle(self) -> bool:
+        status = self.status()
+        return not (status.n_processing or status.n_waiting or self._calls)
 
     def check_tokens(self, field: str, tokens: Sequence[int]) -> None:
         for token in tokens:
             if not 0 <= token < self.arch.n_vocab:
                 raise RequestError(field, f"token id {token} is outside the vocabulary of {self.arch.n_vocab}")
 
-    def submit(self, request: Request, emit: Callable[[Event], None]) -> Job:
-        """Queue a request. `emit` is called on the engine's thread, and last with Done or Failed."""
+    def _slot(self, index: int) -> Slot:
+        if not 0 <= index < len(self._slots):
+            raise RequestError("id_slot", f"there is no slot {index}; they are 0 to {len(self._slots) - 1}")
+        return self._slots[index]
+
+    def _check(self, request: Request) -> None:
         if not request.prompt:
             raise RequestError("prompt", "it is empty")
         if len(request.prompt) >= self.capacity.n_positions:
@@ -55,9 +87,28 @@ class Engine:
         banned = {token for token, bias in biases.items() if bias == -math.inf}
         if len(banned | (self.tokenizer.end_ids if request.sampling.ignore_eos else set())) == self.arch.n_vocab:
             raise RequestError("logit_bias", "it bans every token")
+        if request.slot is not None:
+            self._slot(request.slot)
+
+    def submit(self, request: Request, emit: Callable[[Event], None]) -> Job:
+        """Queue a request. `emit` is called on the engine's thread, and last with Done or Failed."""
+        self._check(request)
         job = Job(request, emit, self.tokenizer, self.capacity.n_positions)
-        self._waiting.put(job)
+        with self._arrival:
+            status = self.status()
+            if status.n_processing + status.n_waiting >= len(self._slots) + self._max_queue:
+                raise QueueFullError(self._max_queue)
+            self._waiting.append(job)
+            self._arrival.notify()
         return job
+
+    def call(self, action: Callable[[], T]) -> Future[T]:
+        """Run `action` on the engine's thread, between rounds."""
+        future: Future[T] = Future()
+        with self._arrival:
+            self._calls.append((action, future))
+            self._arrival.notify()
+        return future
 
     def generate(self, request: Request) -> Iterator[Token | Done]:
         """Run one request on the calling thread."""
@@ -69,83 +120,85 @@ class Engine:
                     self.step()
                 elif isinstance(event := events.popleft(), Failed):
                     raise event.error
-                else:
+                elif isinstance(event, Token | Done):
                     yield event
         finally:
             job.cancel()
 
     def abort(self, problem: str) -> None:
-        """Fail every request that is running or waiting."""
-        jobs = [slot.job for slot in self._slots if slot.job]
-        while not self._waiting.empty():
-            jobs.append(self._waiting.get())
+        """Fail every request and call that is running or waiting."""
+        with self._arrival:
+            jobs, self._waiting = [slot.job for slot in self._slots if slot.job] + self._waiting, []
         for job in jobs:
             if not job.is_over:
-                job.fail(problem)
+                job.fail(GgtoolError(problem))
+        while self._calls:
+            if (future := self._calls.popleft()[1]).set_running_or_notify_cancel():
+                future.set_exception(GgtoolError(problem))
 
     def step(self, wait_seconds: float = 0) -> None:
         """One round. With nothing to do, first wait that long for a request."""
-        jobs = self._admit(wait_seconds)
-        if not jobs:
-            return
-        decoding = {slot: job for slot, job in jobs.items() if job.timings.n_predicted}
-        drafts = self.drafter.draft(decoding) if self.drafter else {}
+        self._release()
+        with self._arrival:
+            if wait_seconds and self.is_idle:
+                self._arrival.wait(wait_seconds)
+        while self._calls:
+            action, future = self._calls.popleft()
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(action())
+                except (GgtoolError, OSError) as error:
+                    future.set_exception(error)
+        self._admit()
+        if busy := [slot for slot in self._slots if slot.job]:
+            self._rounds.run(busy)
 
-        spans: dict[Slot, Span] = {}
-        rules: list[Rule] = []
-        n_prompt_rows = self.plan.layout.prefill_rows
-        for slot, job in jobs.items():
-            position, draft = len(slot.consumed), drafts.get(slot, [])
-            if slot in decoding:
-                tokens, n_outputs = [job.tokens[-1], *draft], 1 + len(draft)
-            else:
-                tokens = job.tokens[position : position + n_prompt_rows]
-                n_prompt_rows -= len(tokens)
-                n_outputs = int(position + len(tokens) == len(job.tokens))
-            if tokens:
-                spans[slot] = Span(slot.index, position, tokens, n_outputs, slot.n_kept, n_tentative=len(draft))
-                rules += (job.sampler.rule(job.tokens, draft[:row], job.request.n_probs) for row in range(n_outputs))
-
-        choices = iter(self.trunk.run(list(spans.values()), rules))
-        for slot, span in spans.items():
-            _settle(slot, jobs[slot], span, [next(choices) for _ in range(span.n_outputs)])
-        if self.drafter:
-            self.drafter.observe(list(spans.values()), list(spans))
-
-    def _admit(self, wait_seconds: float) -> dict[Slot, Job]:
-        """Free the slots that are done, fill them from the queue, and return the busy ones."""
+    def _release(self) -> None:
         for slot in self._slots:
             if slot.job and slot.job.is_over:
-                slot.job = None
-        while free := [slot for slot in self._slots if slot.job is None]:
-            try:
-                job = self._waiting.get(timeout=wait_seconds if len(free) == len(self._slots) else 0)
-            except queue.Empty:
-                break
-            if job.is_over:
-                continue
-            # The slot that shares the most with the prompt, or else the one with the least to lose.
-            reusable = {slot: slot.n_reusable(job, self._can_rewind) for slot in free}
-            slot = max(free, key=lambda slot: (reusable[slot], -len(slot.consumed)))
-            slot.job = job
-            slot.rewind(reusable[slot])
-            if self.drafter:
-                self.drafter.forget(slot)
-            job.start(slot.index, reusable[slot])
-        return {slot: slot.job for slot in self._slots if slot.job}
+                for drafter in self.chain.learned:
+                    drafter.settle(slot)
+                with self._arrival:
+                    self._totals, slot.job = added(self._totals, slot.job.timings), None
 
+    def _admit(self) -> None:
+        with self._arrival:
+            waiting = self._waiting = [job for job in self._waiting if not job.is_over]
+            waiting = waiting.copy()
+        for job in waiting:
+            if free := [slot for slot in self._slots if slot.job is None and job.request.slot in (None, slot.index)]:
+                slot = self.cache.place(job, free)
+                with self._arrival:
+                    self._waiting.remove(job)
+                    slot.job = job
+                self.chain.begin(slot)
+                job.start(slot.index, len(slot.consumed))
 
-def _settle(slot: Slot, job: Job, span: Span, choices: Sequence[Choice]) -> None:
-    """Give the job the trunk's tokens for as long as its draft foretold them."""
-    n_certain = len(span.tokens) - span.n_tentative
-    draft, n_accepted = span.tokens[n_certain:], 0
-    job.timings.n_drafted += len(draft)
-    for row, choice in enumerate(choices):
-        was_drafted = row < len(draft) and choice.token == draft[row]
-        job.timings.n_accepted += was_drafted
-        job.take(choice)
-        if job.is_over or not was_drafted:
-            break
-        n_accepted += 1
-    slot.consumed += span.tokens[: n_certain + n_accepted]
-    slot.n_kept = n_accepted
+    def _idle_slot(self, index: int) -> Slot:
+        self._release()
+        if (slot := self._slot(index)).job:
+            raise RequestError("id_slot", f"slot {index} is busy")
+        return slot
+
+    def save_slot(self, index: int, path: Path) -> tuple[int, int]:
+        """Returns the tokens and bytes written."""
+        slot = self._idle_slot(index)
+        SlotFiles(self.trunk, self.cache).save(slot, path)
+        return len(slot.consumed), path.stat().st_size
+
+    def restore_slot(self, index: int, path: Path) -> tuple[int, int]:
+        """Returns the tokens and bytes read. A state from other settings is made again, ahead of every request."""
+        slot = self._idle_slot(index)
+        tokens = SlotFiles(self.trunk, self.cache).restore(slot, path)
+        if tokens and not slot.consumed:
+            job = Job(Request(tokens, max_tokens=0, slot=index), lambda _: None, self.tokenizer, len(tokens) + 1)
+            with self._arrival:
+                self._waiting.insert(0, job)
+        return len(tokens), path.stat().st_size
+
+    def erase_slot(self, index: int) -> int:
+        """Returns the tokens that it held."""
+        slot = self._idle_slot(index)
+        n_tokens = len(slot.consumed)
+        self.cache.erase(slot)
+        return n_tokens

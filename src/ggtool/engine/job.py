@@ -1,18 +1,23 @@
 """A request in progress: its tokens so far, and when it is over."""
 
+import itertools
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from ggtool.engine.request import Done, Event, Failed, Request, StopReason, Timings, Token
+from ggtool.engine.request import Done, Event, Failed, Progress, Request, StopReason, Timings, Token
 from ggtool.engine.sampler import Sampler
-from ggtool.errors import GgtoolError
-from ggtool.models.chooser import Choice
+from ggtool.errors import GgtoolError, RequestError
+from ggtool.models.chooser import Choice, Mask, Rule
 from ggtool.text.stream import TextStream
 from ggtool.text.tokenizer import Tokenizer
+
+_ids = itertools.count()
 
 
 class Job:
     def __init__(self, request: Request, emit: Callable[[Event], None], tokenizer: Tokenizer, n_ctx: int) -> None:
+        self.id = next(_ids)
         self.request = request
         self.tokens = list(request.prompt)  # then the reply
         self.sampler = Sampler(request.sampling, tokenizer.end_ids)
@@ -21,7 +26,8 @@ class Job:
         self.is_over = False
         self._emit = emit
         self._tokenizer = tokenizer
-        self._text = TextStream(request.stop)
+        self._text = TextStream(request.stop, request.stop_after)
+        self._masks: dict[tuple[int, ...], Mask | None] = {}  # by draft: the drafter and the trunk both ask
         room = n_ctx - len(request.prompt)
         self._max_tokens = min(room, request.max_tokens) if request.max_tokens >= 0 else room
         self._limit_reason: StopReason = "limit" if self._max_tokens == request.max_tokens else "context"
@@ -32,6 +38,25 @@ class Job:
     def n_wanted(self) -> int:
         return self._max_tokens - self.timings.n_predicted
 
+    @property
+    def is_decoding(self) -> bool:
+        return self.timings.n_predicted > 0
+
+    def _mask(self, draft: Sequence[int]) -> Mask | None:
+        if self.request.constraint is None or self.is_over:
+            return None
+        if (key := tuple(draft)) not in self._masks:
+            try:
+                self._masks[key] = self.request.constraint.mask(draft)
+            except GgtoolError as error:
+                self.fail(error)
+                return None
+        return self._masks[key]
+
+    def rule(self, draft: Sequence[int], n_top: int = 0) -> Rule:
+        """For the token after its own and then `draft`."""
+        return self.sampler.rule(self.tokens, draft, n_top, self._mask(draft))
+
     def cancel(self) -> None:
         """From any thread. The slot is free after the pass that is running."""
         self.is_over = True
@@ -39,10 +64,25 @@ class Job:
     def start(self, slot: int, n_cached: int) -> None:
         self._slot, self._phase_start = slot, time.perf_counter()
         self.timings.n_cached, self.timings.n_prompt = n_cached, len(self.tokens) - n_cached
+        self.report_progress(n_cached)
 
-    def fail(self, problem: str) -> None:
+    def report_progress(self, n_processed: int) -> None:
+        if self.request.report_progress:
+            seconds = time.perf_counter() - self._phase_start
+            self._emit(Progress(len(self.request.prompt), self.timings.n_cached, n_processed, seconds))
+
+    def fail(self, error: GgtoolError) -> None:
         self.is_over = True
-        self._emit(Failed(GgtoolError(problem)))
+        self._emit(Failed(error))
+
+    def _refusal(self, choice: Choice) -> GgtoolError:
+        if math.isfinite(choice.logprob):
+            return RequestError(
+                "logit_bias", f"it bans every token that the grammar allows at position {len(self.tokens)}"
+            )
+        return GgtoolError(
+            f"the model's logits at position {len(self.tokens)} are not finite; its weights may be corrupt"
+        )
 
     def _finish(self, reason: StopReason) -> None:
         self.is_over = True
@@ -57,9 +97,13 @@ class Job:
         if self.n_wanted == 0:
             return self._finish("limit")
         if (token := choice.token) is None:
-            return self.fail(
-                f"the model's logits at position {len(self.tokens)} are not finite; its weights may be corrupt"
-            )
+            return self.fail(self._refusal(choice))
+        if self.request.constraint:
+            self._masks.clear()
+            try:
+                self.request.constraint.accept(token)
+            except GgtoolError as error:
+                return self.fail(error)
 
         self.tokens.append(token)
         timings.n_predicted += 1

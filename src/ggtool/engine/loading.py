@@ -8,10 +8,10 @@ from ggtool.backends.gpu.device import DeviceError
 from ggtool.backends.select import Target, open_target
 from ggtool.engine.assembly import assemble
 from ggtool.engine.engine import Engine
-from ggtool.engine.mtp_drafter import MtpDrafter
 from ggtool.engine.plan import plan_memory
 from ggtool.engine.settings import EngineSettings
 from ggtool.formats.gguf_read import Gguf
+from ggtool.progress import format_gib
 from ggtool.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -34,12 +34,21 @@ def load_engine(
     target = target or open_target(settings.backend)
     with ExitStack() as on_failure:
         on_failure.callback(target.close)
-        plan = plan_memory(file, settings, target)
+        plan = plan_memory(file, settings, target, draft_file)
         if target.reason:
             log.info("using the %s back end (%s)", target.name, target.reason)
         layout, backend = plan.layout, target.backend(settings.n_threads)
-        trunk, head = assemble(file, backend, layout)
-        arch, tokenizer = trunk.recorder.arch, Tokenizer(file.metadata)
+        if draft_file and not layout.draft_file:
+            log.warning("%s is not used with --spec-type %s", draft_file.path.name, settings.spec_type)
+        if plan.cache_bytes < (settings.cache_bytes or 0):
+            log.info(
+                "the prompt cache gets %s, not %s: the host has %s, and the model takes %s of it",
+                *map(
+                    format_gib, (plan.cache_bytes, settings.cache_bytes or 0, plan.budget.host_bytes, plan.host_bytes)
+                ),
+            )
+        models = assemble(file, backend, layout)
+        arch, tokenizer = models.trunk.recorder.arch, Tokenizer(file.metadata)
         if len(tokenizer) > arch.n_vocab:
             raise file.metadata.error(f"it has {len(tokenizer)} tokens, but embeddings for only {arch.n_vocab}")
         if (n_positions := layout.capacity.n_positions) > arch.n_ctx_train:
@@ -50,4 +59,4 @@ def load_engine(
             _check_kernels(backend, target)
         backend.load()
         on_failure.pop_all()
-    return Engine(trunk, MtpDrafter(head, layout.capacity, layout.n_draft) if head else None, tokenizer, plan)
+    return Engine(models, tokenizer, plan, settings)

@@ -36,6 +36,7 @@ class Plan:
     items: dict[str, int]  # device memory by use, reserve included
     host_bytes: int
     disk_bytes: int
+    cache_bytes: int = 0  # the most that the prompt cache may add to the host's
 
     @property
     def n_ctx(self) -> int:
@@ -77,8 +78,8 @@ def _budget(target: Target, settings: EngineSettings) -> Budget:
 
 
 class _Planner:
-    def __init__(self, file: Gguf, target: Target, budget: Budget) -> None:
-        self._file, self._target, self._budget = file, target, budget
+    def __init__(self, file: Gguf, draft_file: Gguf | None, target: Target, budget: Budget) -> None:
+        self._file, self._draft_file, self._target, self._budget = file, draft_file, target, budget
 
     def _count(self, settings: EngineSettings, layout: Layout, n_fast: int) -> Plan:
         if self._target.name == "reference" or n_fast >= layout.capacity.n_positions:
@@ -100,7 +101,7 @@ class _Planner:
 
     def plan(self, settings: EngineSettings) -> Plan:
         """The plan that comes nearest to fitting."""
-        layout = lay_out(self._file, settings, self._target.is_gpu)
+        layout = lay_out(self._file, settings, self._target.is_gpu, self._draft_file)
         if settings.n_fast_cells is not None:
             return self._count(settings, layout, settings.n_fast_cells // settings.n_slots)
         flat = self._count(settings, layout, layout.capacity.n_positions)
@@ -126,11 +127,11 @@ class _Planner:
             yield "-ctk q4_0 -ctv q4_0", (settings := replace(settings, key_type="q4_0", value_type="q4_0"))
         if failed.layout.prefill_rows > 128:
             yield "-ub 128", (settings := replace(settings, prefill_rows=128))
-        if failed.layout.n_draft:
+        if failed.layout.drafts:
             yield "--spec-type none", replace(settings, spec_type="none")
 
     def _longest_context(self, settings: EngineSettings, n_ctx: int) -> int | None:
-        step = 1024 * settings.n_slots
+        step = 1024 * (1 if settings.kv_unified else settings.n_slots)
         if not self.plan(replace(settings, n_ctx=step)).fits:
             return None
         longer = range(2 * step, n_ctx, step)
@@ -151,16 +152,18 @@ class _Planner:
                 return f"it fits with {shown}"
             attempts.append((" ".join(flags) + " ", changed))
         for shown, changed in attempts:
-            if n_ctx := self._longest_context(changed, failed.n_ctx):
+            if n_ctx := self._longest_context(
+                changed, failed.n_ctx // (settings.n_slots if settings.kv_unified else 1)
+            ):
                 return f"it fits with {shown}-c {n_ctx}"
         if self._target.is_gpu and not self._budget.is_unified:
             return f"no context is short enough; use a card with {format_gib(failed.device_bytes)}, or --backend cpu"
         return "no context is short enough; quantize the model further"
 
 
-def plan_memory(file: Gguf, settings: EngineSettings, target: Target) -> Plan:
+def plan_memory(file: Gguf, settings: EngineSettings, target: Target, draft_file: Gguf | None = None) -> Plan:
     """Needs only the file's header. A GPU target needs a device, or else `vram_bytes`."""
-    planner = _Planner(file, target, _budget(target, settings))
+    planner = _Planner(file, draft_file, target, _budget(target, settings))
     plan = planner.plan(settings)
     if not plan.fits:
         uses = ", ".join(f"{item} {format_gib(n_bytes)}" for item, n_bytes in plan.items.items() if n_bytes)
@@ -168,4 +171,6 @@ def plan_memory(file: Gguf, settings: EngineSettings, target: Target) -> Plan:
             f"{file.path.name} does not fit on {target.name} with {plan.n_ctx} positions, {plan.kv_vram_cells} of them "
             f"in the fast tier: {next(plan.shortfalls())} ({uses}); {planner.advice(settings, plan)}"
         )
-    return plan
+    # Half of what is left, since the rest of the machine needs memory too.
+    spare = (plan.budget.host_bytes - plan.host_bytes) // 2
+    return replace(plan, cache_bytes=spare if settings.cache_bytes is None else min(spare, settings.cache_bytes))

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Protocol
 
 from ggtool.engine.settings import Sampling
 from ggtool.errors import GgtoolError, RequestError
+from ggtool.models.chooser import Mask
 
 
 class ContextExceededError(RequestError):
@@ -13,6 +14,20 @@ class ContextExceededError(RequestError):
         super().__init__("prompt", f"its {n_prompt_tokens} tokens leave no room for a reply in a context of {n_ctx}")
         self.n_prompt_tokens = n_prompt_tokens
         self.n_ctx = n_ctx
+
+
+class QueueFullError(GgtoolError):
+    def __init__(self, max_queue: int) -> None:
+        super().__init__(f"every slot is busy, and the queue of {max_queue} is full")
+
+
+class Constraint(Protocol):
+    """Limits a reply's tokens. It runs on the engine's thread, and its GgtoolError fails only its own request."""
+
+    def mask(self, draft: Sequence[int]) -> Mask | None:
+        """The tokens allowed after the accepted ones and then `draft`, whose tokens earlier masks allowed."""
+
+    def accept(self, token: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -23,6 +38,20 @@ class Request:
     stop: Sequence[str] = ()
     n_probs: int = 0
     cache_prompt: bool = True
+    stop_after: str = ""  # stop strings count only after this text
+    slot: int | None = None  # wait for this one
+    constraint: Constraint | None = None
+    report_progress: bool = False
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Of the prompt, in tokens. `processed` includes `cached`."""
+
+    total: int
+    cached: int
+    processed: int
+    seconds: float
 
 
 @dataclass(frozen=True)
@@ -44,6 +73,7 @@ class Timings:
     predicted_seconds: float = 0  # from the first token, which the prompt's pass gives, to the last
     n_drafted: int = 0
     n_accepted: int = 0
+    n_rounds: int = 0  # passes of the trunk after the prompt's
 
     def report(self) -> dict[str, float]:
         """In llama-server's terms. A rate with nothing to measure is 0."""
@@ -84,4 +114,4 @@ class Failed:
     error: GgtoolError
 
 
-Event = Token | Done | Failed
+Event = Progress | Token | Done | Failed

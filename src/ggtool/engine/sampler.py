@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from ggtool.engine.settings import Sampling
-from ggtool.models.chooser import Adjustment, Rule
+from ggtool.models.chooser import Adjustment, Mask, Rule
 
 
 class Sampler:
@@ -26,7 +26,7 @@ class Sampler:
                 changes[token] = Adjustment(token, self._biases.get(token, 0), s.repeat_penalty, penalty)
         return list(changes.values())
 
-    def rule(self, tokens: Sequence[int], draft: Sequence[int] = (), n_top: int = 0) -> Rule:
+    def rule(self, tokens: Sequence[int], draft: Sequence[int] = (), n_top: int = 0, mask: Mask | None = None) -> Rule:
         """For the token after `tokens` and then `draft`.
 
         The noise depends only on the seed and the position. So a drafter that draws by the same rule
@@ -34,5 +34,5 @@ class Sampler:
         """
         s, position = self._sampling, len(tokens) + len(draft)
         return Rule(
-            s.temperature, s.top_k, s.top_p, s.min_p, self.seed, position, n_top, self._adjustments(tokens, draft)
+            s.temperature, s.top_k, s.top_p, s.min_p, self.seed, position, n_top, self._adjustments(tokens, draft), mask
         )

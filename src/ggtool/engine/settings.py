@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Literal
 
 from annotated_types import Interval
 
 MAX_DRAFT = 32
+DRAFTERS = ("ngram-mod", "draft-mtp", "draft-mtp-adaptive", "draft-dflash", "draft-simple")
 _INT_MAX = 2**31 - 1
 
 Temperature = Annotated[float, Interval(ge=0, le=100)]
@@ -16,6 +17,7 @@ Penalty = Annotated[float, Interval(ge=-100, le=100)]
 RepeatPenalty = Annotated[float, Interval(ge=0.01, le=100)]
 Count = Annotated[int, Interval(ge=-1, le=_INT_MAX)]  # -1 means no limit
 Seed = Annotated[int, Interval(ge=-(2**63), lt=2**64)]  # -1 draws one at random
+DraftSampling = Literal["coupled", "probabilistic", "greedy"]
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,26 @@ class EngineSettings:
     n_threads: int | None = None
     n_ctx: int | None = None  # for all slots together. 0 is the model's own window
     n_slots: int = 1
+    kv_unified: bool = False  # each slot gets all of `n_ctx`
+    max_queue: int = 64
     prefill_rows: int | None = None
     key_type: str = "f16"
     value_type: str = "f16"
-    spec_type: str = "auto"
-    max_draft: int = 2
-    draft_window: int = 0
+    spec_type: str = "auto"  # or "none", or DRAFTERS joined by commas
+    max_draft: int | None = None  # None is each drafter's own default
+    min_adaptive_draft: int = 3
+    max_copy: int = MAX_DRAFT
+    min_copy_match: int | None = None
+    draft_sampling: DraftSampling = "coupled"
+    draft_p_min: float = 0
+    draft_window: int = 0  # 0 is no limit, in this and the next two
+    draft_depth_max: int = 0
+    ingest_tail: int = 0
+    draft_key_type: str | None = None
+    draft_value_type: str | None = None
+    width_band: int = 16
+    cache_bytes: int | None = 8 << 30  # for the prompt cache. None is all that the host can spare
+    max_checkpoints: int = 32
     n_fast_cells: int | None = None  # for all slots together. None is as many as fit
     vram_bytes: int | None = None
     vram_reserve_bytes: int = 1 << 30  # with less free, Windows pages VRAM silently and runs ten times slower

@@ -1,7 +1,7 @@
 """What a pass is given: which tokens, of which sequences, at which positions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,7 +22,14 @@ class Capacity:
     key_type: TensorType = F16
     value_type: TensorType = F16
     n_fast: int | None = None  # positions of each slot in the fast tier; None is all
-    draft_window: int = 0  # positions that a draft head attends to; 0 is all
+    draft_window: int = 0  # positions that a drafter attends to; 0 is all
+    draft_key_type: TensorType | None = None  # None is the trunk's
+    draft_value_type: TensorType | None = None
+
+    def for_drafter(self) -> "Capacity":
+        return replace(
+            self, key_type=self.draft_key_type or self.key_type, value_type=self.draft_value_type or self.value_type
+        )
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,16 @@
 """The end of a pass: logits for the rows that need them, and a token chosen from each."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggtool.backends import ops
+from ggtool.backends.base import Program
 from ggtool.backends.ops import Buffer
+from ggtool.models.batch import Batch, Span
 from ggtool.models.recorder import Recorder
 from ggtool.models.weights import Linear
 from ggtool.rounding import ceil_div
@@ -53,6 +55,8 @@ class Choice:
 
 
 class Chooser:
+    """A trunk shares its chooser with its drafters."""
+
     def __init__(self, r: Recorder) -> None:
         self._backend = backend = r.backend
         self._n_vocab = n_vocab = r.arch.n_vocab
@@ -72,13 +76,25 @@ class Chooser:
             proposed=backend.buffer((n_rows, MAX_PROPOSED), ops.PROPOSED),
         )
 
-    def record(self, r: Recorder, hidden: Buffer, output: Linear) -> None:
-        n_outputs = r.batch.n_outputs
-        r.ops.append(ops.CopyRows(n_outputs, hidden, r.batch.output_rows, self.hidden, None))
-        (product,) = r.prepare(self.hidden, None, [output], n_outputs)
-        r.ops += [ops.MatMul(n_outputs, (product,), (self.logits,)), self._op]
+    def record(self, r: Recorder, hidden: Buffer, output: Linear) -> Buffer:
+        """Returns the buffer that gets the output rows of `hidden`."""
+        n_outputs, shape = r.batch.n_outputs, (self.hidden.shape[0], hidden.shape[1])
+        chosen = self.hidden if shape == self.hidden.shape else self._backend.buffer(shape)
+        r.ops.append(ops.CopyRows(n_outputs, hidden, r.batch.output_rows, chosen, None))
+        (product,) = r.prepare(chosen, None, [output], n_outputs)
+        r.ops += [ops.MatMul(n_outputs, (product,), (self.logits,)), replace(self._op, n_rows=n_outputs)]
+        return chosen
 
-    def load(self, rules: Sequence[Rule]) -> None:
+    def run(self, program: Program, batch: Batch, spans: Sequence[Span], rules: Sequence[Rule]) -> list[Choice]:
+        """Run a program that was recorded over `batch` and this chooser."""
+        if len(rules) != sum(span.n_outputs for span in spans):
+            raise ValueError("each output row needs one rule")
+        batch.load(spans)
+        self._load(rules)
+        program()
+        return self._read(rules)
+
+    def _load(self, rules: Sequence[Rule]) -> None:
         settings, adjustments, masks = [], list[Adjustment](), []
         for rule in rules:
             if rule.mask is not None:
@@ -109,7 +125,7 @@ class Chooser:
             raise ValueError("a proposal names a token outside the vocabulary")
         self._backend.write(self._op.proposed, proposed)
 
-    def read(self, rules: Sequence[Rule]) -> list[Choice]:
+    def _read(self, rules: Sequence[Rule]) -> list[Choice]:
         top = self._backend.read(self._op.top, len(rules) if any(rule.n_top for rule in rules) else 0)
         choices = []
         for row, (token, logit, total) in enumerate(self._backend.read(self._op.choices, len(rules)).tolist()):

@@ -1,14 +1,15 @@
-"""The blocks that every supported architecture is built from. Each adds its result to the residual `x`."""
+"""The blocks that every supported architecture is built from."""
 
 from ggtool.backends import ops
 from ggtool.backends.ops import Buffer
 from ggtool.errors import GgtoolError
+from ggtool.models.batch import Capacity
 from ggtool.models.recorder import Recorder
 from ggtool.rounding import round_up
 
 
-def _kv_cache(r: Recorder, window: int) -> ops.KvCache:
-    heads, capacity = r.arch.attention, r.capacity
+def kv_cache(r: Recorder, capacity: Capacity, window: int) -> ops.KvCache:
+    heads = r.arch.attention
     for kind in (capacity.key_type, capacity.value_type):
         if heads.head_size % kind.block_weights:
             raise GgtoolError(
@@ -26,15 +27,13 @@ def _kv_cache(r: Recorder, window: int) -> ops.KvCache:
     return r.backend.kv_cache(ops.KvShape(capacity.key_type, capacity.value_type, *sizes, n_cells, n_fast, window))
 
 
-def attention(r: Recorder, x: Buffer, block: str, window: int = 0) -> None:
+def store_kv(r: Recorder, block: str, cache: ops.KvCache, q: Buffer, k: Buffer, v: Buffer) -> Buffer:
+    """Returns the queries."""
     w, batch, heads = r.weights, r.batch, r.arch.attention
-    q, k, v = r.project(x, w.vector(block + "attn_norm.weight"), block, "attn_q", "attn_k", "attn_v")
-    queries, mixed = (r.scratch(name, heads.n_heads * heads.head_size) for name in ("queries", "mixed"))
-    cache = _kv_cache(r, window)
-    rows = (batch.n_rows, batch.positions, batch.slots)
+    queries = r.scratch("queries", q.shape[1] // (1 + heads.gated))
     r.ops.append(
         ops.StoreKv(
-            *rows, q, k, v,
+            batch.n_rows, batch.positions, batch.slots, q, k, v,
             q_norm=w.optional_vector(block + "attn_q_norm.weight"),
             k_norm=w.optional_vector(block + "attn_k_norm.weight"),
             eps=r.arch.norm_eps,
@@ -45,16 +44,33 @@ def attention(r: Recorder, x: Buffer, block: str, window: int = 0) -> None:
             queries=queries,
         )
     )  # fmt: skip
-    r.ops.append(ops.Attention(*rows, queries, q if heads.gated else None, cache, mixed))
+    return queries
+
+
+def attend(
+    r: Recorder, block: str, cache: ops.KvCache, x: Buffer, norm: Buffer | None, lasts: Buffer | None = None
+) -> Buffer:
+    """Attention, up to its output matrix."""
+    batch, (q, k, v) = r.batch, r.project(x, norm, block, "attn_q", "attn_k", "attn_v")
+    queries = store_kv(r, block, cache, q, k, v)
+    gates, mixed = q if r.arch.attention.gated else None, r.scratch("mixed", queries.shape[1])
+    r.ops.append(ops.Attention(batch.n_rows, batch.positions, batch.slots, queries, gates, cache, mixed, lasts))
+    return mixed
+
+
+def attention(r: Recorder, x: Buffer, block: str, cache: ops.KvCache) -> None:
+    """Adds to the residual `x`, as `delta_net` and `feed_forward` do."""
+    mixed = attend(r, block, cache, x, r.weights.vector(block + "attn_norm.weight"))
     r.add_projection(x, block + "attn_output.weight", mixed)
 
 
-def delta_net(r: Recorder, x: Buffer, block: str) -> None:
+def delta_net(r: Recorder, x: Buffer, block: str) -> ops.RecurrentState:
     w, batch, shape = r.weights, r.batch, r.arch.delta_net
     assert shape is not None
     norm = w.vector(block + "attn_norm.weight")
     qkv, z, alpha, beta = r.project(x, norm, block, "attn_qkv", "attn_gate", "ssm_alpha", "ssm_beta")
     mixed = r.scratch("mixed", shape.n_values)
+    state = r.backend.recurrent_state(shape, r.capacity.n_slots, r.capacity.max_logged)
     r.ops.append(
         ops.DeltaNet(
             batch.n_rows, batch.n_spans, batch.spans, batch.positions, qkv, z, alpha, beta,
@@ -63,17 +79,23 @@ def delta_net(r: Recorder, x: Buffer, block: str) -> None:
             dt_bias=w.vector(block + "ssm_dt.bias"),
             norm=w.vector(block + "ssm_norm.weight"),
             eps=r.arch.norm_eps,
-            state=r.backend.recurrent_state(shape, r.capacity.n_slots, r.capacity.max_logged),
+            state=state,
             out=mixed,
         )
     )  # fmt: skip
     r.add_projection(x, block + "ssm_out.weight", mixed)
+    return state
+
+
+def gated_units(r: Recorder, block: str, x: Buffer, norm: Buffer | None) -> Buffer:
+    """The feed-forward network, up to its output matrix."""
+    linears = [r.weights.linear(block + "ffn_gate.weight"), r.weights.linear(block + "ffn_up.weight")]
+    gate, up = r.prepare(x, norm, linears, r.batch.n_rows)
+    inner = r.scratch("inner", r.arch.ffn_width)
+    r.ops.append(ops.SwiGlu(r.batch.n_rows, gate, up, inner))
+    return inner
 
 
 def feed_forward(r: Recorder, x: Buffer, block: str) -> None:
-    w, n_rows = r.weights, r.batch.n_rows
-    linears = [w.linear(block + "ffn_gate.weight"), w.linear(block + "ffn_up.weight")]
-    gate, up = r.prepare(x, w.vector(f"{block}{r.arch.ffn_norm}.weight"), linears, n_rows)
-    inner = r.scratch("inner", r.arch.ffn_width)
-    r.ops.append(ops.SwiGlu(n_rows, gate, up, inner))
+    inner = gated_units(r, block, x, r.weights.vector(f"{block}{r.arch.ffn_norm}.weight"))
     r.add_projection(x, block + "ffn_down.weight", inner)

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from ggtool.backends import ops
+from ggtool.backends.extents import Extent
 from ggtool.models import layers
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Choice, Rule
+from ggtool.models.memory import Memory
 from ggtool.models.trunk import Trunk
 from ggtool.weights.architecture import EMBEDDING
 
@@ -25,22 +27,24 @@ class MtpHead:
         w, batch, capacity, width = r.weights, r.batch, r.capacity, r.arch.width
         block = r.arch.head_prefix
         self._backend = r.backend
-        # A whole batch, the rows before it that still await their catch-up, and the state those start from.
-        self._ring_size = capacity.max_rows + capacity.max_logged + 1
-        ring = r.backend.buffer((capacity.n_slots * self._ring_size, width))
+        self.memory = Memory(r.backend, [layers.kv_cache(r, capacity.for_drafter(), capacity.draft_window)])
+        self.max_lag = capacity.max_logged  # rows that may await their catch-up after a trunk pass
+        # Those and the state that they start from, the drafts that were then accepted, and a whole batch.
+        self._ring_size = self.max_lag + 1 + capacity.max_logged + capacity.max_rows
+        self._ring = ring = r.backend.buffer((capacity.n_slots * self._ring_size, width))
         self._sources, self._targets = (r.backend.buffer((capacity.max_rows,), np.int32) for _ in range(2))
+        self._n_remembered = r.backend.buffer((1,), np.int32)
 
-        r.ops.append(ops.CopyRows(batch.n_rows, trunk.hidden, None, ring, self._targets))
+        r.ops.append(ops.CopyRows(self._n_remembered, trunk.hidden, self._sources, ring, self._targets))
         self._remember = r.finish()
 
         previous, joined = r.scratch("hidden", width), r.scratch("joined", 2 * width)
         r.ops.append(ops.CopyRows(batch.n_rows, ring, self._sources, previous, None))
-        r.norm(
-            r.embed(w.first_of(block + "nextn.embed_tokens.weight", EMBEDDING)), block + "nextn.enorm.weight", joined
-        )
+        embedded = r.embed(w.linear(w.first_of(block + "nextn.embed_tokens.weight", EMBEDDING)))
+        r.norm(embedded, block + "nextn.enorm.weight", joined)
         r.norm(previous, block + "nextn.hnorm.weight", joined, column=width)
         (x,) = r.project(joined, None, block, "nextn.eh_proj")
-        layers.attention(r, x, block, capacity.draft_window)
+        layers.attention(r, x, block, self.memory.caches[0])
         # With one layer, a row that predicts nothing is finished once it is in the cache.
         n_ops_to_store = 1 + next(index for index, op in enumerate(r.ops) if isinstance(op, ops.StoreKv))
         self._ingest = r.backend.compile(r.ops[:n_ops_to_store])
@@ -53,8 +57,14 @@ class MtpHead:
     def _ring_row(self, slot: int, position: int) -> int:
         return slot * self._ring_size + position % self._ring_size if position >= 0 else -1
 
-    def remember(self, spans: Sequence[Span]) -> None:
-        """Keep the hidden states of the trunk pass over `spans`. No other pass may come between."""
+    def state_before(self, slot: int, position: int) -> Extent:
+        """The hidden state that the row at `position` will read."""
+        return self._backend.row_extent(self._ring, self._ring_row(slot, max(0, position - 1)))
+
+    def remember(self, rows: Sequence[int], spans: Sequence[Span]) -> None:
+        """Keep the hidden states of those rows of the trunk's pass, which `spans` place. No pass may come between."""
+        self._backend.write(self._n_remembered, [len(rows)])
+        self._backend.write(self._sources, rows)
         self._backend.write(self._targets, [self._ring_row(span.slot, p) for span in spans for p in span.positions])
         self._remember()
 
@@ -65,4 +75,6 @@ class MtpHead:
         ]
         self._backend.write(self._sources, sources)
         self._backend.write(self._targets, targets)
-        return self._trunk.run_program(self._predict if rules else self._ingest, spans, rules)
+        return self._trunk.chooser.run(
+            self._predict if rules else self._ingest, self._trunk.recorder.batch, spans, rules
+        )

@@ -59,8 +59,8 @@ class Recorder:
         (product,) = self.prepare(x, None, [self.weights.linear(name)], self.batch.n_rows)
         self.ops.append(ops.MatMul(self.batch.n_rows, (product,), (residual,), accumulate=True))
 
-    def embed(self, name: str) -> Buffer:
-        table, out = self.weights.linear(name), self.scratch("embedded", self.arch.width)
+    def embed(self, table: Linear) -> Buffer:
+        out = self.scratch("embedded", self.arch.width)
         self.ops.append(ops.Embed(self.batch.n_rows, self.batch.tokens, table.matrix, table.rotation, out))
         return out
 

@@ -2,39 +2,66 @@
 
 from collections.abc import Sequence
 
-from ggtool.backends.base import Program
+import numpy as np
+
+from ggtool.backends import ops
+from ggtool.backends.ops import Buffer
 from ggtool.models import layers
 from ggtool.models.batch import Capacity, Span
 from ggtool.models.chooser import Choice, Chooser, Rule
+from ggtool.models.memory import Memory
 from ggtool.models.recorder import Recorder
 from ggtool.models.weights import Weights
 from ggtool.weights.architecture import EMBEDDING
 
 
+class Taps:
+    """The residuals that enter some layers, side by side, for the rows that were selected before the pass."""
+
+    def __init__(self, r: Recorder, tapped_layers: Sequence[int]) -> None:
+        self._backend, self._layers = r.backend, tapped_layers
+        self._count, self._rows = r.backend.buffer((1,), np.int32), r.backend.buffer((r.capacity.max_rows,), np.int32)
+        self.residuals = r.scratch("taps", len(tapped_layers) * r.arch.width)
+
+    def record(self, r: Recorder, x: Buffer, layer: int) -> None:
+        columns = (index * r.arch.width for index, tapped in enumerate(self._layers) if tapped == layer)
+        r.ops += [ops.CopyRows(self._count, x, self._rows, self.residuals, None, column) for column in columns]
+
+    def select(self, rows: Sequence[int]) -> None:
+        self._backend.write(self._count, [len(rows)])
+        self._backend.write(self._rows, rows)
+
+
 class Trunk:
     """After a pass, `hidden` holds every row's state after the final norm."""
 
-    def __init__(self, weights: Weights, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        weights: Weights,
+        capacity: Capacity,
+        tapped_layers: Sequence[int] = (),
+        drafts_for: "Trunk | None" = None,
+    ) -> None:
         self.recorder = r = Recorder(weights, capacity)
-        self.chooser = Chooser(r)
-        x = r.embed(EMBEDDING)
+        self.chooser: Chooser = drafts_for.chooser if drafts_for else Chooser(r)
+        self.memory = Memory(r.backend)
+        self.taps = Taps(r, tapped_layers) if tapped_layers else None
+        x = r.embed(weights.linear(EMBEDDING))
         for layer, recurrent in enumerate(r.arch.recurrent):
-            mixer = layers.delta_net if recurrent else layers.attention
-            mixer(r, x, f"blk.{layer}.")
+            if self.taps:
+                self.taps.record(r, x, layer)
+            if recurrent:
+                self.memory.states.append(layers.delta_net(r, x, f"blk.{layer}."))
+            else:
+                self.memory.caches.append(layers.kv_cache(r, capacity, capacity.draft_window if drafts_for else 0))
+                layers.attention(r, x, f"blk.{layer}.", self.memory.caches[-1])
             layers.feed_forward(r, x, f"blk.{layer}.")
+        if self.taps:
+            self.taps.record(r, x, r.arch.n_layers)
         self.hidden = r.norm(x, "output_norm.weight", r.scratch("hidden", r.arch.width))
         self.chooser.record(r, self.hidden, weights.output())
         self._program = r.finish()
 
     def run(self, spans: Sequence[Span], rules: Sequence[Rule]) -> list[Choice]:
         """One rule and one choice for each output row, in order."""
-        return self.run_program(self._program, spans, rules)
-
-    def run_program(self, program: Program, spans: Sequence[Span], rules: Sequence[Rule]) -> list[Choice]:
-        """Run any program that was recorded over this trunk's batch and chooser."""
-        if len(rules) != sum(span.n_outputs for span in spans):
-            raise ValueError("each output row needs one rule")
-        self.recorder.batch.load(spans)
-        self.chooser.load(rules)
-        program()
-        return self.chooser.read(rules)
+        return self.chooser.run(self._program, self.recorder.batch, spans, rules)

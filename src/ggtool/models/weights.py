@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ggtool.backends.base import Backend, Item
 from ggtool.backends.ops import Buffer, Matrix, Rotation, as_turns
 from ggtool.formats.gguf_read import Gguf
-from ggtool.weights.architecture import EMBEDDING, OUTPUT, ROPE_FACTORS, check_model
+from ggtool.weights.architecture import EMBEDDING, OUTPUT, ROPE_FACTORS, Architecture, check_model
 from ggtool.weights.codecs import read_floats, require_runnable
 from ggtool.weights.hadamard import swap_head_axes
 from ggtool.weights.rotation import read_rotation
@@ -25,16 +25,18 @@ class Linear:
 class Weights:
     """Whatever is asked for twice is stored once, so a draft head shares the trunk's tables."""
 
-    def __init__(self, file: Gguf, backend: Backend) -> None:
+    def __init__(self, file: Gguf, backend: Backend, drafter: Architecture | None = None) -> None:
+        """A file that only drafts comes with its architecture."""
         self.file = file
         self.backend = backend
-        self.arch = check_model(file)
+        self.arch = drafter or check_model(file)
+        self._head_prefix = "" if drafter else self.arch.head_prefix
         self._plan = read_rotation(file)
         self._matrices: dict[str, Matrix] = {}
         self._rotations: dict[tuple[int, bool], Rotation] = {}
 
     def _item(self, name: str) -> Item:
-        return "head" if name.startswith(self.arch.head_prefix) else "weights"
+        return "head" if name.startswith(self._head_prefix) else "weights"
 
     def first_of(self, *names: str) -> str:
         return next(name for name in names if name in self.file.tensors)

@@ -4,11 +4,28 @@ from dataclasses import dataclass
 from typing import Annotated, Literal
 
 from annotated_types import Interval
+from pydantic import BeforeValidator
 
-from ggtool.engine.settings import MAX_DRAFT, EngineSettings
+from ggtool.engine.settings import DRAFTERS, MAX_DRAFT, DraftSampling, EngineSettings, Probability
 from ggtool.recipe.setting import Positions, Size, setting
 
 CacheType = Literal["f16", "q8_0", "q4_0", "f32"]
+DraftLength = Annotated[int, Interval(ge=0, le=MAX_DRAFT)]
+
+
+def _chain_of(value: object) -> str:
+    names = [str(name).strip().lower() for name in (value if isinstance(value, list) else str(value).split(","))]
+    for name in names or [""]:
+        if name not in DRAFTERS and names not in (["auto"], ["none"]):
+            raise ValueError(f"{name!r} is not auto or none alone, nor one of {', '.join(DRAFTERS)}")
+    if len({name.removesuffix("-adaptive") for name in names}) < len(names):
+        raise ValueError(f"{value!r} names a drafter twice")
+    return ",".join(names)
+
+
+def _automatic(choice: int | None) -> BeforeValidator:
+    """llama-server spells "decide for me" as -1."""
+    return BeforeValidator(lambda value: choice if str(value).strip() == "-1" else value)
 
 
 @dataclass(frozen=True)
@@ -16,14 +33,18 @@ class EngineKeys:
     backend: Literal["auto", "cuda", "opencl", "cpu", "reference"] = setting(
         "auto", "Runtime", "Where to run; auto tries CUDA, an OpenCL GPU, then the CPU, and reference is slow NumPy."
     )
-    threads: Annotated[int, Interval(ge=1, le=1024)] | None = setting(
+    threads: Annotated[Annotated[int, Interval(ge=1, le=1024)] | None, _automatic(None)] = setting(
         None, "Runtime", "CPU threads. Default: one for each physical core.", "-t"
     )
     ctx_size: Positions | None = setting(
         None, "Runtime", "Positions, shared by the slots; 0 is the model's window. Default: up to 32768 a slot.", "-c"
     )
-    parallel: Annotated[int, Interval(ge=1, le=64)] = setting(
+    parallel: Annotated[int, Interval(ge=1, le=64), _automatic(1)] = setting(
         EngineSettings.n_slots, "Runtime", "Slots: requests that run at once.", "-np"
+    )
+    kv_unified: bool = setting(False, "Runtime", "Give each slot the whole context, not a share.", "-kvu", "-no-kvu")
+    max_queue: Annotated[int, Interval(ge=0, le=1 << 16)] = setting(
+        EngineSettings.max_queue, "Runtime", "Requests that may wait for a slot."
     )
     ubatch_size: Annotated[int, Interval(ge=1, le=8192)] | None = setting(
         None, "Runtime", "Prompt tokens read in one pass. Default: 512 on a GPU, else 128.", "-ub"
@@ -35,14 +56,55 @@ class EngineKeys:
     )
     vram: Size | None = setting(None, "Runtime", "The most VRAM to count on, such as 12GiB. Default: what is free.")
     vram_reserve: Size | None = setting(None, "Runtime", "VRAM left for the driver and the desktop. Default: 1GiB.")
-
-    spec_type: Literal["auto", "none", "draft-mtp"] = setting(
-        EngineSettings.spec_type, "Drafting", "The drafter; auto uses the file's MTP head if it has one."
+    cache_ram: Annotated[int, Interval(ge=-1, le=1 << 30)] = setting(
+        8192, "Runtime", "MiB of host memory for the prompt cache; -1 is what the host can spare.", "-cram"
     )
-    spec_draft_n_max: Annotated[int, Interval(ge=0, le=MAX_DRAFT)] = setting(
-        EngineSettings.max_draft, "Drafting", "Tokens drafted in each round."
+    ctx_checkpoints: Annotated[int, Interval(ge=0, le=1024)] = setting(
+        EngineSettings.max_checkpoints,
+        "Runtime",
+        "Snapshots of recurrent state for each conversation.",
+        "-ctxcp",
+        "--swa-checkpoints",
+    )
+
+    spec_type: Annotated[str, BeforeValidator(_chain_of)] = setting(
+        EngineSettings.spec_type,
+        "Drafting",
+        f"auto, none, or drafters joined by commas: {', '.join(DRAFTERS)}. auto measures what pays.",
+    )
+    spec_draft_n_max: DraftLength | None = setting(
+        None, "Drafting", "Tokens drafted in a round; under auto, the most. Default: by drafter.", "--draft-max"
+    )
+    spec_draft_n_min_adaptive: Annotated[int, Interval(ge=1, le=MAX_DRAFT)] = setting(
+        EngineSettings.min_adaptive_draft, "Drafting", "The shortest draft of draft-mtp-adaptive."
+    )
+    spec_ngram_mod_n_max: DraftLength = setting(
+        EngineSettings.max_copy, "Drafting", "The longest copy from the context.", "--spec-lookup-n-max"
+    )
+    spec_ngram_mod_n_match: Annotated[int, Interval(ge=1, le=64)] | None = setting(
+        None, "Drafting", "Tokens that must match before a copy. Default: 2 under auto, else 8."
+    )
+    spec_draft_sampling: DraftSampling = setting(EngineSettings.draft_sampling, "Drafting", "How drafts are drawn.")
+    spec_draft_p_min: Probability = setting(
+        0,
+        "Drafting",
+        "End a greedy or draft-simple draft where its best token is less likely than this.",
+        "--draft-p-min",
     )
     spec_draft_window: Positions = setting(0, "Drafting", "The latest positions that the drafter keeps; 0 is all.")
+    spec_draft_depth_max: Positions = setting(0, "Drafting", "The position where drafting stops; 0 is none.")
+    spec_ingest_tail: Positions = setting(
+        0, "Drafting", "The drafter reads only this much of a prompt's end; 0 is all."
+    )
+    spec_width_band: Annotated[int, Interval(ge=1, le=512)] = setting(
+        EngineSettings.width_band, "Drafting", "The most rows to verify in a pass that slots share."
+    )
+    cache_type_k_draft: CacheType | None = setting(
+        None, "Drafting", "Type of the drafter's keys. Default: -ctk.", "-ctkd", "--spec-draft-type-k"
+    )
+    cache_type_v_draft: CacheType | None = setting(
+        None, "Drafting", "Type of the drafter's values. Default: -ctv.", "-ctvd", "--spec-draft-type-v"
+    )
 
     def engine(self) -> EngineSettings:
         return EngineSettings(
@@ -50,12 +112,26 @@ class EngineKeys:
             n_threads=self.threads,
             n_ctx=self.ctx_size,
             n_slots=self.parallel,
+            kv_unified=self.kv_unified,
+            max_queue=self.max_queue,
             prefill_rows=self.ubatch_size,
             key_type=self.cache_type_k,
             value_type=self.cache_type_v,
             spec_type=self.spec_type,
             max_draft=self.spec_draft_n_max,
+            min_adaptive_draft=self.spec_draft_n_min_adaptive,
+            max_copy=self.spec_ngram_mod_n_max,
+            min_copy_match=self.spec_ngram_mod_n_match,
+            draft_sampling=self.spec_draft_sampling,
+            draft_p_min=self.spec_draft_p_min,
             draft_window=self.spec_draft_window,
+            draft_depth_max=self.spec_draft_depth_max,
+            ingest_tail=self.spec_ingest_tail,
+            draft_key_type=self.cache_type_k_draft,
+            draft_value_type=self.cache_type_v_draft,
+            width_band=self.spec_width_band,
+            cache_bytes=None if self.cache_ram < 0 else self.cache_ram << 20,
+            max_checkpoints=self.ctx_checkpoints,
             n_fast_cells=None if self.kv_vram_cells == "auto" else self.kv_vram_cells,
             vram_bytes=self.vram,
             vram_reserve_bytes=EngineSettings.vram_reserve_bytes if self.vram_reserve is None else self.vram_reserve,

@@ -80,7 +80,6 @@ IDLE_FLAGS = (
     _valued("--webui-config-file --ui-config-file", "the chat page has no settings file"),
     _valued("--spec-draft-n-max-tail", "the longest draft is the same in both KV tiers"),
     _valued("--spec-draft-n-min", _DRAFTS, "0"),
-    _valued("--spec-draft-p-min --draft-p-min", _DRAFTS, "0"),
     _valued("--kv-mean-center", "a quantized cache is rotated instead"),
     _valued("--cache-reuse", "only a prefix of a prompt is reused", "0"),
     _valued("--timeout -to", "requests have no time limit"),

@@ -68,6 +68,7 @@ class Generation:
             raise event.error
         if isinstance(event, Done):
             log.info("%s", event.timings)
+        assert isinstance(event, Token | Done)
         return event
 
     async def collect(self) -> tuple[list[Token], Done]:

@@ -41,7 +41,7 @@ async def props(http: Request) -> JSONResponse:
     model = loaded_model(http)
     engine, tokenizer = model.engine, model.engine.tokenizer
     params = generation_settings(model.sampling, model.max_tokens)
-    params["speculative.n_max"] = engine.drafter.length if engine.drafter else 0
+    params["speculative.n_max"] = engine.max_draft
     return JSONResponse(
         {
             "default_generation_settings": {"n_ctx": engine.capacity.n_positions, "params": params},

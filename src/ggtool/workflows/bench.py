@@ -66,8 +66,8 @@ class _Sequence:
         self._run(width, width, width - 1)
 
     def draft(self) -> None:
-        assert self.engine.drafter is not None
-        self.engine.drafter.head.run([Span(0, self.position, self._tokens[:1], n_outputs=1)], [Rule()])
+        assert self.engine.models.head is not None
+        self.engine.models.head.run([Span(0, self.position, self._tokens[:1], n_outputs=1)], [Rule()])
 
 
 def _positions_needed(n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> int:
@@ -88,7 +88,7 @@ def time_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repe
     for _ in range(n_repeats):
         for width in [1] * n_decode + list(VERIFY_WIDTHS):
             passes[width].append(_seconds(partial(sequence.verify, width)))
-    drafts = [_seconds(sequence.draft) for _ in range(n_repeats * n_decode)] if engine.drafter else []
+    drafts = [_seconds(sequence.draft) for _ in range(n_repeats * n_decode)] if engine.models.head else []
     return Report(
         model=str(engine.trunk.recorder.weights.file.path),
         backend=engine.backend.description,

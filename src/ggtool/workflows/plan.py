@@ -5,7 +5,7 @@ from typing import Any
 from ggtool.backends.select import GPU_APIS, Target, open_target
 from ggtool.engine.plan import plan_memory
 from ggtool.recipe.schema import Settings
-from ggtool.workflows.model_file import open_model_file
+from ggtool.workflows.model_file import open_draft_file, open_model_file
 
 
 def _target(settings: Settings) -> Target:
@@ -22,7 +22,7 @@ def _target(settings: Settings) -> Target:
 def describe_plan(settings: Settings) -> dict[str, Any]:
     file, target = open_model_file(settings, header_only=True), _target(settings)
     try:
-        plan = plan_memory(file, settings.engine(), target)
+        plan = plan_memory(file, settings.engine(), target, open_draft_file(settings, header_only=True))
     finally:
         target.close()
     return {
@@ -33,5 +33,6 @@ def describe_plan(settings: Settings) -> dict[str, Any]:
         "device_budget_bytes": plan.budget.device_bytes,
         "host_bytes": plan.host_bytes,
         "disk_bytes": plan.disk_bytes,
+        "prompt_cache_bytes": plan.cache_bytes,
         "items": plan.items,
     }

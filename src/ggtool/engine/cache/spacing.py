@@ -1,0 +1,35 @@
+"""Where a sequence gets checkpoints, and which it gives up first."""
+
+from collections.abc import Collection, Sequence
+
+NEAR = 16  # tokens that cost less to read again than a checkpoint does to keep
+_BEFORE_END = (256, 1024, 4096)
+_INTERVAL = 8192
+
+
+def checkpoint_lengths(
+    prompt: Sequence[int], start: int, existing: Sequence[int], end_ids: Collection[int]
+) -> list[int]:
+    """For a prompt that is read from `start` on.
+
+    The next turn often differs from this one right after the last end of turn, where a template
+    opens the reply, and an edit after the one before. The first ends a system prompt that other
+    conversations share. The last token is always read again, for its logits.
+    """
+    end = len(prompt) - 1
+    turns = [index + 1 for index in range(start, end) if prompt[index] in end_ids]
+    wanted = [(length, NEAR) for length in (*turns[-1:], end, *turns[-2:-1], *turns[:1])]
+    wanted += [(end - distance, distance // 4) for distance in _BEFORE_END]
+    wanted += [(length, _INTERVAL // 4) for length in range(_INTERVAL, end, _INTERVAL)]
+    lengths: list[int] = []
+    for length, gap in wanted:
+        if length > start and not any(0 <= length - other < gap for other in (0, *existing, *lengths)):
+            lengths.append(length)
+    return sorted(lengths)
+
+
+def least_useful(lengths: Sequence[int]) -> int:
+    """The index of the checkpoint that leaves the smallest gap, for its distance from the end. The last stays."""
+    edges = [0, *lengths]
+    gaps = [(edges[i + 2] - edges[i]) / (edges[-1] - edges[i + 1] + _BEFORE_END[0]) for i in range(len(lengths) - 1)]
+    return gaps.index(min(gaps)) if gaps else 0

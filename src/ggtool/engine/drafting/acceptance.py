@@ -1,0 +1,49 @@
+"""How a drafter's tokens have been faring."""
+
+from ggtool.engine.drafting.base import cumulative_odds
+
+_PRIOR = 0.7
+_PRIOR_WEIGHT = 3
+_DECAY = 0.99  # each round, used or not, so that a drafter that was given up is tried again
+_PATIENCE = {1: 2, 2: 4, 3: 10, 4: 6, 5: 3}  # whole drafts in a row before the length grows; else 2
+
+
+class Acceptance:
+    """By position in the draft. One that has been tried little takes after the one before it."""
+
+    def __init__(self, max_length: int) -> None:
+        self._tries, self._hits = [0.0] * max_length, [0.0] * max_length
+
+    def odds(self) -> list[float]:
+        """Call once a round."""
+        self._tries, self._hits = ([_DECAY * count for count in counts] for counts in (self._tries, self._hits))
+        chances, chance = [], _PRIOR
+        for tries, hits in zip(self._tries, self._hits, strict=True):
+            chances.append(chance := (hits + _PRIOR_WEIGHT * chance) / (tries + _PRIOR_WEIGHT))
+        return cumulative_odds(chances)
+
+    def add(self, n_asked: int, n_accepted: int) -> None:
+        for position in range(min(n_asked, n_accepted + 1)):
+            self._tries[position] += 1
+            self._hits[position] += position < n_accepted
+
+
+class AdaptiveLength:
+    """The counters of `draft-mtp-adaptive`."""
+
+    def __init__(self, floor: int, ceiling: int) -> None:
+        self.length = self._floor = min(floor, ceiling)
+        self._ceiling = ceiling
+        self._n_whole = self._n_missed = 0
+
+    def add(self, n_asked: int, n_accepted: int) -> None:
+        if n_accepted == n_asked:
+            self._n_missed = 0
+            self._n_whole += self.length < self._ceiling
+            if self._n_whole >= _PATIENCE.get(self.length, 2):
+                self.length, self._n_whole = self.length + 1, 0
+        else:
+            self._n_whole = 0
+            self._n_missed += n_asked - n_accepted if self.length > self._floor else 0
+            if self._n_missed >= max(20, 5 * self.length):
+                self.length, self._n_missed = self.length - 1, 0

@@ -1,0 +1,62 @@
+"""What a drafter provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ggtool.engine.slot import Slot
+from ggtool.models.batch import Span
+from ggtool.models.chooser import Proposal
+
+LEAST_ODDS = 0.03  # a row less likely than this never pays for itself
+
+
+@dataclass
+class Draft:
+    tokens: list[int] = field(default_factory=list)
+    proposals: list[Proposal] = field(default_factory=list)  # for each token, if it was sampled by a noise of its own
+
+
+class Drafter(ABC):
+    """Guesses the tokens after a slot's anchor: the last of its job, which the trunk has yet to read."""
+
+    def __init__(self, name: str, max_length: int) -> None:
+        self.name = name
+        self.max_length = max_length
+
+    @abstractmethod
+    def begin(self, slot: Slot) -> None:
+        """A job starts, after what the slot has consumed."""
+
+    @abstractmethod
+    def offer(self, slot: Slot) -> list[float]:
+        """For each token that it could draft now, the chance that the draft is accepted that far."""
+
+    @abstractmethod
+    def draft(self, lengths: Mapping[Slot, int]) -> dict[Slot, Draft]:
+        """At most that many tokens for each slot."""
+
+    def learn(self, slot: Slot, n_asked: int, n_accepted: int) -> None:
+        """How a draft fared."""
+        return
+
+    def lag(self, slot: Slot) -> int:
+        """The tokens that it has put off reading, and must read before it can draft."""
+        return 0
+
+    def catch_up(self, slot: Slot) -> None:
+        return
+
+    def before_pass(self, spans: Mapping[Slot, Span]) -> None:
+        return
+
+    def after_pass(self, spans: Mapping[Slot, Span]) -> None:
+        """The slots have consumed the certain rows of the trunk's pass, and not yet its drafts."""
+        return
+
+
+def cumulative_odds(chances: Sequence[float]) -> list[float]:
+    odds, product = [], 1.0
+    for chance in chances:
+        odds.append(product := product * chance)
+    return odds

@@ -1,0 +1,109 @@
+"""The drafters together: each round's drafts, and what is learnt from them."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+from ggtool.engine.assembly import Layout, Models
+from ggtool.engine.drafting.base import Draft, Drafter
+from ggtool.engine.drafting.copying import CopyingDrafter
+from ggtool.engine.drafting.dflash import DflashDrafter
+from ggtool.engine.drafting.learned import LearnedDrafter
+from ggtool.engine.drafting.mtp import MtpDrafter
+from ggtool.engine.drafting.planner import MeasuringPlanner, Offer, Planner
+from ggtool.engine.drafting.small_model import SmallModelDrafter
+from ggtool.engine.settings import EngineSettings
+from ggtool.engine.slot import Slot
+from ggtool.errors import GgtoolError
+
+log = logging.getLogger(__name__)
+
+_MIN_MATCH = 8  # for copying at a fixed length. A measured one can afford to try from 2
+
+
+def _make_drafter(name: str, length: int, models: Models, settings: EngineSettings) -> Drafter:
+    capacity = models.trunk.recorder.capacity
+    if name == "ngram-mod":
+        min_match = settings.min_copy_match or (2 if settings.spec_type == "auto" else _MIN_MATCH)
+        return CopyingDrafter(name, length, min_match, capacity.n_positions)
+    if name == "draft-simple":
+        assert models.small is not None
+        return SmallModelDrafter(name, length, models.small, settings)
+    if name == "draft-dflash":
+        assert models.dflash is not None and models.trunk.taps is not None
+        return DflashDrafter(name, length, models.dflash, models.trunk.taps, capacity, settings)
+    assert models.head is not None
+    return MtpDrafter(name, length, models.head, capacity, settings)
+
+
+class Chain:
+    def __init__(self, models: Models, layout: Layout, settings: EngineSettings) -> None:
+        self.drafters = [_make_drafter(name, length, models, settings) for name, length in layout.drafts.items()]
+        self.learned = [drafter for drafter in self.drafters if isinstance(drafter, LearnedDrafter)]
+        self.planner = MeasuringPlanner() if settings.spec_type == "auto" else Planner()
+        self.clock: Callable[[], float] = time.perf_counter
+        self._band = settings.width_band
+        self._last_position = settings.draft_depth_max or layout.capacity.n_positions
+        self._suppliers: dict[Slot, Drafter] = {}  # of this round's drafts
+        self._stopped: set[Slot] = set()
+
+    def __str__(self) -> str:
+        lengths = ", ".join(f"{drafter.name} up to {drafter.max_length}" for drafter in self.drafters)
+        measured = ", by measured cost" if isinstance(self.planner, MeasuringPlanner) else ""
+        return f"drafts by {lengths}{measured}" if lengths else "no drafting"
+
+    def begin(self, slot: Slot) -> None:
+        self._stopped.discard(slot)
+        for drafter in self.drafters:
+            drafter.begin(slot)
+
+    def _offers(self, slot: Slot) -> list[Offer]:
+        """A draft never runs past the reply's limit."""
+        if len(slot.consumed) >= self._last_position:
+            if slot not in self._stopped:
+                log.info(
+                    "slot %d: drafting stops at position %d, by --spec-draft-depth-max", slot.index, self._last_position
+                )
+                self._stopped.add(slot)
+            return []
+        offers = (Offer(drafter, drafter.offer(slot)[: slot.running.n_wanted - 1]) for drafter in self.drafters)
+        return [offer for offer in offers if offer.odds]
+
+    def _ask(self, drafter: Drafter, lengths: Mapping[Slot, int]) -> dict[Slot, Draft]:
+        try:
+            for slot in lengths:
+                if drafter.lag(slot) > drafter.max_length + 1:
+                    drafter.catch_up(slot)
+            start = self.clock()
+            drafts = drafter.draft(lengths)
+        except (GgtoolError, MemoryError) as error:
+            log.warning("%s gave no draft in this round: %s", drafter.name, error or "out of memory")
+            return {}
+        depth = max(1, *(len(draft.tokens) for draft in drafts.values()))
+        self.planner.add_cost(drafter, depth, self.clock() - start)
+        for slot, draft in drafts.items():
+            if draft.tokens:
+                self._suppliers[slot] = drafter
+            else:
+                drafter.learn(slot, 1, 0)
+        return {slot: draft for slot, draft in drafts.items() if draft.tokens}
+
+    def draft(self, slots: Sequence[Slot], is_alone: bool) -> dict[Slot, Draft]:
+        """A slot whose drafter comes up empty gives its rows to the next in the chain."""
+        self._suppliers = {}
+        if not (self.drafters and slots):
+            return {}
+        offers = {slot: self._offers(slot) for slot in slots}
+        max_rows = max(drafter.max_length for drafter in self.drafters) if is_alone else self._band - len(slots)
+        planned, drafts = self.planner.plan(offers, max(0, max_rows)), dict[Slot, Draft]()
+        for drafter in self.drafters:
+            if lengths := {slot: len(offer.odds) for slot, offer in planned.items() if offer.drafter is drafter}:
+                drafts |= self._ask(drafter, lengths)
+            for slot in lengths.keys() - drafts.keys():
+                place = [offer.drafter for offer in offers[slot]].index(drafter)
+                for offer in offers[slot][place + 1 : place + 2]:
+                    planned[slot] = Offer(offer.drafter, offer.odds[: lengths[slot]])
+        return drafts
+
+    def learn(self, slot: Slot, n_verified: int, n_accepted: int) -> None:
+        self._suppliers[slot].learn(slot, n_verified, n_accepted)

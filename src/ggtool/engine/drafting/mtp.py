@@ -1,0 +1,58 @@
+"""Drafts from the model's own MTP head."""
+
+from collections.abc import Mapping, Sequence
+
+from ggtool.backends.extents import Extent
+from ggtool.engine.drafting.acceptance import AdaptiveLength
+from ggtool.engine.drafting.base import Draft
+from ggtool.engine.drafting.learned import ChainDrafter
+from ggtool.engine.settings import EngineSettings
+from ggtool.engine.slot import Slot
+from ggtool.models.batch import Capacity, Span
+from ggtool.models.chooser import Choice, Rule
+from ggtool.models.mtp import MtpHead
+
+
+class MtpDrafter(ChainDrafter):
+    """The head's cache is true only where it was fed the trunk's hidden states.
+
+    Rows made along a draft were fed the head's own, so the accepted ones are read again.
+    """
+
+    def __init__(self, name: str, max_length: int, head: MtpHead, capacity: Capacity, settings: EngineSettings) -> None:
+        super().__init__(name, max_length, head.memory, capacity, settings)
+        self._head = head
+        self._floor = settings.min_adaptive_draft if name == "draft-mtp-adaptive" else max_length
+        self._lengths: dict[Slot, AdaptiveLength] = {}
+
+    def begin(self, slot: Slot) -> None:
+        super().begin(slot)
+        self._lengths[slot] = AdaptiveLength(self._floor, self.max_length)
+
+    def offer(self, slot: Slot) -> list[float]:
+        return super().offer(slot)[: self._lengths[slot].length]
+
+    def learn(self, slot: Slot, n_asked: int, n_accepted: int) -> None:
+        super().learn(slot, n_asked, n_accepted)
+        self._lengths[slot].add(n_asked, n_accepted)
+
+    def after_pass(self, spans: Mapping[Slot, Span]) -> None:
+        rows, own = self._select(spans)
+        if rows:
+            self._head.remember(rows, own)
+        for slot in spans:
+            if self._n_unread(slot) > (self._head.max_lag if slot.running.is_decoding else 0):
+                self.catch_up(slot)
+
+    def _present(self, slot: Slot, length: int) -> list[Extent]:
+        return [*super()._present(slot, length), self._head.state_before(slot.index, length)]
+
+    def _run(self, spans: Mapping[Slot, Span], rules: Sequence[Rule]) -> list[Choice]:
+        return self._head.run(list(spans.values()), rules)
+
+    def _read(self, slot: Slot, tokens: Sequence[int], stop: int, n_outputs: int) -> Span:
+        reach = self._reaches[slot.index]
+        return Span(slot.index, reach.end - reach.origin, tokens[reach.end : stop], n_outputs)
+
+    def _next(self, previous: Span, draft: Draft) -> Span:
+        return Span(previous.slot, previous.positions.stop, draft.tokens[-1:], n_outputs=1)

@@ -1,0 +1,90 @@
+"""From a drafter's logits to a draft token, in each mode of `--spec-draft-sampling`."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggtool.backends import ops
+from ggtool.backends.reference import choose
+from ggtool.engine.drafting.base import Draft
+from ggtool.engine.job import Job
+from ggtool.engine.settings import DraftSampling
+from ggtool.models.chooser import MAX_PROPOSED, Choice, Rule
+
+_CONFIDENCE_TOKENS = 10  # `p_min` looks at the softmax of this many
+_OWN_NOISE = 0x5DEECE66D1CE4E5B  # a sampled draft must not share the noise of the draw that may replace it
+
+
+def _confidence(scores: NDArray[np.floating]) -> float:
+    return float(1 / np.exp(scores - scores.max()).sum())
+
+
+def _adjusted(tokens: NDArray[np.integer], scores: NDArray[np.floating], rule: Rule) -> NDArray[np.floating]:
+    if rule.adjustments:
+        places = {token: index for index, token in enumerate(tokens.tolist())}
+        changes = [change._replace(token=places[change.token]) for change in rule.adjustments if change.token in places]
+        scores = choose.adjust(scores, np.array(changes, ops.ADJUSTMENT))
+    return scores if rule.mask is None else np.where(choose.is_allowed(rule.mask, tokens), scores, -np.inf)
+
+
+@dataclass(frozen=True)
+class Picker:
+    """Each `extend` adds a token to the draft, and says whether the draft may go on."""
+
+    mode: DraftSampling
+    p_min: float
+    cuts_sampled: bool  # whether `p_min` applies to more than greedy drafts
+
+    def _is_greedy(self, job: Job) -> bool:
+        return self.mode == "greedy" or job.request.sampling.temperature <= 0
+
+    def _least_confidence(self, job: Job) -> float:
+        return self.p_min if self.cuts_sampled or self._is_greedy(job) else 0
+
+    def _proposes(self, job: Job) -> bool:
+        return self.mode == "probabilistic" and not self._is_greedy(job)
+
+    def rule(self, job: Job, draft: Draft) -> Rule:
+        """For the drafter's row that follows `draft`."""
+        n_top = MAX_PROPOSED - 1 if self._proposes(job) else _CONFIDENCE_TOKENS if self._least_confidence(job) else 0
+        rule = job.rule(draft.tokens, n_top)
+        return rule if self.mode == "coupled" else replace(rule, temperature=0)
+
+    def extend(self, job: Job, draft: Draft, choice: Choice) -> bool:
+        """With what the back end chose by `rule`."""
+        if choice.token is None:
+            return False
+        least = self._least_confidence(job)
+        if least and _confidence(np.array([logprob for _, logprob in choice.top[:_CONFIDENCE_TOKENS]])) < least:
+            return False
+        if self._proposes(job):
+            # Any q keeps the trunk's distribution, so a short list will do. A mask may ban all but the choice.
+            listed = dict(choice.top) | {choice.token: choice.logprob}
+            return self._draw(job, draft, np.array(list(listed)), np.array(list(listed.values())))
+        draft.tokens.append(choice.token)
+        return choice.token not in job.end_ids
+
+    def extend_from(self, job: Job, draft: Draft, tokens: NDArray[np.integer], scores: NDArray[np.floating]) -> bool:
+        """With one of a few candidates."""
+        if not np.isfinite(scores).all() or _confidence(scores) < self._least_confidence(job):
+            return False
+        return self._draw(job, draft, tokens, scores)
+
+    def _draw(self, job: Job, draft: Draft, tokens: NDArray[np.integer], scores: NDArray[np.floating]) -> bool:
+        rule = job.rule(draft.tokens)
+        scores = _adjusted(tokens, scores, rule)
+        if scores.max() == -math.inf:
+            return False
+        if self._is_greedy(job):
+            token = int(tokens[scores.argmax()])
+        else:
+            kept, gaps = choose.cut(scores, rule.top_k, rule.top_p, rule.min_p)
+            tokens, log_weights = tokens[kept], gaps / rule.temperature
+            token = choose.draw(tokens, log_weights, rule.seed ^ _OWN_NOISE * self._proposes(job), rule.position)
+            if self._proposes(job):
+                q = dict(zip(tokens.tolist(), (np.exp(log_weights) / np.exp(log_weights).sum()).tolist(), strict=True))
+                draft.proposals.append([(token, q.pop(token)), *q.items()])
+        draft.tokens.append(token)
+        return token not in job.end_ids

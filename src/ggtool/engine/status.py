@@ -1,0 +1,42 @@
+"""What an engine is doing and has done, for people and metrics."""
+
+from dataclasses import dataclass, fields
+
+from ggtool.engine.request import Request, Timings
+from ggtool.engine.slot import Slot
+
+
+@dataclass(frozen=True)
+class SlotStatus:
+    """The request and its figures are those of the running job, if there is one."""
+
+    id: int
+    n_positions: int  # in use
+    n_fast_positions: int  # of those, in the fast tier
+    is_processing: bool = False
+    task_id: int = -1
+    request: Request | None = None
+    timings: Timings | None = None
+    n_decoded: int = 0
+    n_remain: int = -1
+
+    @staticmethod
+    def of(slot: Slot, n_fast: int | None) -> "SlotStatus":
+        job, length = slot.job, len(slot.consumed)
+        place = (slot.index, length, length if n_fast is None else min(length, n_fast))
+        if job is None or job.is_over:
+            return SlotStatus(*place)
+        return SlotStatus(*place, True, job.id, job.request, job.timings, job.timings.n_predicted, job.n_wanted)
+
+
+@dataclass(frozen=True)
+class Status:
+    slots: list[SlotStatus]
+    totals: Timings  # over the requests that have ended
+    n_passes: int  # of the trunk
+    n_processing: int
+    n_waiting: int
+
+
+def added(a: Timings, b: Timings) -> Timings:
+    return Timings(*(getattr(a, field.name) + getattr(b, field.name) for field in fields(Timings)))

@@ -1,0 +1,109 @@
+"""A DFlash or DFlash2 drafter's sizes, and the tensors that they call for."""
+
+from dataclasses import dataclass, replace
+
+from ggtool.formats.gguf_read import MAX_ENTRIES, Gguf
+from ggtool.formats.metadata import Metadata, string
+from ggtool.weights.architecture import EMBEDDING, OUTPUT, Architecture, TensorSet, read_architecture, trunk_tensors
+
+NAME = "dflash"
+MAX_CANDIDATES = 64
+# Parts of keys that only variants with other maths have.
+_UNSUPPORTED = ("embedding_scale", "logit_scale", "attention.scale", "softcap", "hidden_activation", "hyper_conn")
+
+
+@dataclass(frozen=True)
+class Selector:
+    """What DFlash2 adds."""
+
+    n_conv_taps: int
+    conv_group_size: int
+    rank: int
+    n_candidates: int
+
+
+@dataclass(frozen=True)
+class DflashShape:
+    arch: Architecture  # its layers are those of `qwen3`
+    block_size: int
+    taps: tuple[int, ...]  # the target's layers whose inputs it reads
+    windows: tuple[int, ...]  # for each layer; 0 is none
+    is_causal: bool
+    mask_token: int
+    selector: Selector | None
+
+
+def is_dflash(file: Gguf) -> bool:
+    return file.metadata.get("general.architecture", str) == NAME
+
+
+def _size(metadata: Metadata, key: str, low: int, high: int, default: int | None = None) -> int:
+    if not low <= (number := metadata.get(f"{NAME}.{key}", int, default)) <= high:
+        raise metadata.error(f"{NAME}.{key} is {number}, and must be from {low} to {high}")
+    return number
+
+
+def _read_layers(metadata: Metadata, n_vocab: int) -> Architecture:
+    for key, value in metadata.values.items():
+        if key.startswith(f"{NAME}.") and any(part in key for part in _UNSUPPORTED) and value.decode() != "silu":
+            raise metadata.error(f"{key}: this variant of DFlash is not supported")
+    keys = {key.replace(NAME, "qwen3", 1): value for key, value in metadata.values.items() if key.startswith(NAME)}
+    arch = read_architecture(Metadata(metadata.origin, keys | {"general.architecture": string("qwen3")}), n_vocab)
+    # Every pair turns with the position, whatever sections the file lists.
+    return replace(arch, rope=replace(arch.rope, sections=()))
+
+
+def _read_windows(metadata: Metadata, n_layers: int) -> tuple[int, ...]:
+    window = _size(metadata, "attention.sliding_window", 0, 1 << 24, 0)
+    pattern = metadata.get_list(f"{NAME}.attention.sliding_window_pattern", bool, [True] * n_layers)
+    if len(pattern) != n_layers:
+        raise metadata.error(f"{NAME}.attention.sliding_window_pattern does not list {n_layers} layers")
+    return tuple(window * is_windowed for is_windowed in pattern)
+
+
+def _read_selector(metadata: Metadata, arch: Architecture) -> Selector:
+    selector = Selector(
+        _size(metadata, "conv_kernel_size", 1, 64),
+        _size(metadata, "conv_group_size", 1, arch.width),
+        _size(metadata, "selector_rank", 1, 1 << 16),
+        _size(metadata, "selector_top_k", 1, min(MAX_CANDIDATES, arch.n_vocab)),
+    )
+    if arch.width % selector.conv_group_size:
+        raise metadata.error(f"{NAME}.conv_group_size does not divide the width, {arch.width}")
+    return selector
+
+
+def dflash_tensors(shape: DflashShape) -> TensorSet:
+    arch, d = shape.arch, shape.arch.width
+    required = trunk_tensors(arch).required | {"fc.weight": (d, len(shape.taps) * d), "enc.output_norm.weight": (d,)}
+    table = required.pop(EMBEDDING)
+    if s := shape.selector:
+        required |= {f"selector_{role}.weight": (arch.n_vocab, s.rank) for role in ("predecessor", "successor")}
+        required["selector_hidden.weight"] = (s.rank, d)
+        for conv in (f"blk.{layer}.{part}_conv" for layer in range(arch.n_layers) for part in ("attn", "ffn")):
+            required[f"{conv}_base"] = (2, s.n_conv_taps, d)
+            required[f"{conv}_proj.weight"] = (2 * s.n_conv_taps * d // s.conv_group_size, d)
+    return TensorSet(required, {EMBEDDING: table, OUTPUT: table})
+
+
+def check_dflash(file: Gguf, n_vocab: int) -> DflashShape:
+    """The shape of a drafter for a vocabulary of `n_vocab`, if it has the tensors it needs and no other."""
+    metadata = file.metadata
+    arch = _read_layers(metadata, n_vocab)
+    taps = tuple(metadata.get_list(f"{NAME}.target_layers", int))
+    if not 0 < len(taps) <= MAX_ENTRIES or min(taps) < 0:
+        raise metadata.error(f"{NAME}.target_layers must list layers of the target")
+    if not 0 <= (mask_token := metadata.get("tokenizer.ggml.mask_token_id", int)) < n_vocab:
+        raise metadata.error(f"its mask token, {mask_token}, is outside the vocabulary of {n_vocab}")
+    shape = DflashShape(
+        arch,
+        _size(metadata, "block_size", 2, 1024, 16),
+        taps,
+        _read_windows(metadata, arch.n_layers),
+        metadata.get(f"{NAME}.attention.causal", bool, False),
+        mask_token,
+        _read_selector(metadata, arch) if "selector_hidden.weight" in file.tensors else None,
+    )
+    if problem := dflash_tensors(shape).problem({name: tensor.shape for name, tensor in file.tensors.items()}):
+        raise metadata.error(problem)
+    return shape
