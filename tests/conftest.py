@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 from support.backends import OPEN_DEVICES
 from support.files import HEAD, TRUNK
+from support.mock_hub import mock_hub
 
 from ggtool.weights.graft import graft
 
@@ -27,6 +28,13 @@ def free_device_memory():
     yield
     for device in OPEN_DEVICES:
         device.release()
+
+
+@pytest.fixture
+def hub(tmp_path_factory, monkeypatch):
+    """A mock hub with no repositories, and empty caches."""
+    with mock_hub(tmp_path_factory.mktemp("home"), monkeypatch) as server:
+        yield server
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.gguf_write import encode_header, pad, write_gguf
 from ggtool.formats.metadata import STRUCT_CODES, Value, ValueType, u32
-from ggtool.formats.tensors import F32, PQ2_0, Q2_0, RUNNABLE_TYPES, TensorSpec, TensorType
+from ggtool.formats.tensors import F32, PQ2_0, RUNNABLE_TYPES, TensorSpec, TensorType
 from ggtool.weights.summary import summarize
 
 TRUNK_BYTES = TRUNK.read_bytes()
@@ -154,7 +154,6 @@ VECTOR = TensorSpec("v", (16,), F32)
         (file_of((VECTOR, 0), (VECTOR, 64)), "tensor v appears twice"),
         (file_of((VECTOR, 4)), "no multiple of 32"),
         (file_of((VECTOR, 0), (TensorSpec("w", (16,), F32), 32)), "v overlaps w"),
-        (file_of((TensorSpec("t", (64, 128), Q2_0), 0), data_bytes=64 * 34), "legacy Q2_0"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -52,6 +52,8 @@ def entry(shape, begin, end):
         (file_of({"a": entry([-4], 0, 16)}), "a.shape.0"),
         (file_of({"a": entry([8], 0, 32)}), "cut short: tensor a"),
         (file_of({"a": entry([2**40, 2**40], 0, 16)}), "but has 16"),
+        (file_of({"a": entry([10**4000] * 2, 0, 16)}), "a.shape.0"),
+        (file_of({"a": entry([2**63] * 300, 0, 16)}), "at most 64 items"),
         (file_of({"a": entry([2], 0, 8), "b": entry([2], 4, 12)}), "b overlaps"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -16,6 +16,18 @@ from ggtool.weights import codecs
 
 DATA = Path(__file__).parent.parent / "data"
 TRUNK, HEAD = DATA / "bonsai-tiny.gguf", DATA / "bonsai-tiny-head.gguf"
+HF_NAMES = {
+    "nextn.eh_proj": "fc",
+    "nextn.enorm": "pre_fc_norm_embedding",
+    "nextn.hnorm": "pre_fc_norm_hidden",
+    "nextn.shared_head_norm": "norm",
+    "attn_norm": "layers.0.input_layernorm",
+    "post_attention_norm": "layers.0.post_attention_layernorm",
+    "attn_output": "layers.0.self_attn.o_proj",
+    **{f"attn_{x}": f"layers.0.self_attn.{x}_proj" for x in "qkv"},
+    **{f"attn_{x}_norm": f"layers.0.self_attn.{x}_norm" for x in "qk"},
+    **{f"ffn_{x}": f"layers.0.mlp.{x}_proj" for x in ("gate", "up", "down")},
+}
 
 
 def sha256(path):
@@ -75,3 +87,11 @@ def write_safetensors(path, arrays, dtype="F32"):
     text = json.dumps(header).encode()
     path.write_bytes(struct.pack("<Q", len(text)) + text + data)
     return path
+
+
+def head_as_safetensors(enorm=(0.2, 0.9), shift=-1, prefix="mtp."):
+    """The tiny head with the embedding norm `enorm`: its arrays, with `shift` on every norm, and its GGUF values."""
+    values = {name: codecs.read_floats(tensor) for name, tensor in read_gguf(HEAD).tensors.items()}
+    values["blk.4.nextn.enorm.weight"] = np.linspace(*enorm, 256, dtype=np.float32)
+    arrays = {f"{prefix}{hf}.weight": values[f"blk.4.{name}.weight"] for name, hf in HF_NAMES.items()}
+    return {name: array + shift * (array.ndim == 1) for name, array in arrays.items()}, values

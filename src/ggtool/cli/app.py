@@ -45,7 +45,10 @@ def _root(
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return level + super().format(record)
+        # Messages quote names from files, which must not steer the terminal.
+        return level + "".join(
+            char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in super().format(record)
+        )
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """`ggtool inspect`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -47,13 +46,16 @@ def _lines(summary: dict[str, Any]) -> dict[str, object]:
 
 
 def inspect(
-    file: Annotated[Path, typer.Argument(help="A GGUF or safetensors file, or a Hugging Face folder.")],
+    file: Annotated[
+        str, typer.Argument(help="A GGUF or safetensors file, a Hugging Face folder, or hf:OWNER/REPO[/FILE][@REV].")
+    ],
     as_json: Json = False,
 ) -> None:
     """Show a model's architecture, tensor types, rotation and draft head."""
+    from ggtool.formats.hub import locate
     from ggtool.weights.summary import summarize
 
-    summary = summarize(file.expanduser())
+    summary = summarize(locate(file))
     if as_json:
         return print_json(summary)
     for label, value in _lines(summary).items():

@@ -1,16 +1,16 @@
 """Parse GGUF v2 and v3 headers. Nothing is allocated before it is known to fit in the file."""
 
-import mmap
 import re
 import struct
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from ggtool.errors import GgtoolError
+from ggtool.formats.legacy_q2 import legacy_tensors
 from ggtool.formats.metadata import STRUCT_CODES, Metadata, Value, ValueType
 from ggtool.formats.sniff import first_bytes, is_safetensors
-from ggtool.formats.tensors import PQ2_0, Q2_0, StoredTensor, type_by_id
+from ggtool.formats.tensors import StoredTensor, type_by_id
 from ggtool.rounding import round_up
 
 MAX_HEADER_BYTES = 256 << 20  # a 248,320-token vocabulary takes 11 MB
@@ -48,10 +48,16 @@ def alignment_of(metadata: Metadata) -> int:
 
 
 class Cursor:
-    """Reads a header front to back. `part` names what is being read, for errors."""
+    """Reads a header front to back. `part` names what is being read, for errors.
 
-    def __init__(self, data: bytes | mmap.mmap, origin: str) -> None:
-        self.data = data
+    A header does not state its length, and the file may be remote. So `data`, the bytes read so far,
+    grows by half when it runs out: few reads, and little past the header.
+    """
+
+    def __init__(self, file: BinaryIO, file_bytes: int, origin: str) -> None:
+        self.file = file
+        self.file_bytes = file_bytes
+        self.data = bytearray()
         self.origin = origin
         self.at = 0
         self.part = "the header"
@@ -60,12 +66,18 @@ class Cursor:
         return GgtoolError(f"{self.origin}: {problem}")
 
     def require(self, n_bytes: int) -> None:
-        if self.at + n_bytes > len(self.data):
+        end, n_held = self.at + n_bytes, len(self.data)
+        if end <= n_held:
+            return
+        if end > self.file_bytes:
             raise self.error(
-                f"the file is cut short or corrupt: {self.part} runs past its end at {len(self.data):,} bytes"
+                f"the file is cut short or corrupt: {self.part} runs past its end at {self.file_bytes:,} bytes"
             )
-        if self.at + n_bytes > MAX_HEADER_BYTES:
+        if end > MAX_HEADER_BYTES:
             raise self.error(f"{self.part} runs past the {MAX_HEADER_BYTES >> 20} MiB limit for a header")
+        self.data += self.file.read(min(max(end, n_held * 3 // 2), MAX_HEADER_BYTES) - n_held)
+        if end > len(self.data):
+            raise self.error("the file shrank while it was being read")
 
     def skip(self, n_bytes: int) -> int:
         """Step over `n_bytes` and return where they start."""
@@ -100,11 +112,11 @@ class Cursor:
         if kind == ValueType.STRING:
             # The hot loop: half a million strings in a large vocabulary.
             length_at, data, at = struct.Struct("<Q").unpack_from, self.data, self.at
-            last = min(len(data), MAX_HEADER_BYTES) - 8
+            last = len(data) - 8
             for _ in range(count):
                 if at > last:
-                    at += 8
-                    break
+                    self.require(at + 8 - self.at)
+                    last = len(data) - 8
                 at += 8 + length_at(data, at)[0]
             self.skip(at - self.at)
         elif depth == MAX_ARRAY_DEPTH:
@@ -119,7 +131,7 @@ class Cursor:
         self.part = f"metadata key {key}"
         kind, start = self.value_type(), self.at
         self.skip_values(kind, 1)
-        return key, Value(kind, self.data[start : self.at])
+        return key, Value(kind, bytes(self.data[start : self.at]))
 
     def tensor(self, path: Path) -> StoredTensor:
         """The next entry of the tensor table. Its offset still counts from the start of the data."""
@@ -162,12 +174,13 @@ def _parse(cursor: Cursor, path: Path, header_only: bool) -> Gguf:
         values[key] = value
     table = [cursor.tensor(path) for _ in range(n_tensors)]
 
-    model = Gguf((path,), version, Metadata(str(path), values), {}, cursor.at, len(cursor.data))
+    model = Gguf((path,), version, Metadata(str(path), values), {}, cursor.at, cursor.file_bytes)
     data_start = model.data_start
     for tensor in table:
         if tensor.name in model.tensors:
             raise cursor.error(f"tensor {tensor.name} appears twice")
         model.tensors[tensor.name] = replace(tensor, offset=data_start + tensor.offset)
+    model.tensors.update(legacy_tensors(model.tensors.values(), model.file_bytes, alignment_of(model.metadata)))
     _check_extents(model, header_only)
     return model
 
@@ -182,9 +195,6 @@ def _check_extents(model: Gguf, header_only: bool) -> None:
         limit = following.offset if following else model.file_bytes
         if tensor.offset + tensor.n_bytes <= limit or (header_only and not following):
             continue
-        legacy_bytes = tensor.n_rows * PQ2_0.row_bytes(tensor.n_columns)
-        if tensor.type == Q2_0 and limit - tensor.offset in (legacy_bytes, round_up(legacy_bytes, alignment)):
-            raise error(f"tensor {tensor.name} is legacy Q2_0, with groups of 128; use the PQ2_0 or g64 file")
         if following:
             raise error(f"tensor {tensor.name} overlaps {following.name}: its shape or type is wrong")
         raise error(
@@ -199,8 +209,15 @@ def _read_one(path: Path, header_only: bool) -> Gguf:
         if is_safetensors(path):
             raise GgtoolError(f"{path}: not a GGUF file; `ggtool quantize` converts a Hugging Face folder")
         raise GgtoolError(f"{path}: not a GGUF file (it starts with {start[:8]!r})")
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return _parse(Cursor(data, str(path)), path, header_only)
+    with path.open("rb") as file:
+        return _parse(Cursor(file, path.stat().st_size, str(path)), path, header_only)
+
+
+def shard_paths(path: Path) -> list[Path]:
+    """The files that a model's name calls for: itself, or all its shards."""
+    if not (match := _SHARD_NAME.fullmatch(path.name)):
+        return [path]
+    return [path.with_name(f"{match[1]}-{index + 1:05}-of-{match[2]}.gguf") for index in range(int(match[2]))]
 
 
 def read_gguf(path: Path, header_only: bool = False) -> Gguf:
@@ -212,15 +229,13 @@ def read_gguf(path: Path, header_only: bool = False) -> Gguf:
     n_shards = named.metadata.get("split.count", int, 0)
     if n_shards <= 1:
         return named
-    match = _SHARD_NAME.fullmatch(path.name)
-    if not match or int(match[2]) != n_shards:
+    if len(paths := shard_paths(path)) != n_shards:
         raise GgtoolError(
             f"{path}: is one of {n_shards} shards, which must be named like NAME-00001-of-{n_shards:05}.gguf"
         )
     shards: list[Gguf] = []
     tensors: dict[str, StoredTensor] = {}
-    for index in range(n_shards):
-        shard_path = path.with_name(f"{match[1]}-{index + 1:05}-of-{n_shards:05}.gguf")
+    for index, shard_path in enumerate(paths):
         if not shard_path.exists():
             raise GgtoolError(f"{shard_path}: shard {index + 1} of {n_shards} is missing")
         shard = named if shard_path == path else _read_one(shard_path, header_only)

@@ -12,8 +12,27 @@ from ggtool import system
 from ggtool.errors import GgtoolError
 from ggtool.progress import format_bytes
 
+PART_PATTERN = ".ggtool-*.part"
 
-def _check_target(path: Path, n_bytes: int, inputs: Iterable[Path]) -> None:
+
+def existing_part(path: Path) -> Path:
+    """The nearest folder that exists, and so the disk that `path` will be on."""
+    path = path.resolve()
+    return next(folder for folder in (path, *path.parents) if folder.is_dir())
+
+
+def free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(existing_part(folder)).free
+
+
+def require_space(label: object, folder: Path, n_bytes: int) -> None:
+    if (n_free := free_bytes(folder)) < n_bytes:
+        raise GgtoolError(
+            f"{label}: no space: it needs {format_bytes(n_bytes)}, and the disk has {format_bytes(n_free)}"
+        )
+
+
+def check_target(path: Path, n_bytes: int, inputs: Iterable[Path]) -> None:
     if path.exists():
         if not path.is_file():
             raise GgtoolError(f"{path}: the output must be a regular file")
@@ -21,11 +40,7 @@ def _check_target(path: Path, n_bytes: int, inputs: Iterable[Path]) -> None:
             raise GgtoolError(f"{path}: the output would overwrite an input; choose another name")
     if not path.parent.is_dir():
         raise GgtoolError(f"{path}: the folder {path.parent} does not exist")
-    free_bytes = shutil.disk_usage(path.resolve().parent).free
-    if free_bytes < n_bytes:
-        raise GgtoolError(
-            f"{path}: no space: it needs {format_bytes(n_bytes)}, and the disk has {format_bytes(free_bytes)}"
-        )
+    require_space(path, path.resolve().parent, n_bytes)
 
 
 @contextmanager
@@ -34,9 +49,9 @@ def whole_or_nothing(path: Path, n_bytes: int, inputs: Iterable[Path]) -> Iterat
 
     On Linux it has no name until it is whole, so even SIGKILL leaves nothing behind.
     """
-    _check_target(path, n_bytes, inputs)
+    check_target(path, n_bytes, inputs)
     target = path.resolve()
-    temporary = target.with_name(f".ggtool-{secrets.token_hex(6)}.part")
+    temporary = target.with_name(PART_PATTERN.replace("*", secrets.token_hex(6)))
     try:
         unnamed = system.open_unnamed(target.parent)
         with temporary.open("xb") if unnamed is None else os.fdopen(unnamed, "wb") as file:

@@ -5,9 +5,10 @@ The safetensors package hands NumPy no BF16 and reads whole tensors, so only the
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, NonNegativeInt
+from annotated_types import Interval, MaxLen
+from pydantic import BaseModel
 
 from ggtool.errors import GgtoolError
 from ggtool.formats.json_file import check_json, parse_json, read_json
@@ -17,16 +18,17 @@ from ggtool.formats.tensors import FLOAT_TYPES, StoredTensor, read_exactly
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 INDEX_NAME = "model.safetensors.index.json"
 _TYPES = {kind.name: kind for kind in FLOAT_TYPES}
+_Size = Annotated[int, Interval(ge=0, lt=1 << 64)]
 
 
 class _Entry(BaseModel):
     dtype: str
-    shape: tuple[NonNegativeInt, ...]
-    data_offsets: tuple[NonNegativeInt, NonNegativeInt]
+    shape: Annotated[tuple[_Size, ...], MaxLen(64)]  # NumPy's limit
+    data_offsets: tuple[_Size, _Size]
 
 
 class _Index(BaseModel):
-    weight_map: dict[str, str]
+    weight_map: dict[str, Annotated[str, MaxLen(255)]]
 
 
 @dataclass(frozen=True)
@@ -75,7 +77,8 @@ def _read_one(path: Path) -> Safetensors:
     return found
 
 
-def _shard_paths(path: Path, keyword: str) -> list[Path]:
+def safetensors_paths(path: Path, keyword: str = "") -> list[Path]:
+    """The shards that `read_safetensors` reads."""
     index = path / INDEX_NAME if path.is_dir() else path
     if path.is_dir() and not index.exists():
         paths = sorted(path.glob("*.safetensors"))
@@ -96,7 +99,7 @@ def _shard_paths(path: Path, keyword: str) -> list[Path]:
 
 def read_safetensors(path: Path, keyword: str = "") -> Safetensors:
     """Read a file, an index or a folder. If some tensor names hold `keyword`, only their shards are needed."""
-    paths = _shard_paths(path, keyword)
+    paths = safetensors_paths(path, keyword)
     joined = Safetensors((*paths, path), {}, {})
     for shard in map(_read_one, paths):
         for name in shard.tensors.keys() & joined.tensors.keys():

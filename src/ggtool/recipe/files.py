@@ -4,7 +4,6 @@ import tomllib
 from dataclasses import dataclass, fields
 from importlib import resources
 from importlib.resources.abc import Traversable
-from pathlib import Path
 from typing import Any
 
 from ggtool.errors import GgtoolError, nearest
@@ -73,14 +72,14 @@ def load_recipe(name: str) -> Recipe:
     bundled = _bundled()
     if name in bundled:
         return _parse(name, bundled[name].read_bytes())
-    path = Path(name).expanduser()
+    path = hub.expand_home(name)
     if not path.exists() or path.is_dir():
         raise GgtoolError(f"{name}: no such recipe file; the nearest bundled recipe is {nearest(name, bundled)!r}")
     with path.open("rb") as file:
         recipe = _parse(name, file.read(MAX_BYTES + 1))
     for key in _PATHS & recipe.settings.keys():
         if not (value := recipe.settings[key]).startswith(hub.PREFIX):
-            recipe.settings[key] = str(path.parent / Path(value).expanduser())
+            recipe.settings[key] = str(path.parent / hub.expand_home(value))
     return recipe
 
 

@@ -1,5 +1,6 @@
 """The `graft.*` keys: where a head came from, and all that it takes to get the trunk back."""
 
+import io
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -44,6 +45,11 @@ def head_origin(metadata: Metadata) -> str | None:
     return next((str(metadata.values[key].decode()) for key in _ORIGIN_KEYS if key in metadata), None)
 
 
+def is_provenance(key: str) -> bool:
+    """Whether a graft wrote `key`, ours or another tool's."""
+    return key.startswith("graft.") or key in _ORIGIN_KEYS
+
+
 def _read_hex(metadata: Metadata, key: str) -> bytes:
     try:
         return bytes.fromhex(metadata.get(key, str))
@@ -58,8 +64,9 @@ def read_record(metadata: Metadata) -> TrunkRecord | None:
         return None
     if version != VERSION:
         raise metadata.error(f"its graft record has version {version}; this ggtool reads version {VERSION}")
-    cursor, replaced = Cursor(_read_hex(metadata, "graft.trunk.replaced"), metadata.origin), []
-    while cursor.at < len(cursor.data):
+    entries, replaced = _read_hex(metadata, "graft.trunk.replaced"), []
+    cursor = Cursor(io.BytesIO(entries), len(entries), metadata.origin)
+    while cursor.at < len(entries):
         replaced.append(cursor.entry())
     return TrunkRecord(
         metadata.get("graft.trunk.sha256", str),

@@ -63,7 +63,7 @@ def _open_gguf(path: Path, options: Options) -> Source:
 
 def open_source(source: str, options: Options = PLAIN, header_only: bool = False) -> Source:
     """With `header_only`, a source on the hub is not downloaded."""
-    path = hub.local_path(source)
+    path = hub.locate(source) if header_only else hub.local_path(source)
     if not is_safetensors(path):
         return _open_gguf(path, options)
     from ggtool.weights.convert import checkpoint_source
