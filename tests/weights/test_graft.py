@@ -1,27 +1,17 @@
 import numpy as np
 import pytest
-from support.files import HEAD, TRUNK, float_tensor, rewrite, sha256, split, write_safetensors
+from support.files import HEAD, TRUNK, float_tensor, head_as_safetensors, rewrite, sha256, split, write_safetensors
 
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
+from ggtool.formats.gguf_write import write_gguf
 from ggtool.formats.metadata import Value, ValueType, f32, string, u32
 from ggtool.weights.codecs import read_floats
-from ggtool.weights.graft import graft, strip
+from ggtool.weights.graft import extract, graft, strip
+from ggtool.weights.head_form import HeadForm
 from ggtool.weights.quantize import quantize
 from ggtool.weights.summary import summarize
 
-HF_NAMES = {
-    "nextn.eh_proj": "fc",
-    "nextn.enorm": "pre_fc_norm_embedding",
-    "nextn.hnorm": "pre_fc_norm_hidden",
-    "nextn.shared_head_norm": "norm",
-    "attn_norm": "layers.0.input_layernorm",
-    "post_attention_norm": "layers.0.post_attention_layernorm",
-    "attn_output": "layers.0.self_attn.o_proj",
-    **{f"attn_{x}": f"layers.0.self_attn.{x}_proj" for x in "qkv"},
-    **{f"attn_{x}_norm": f"layers.0.self_attn.{x}_norm" for x in "qk"},
-    **{f"ffn_{x}": f"layers.0.mlp.{x}_proj" for x in ("gate", "up", "down")},
-}
 TOKENS = read_gguf(HEAD).metadata.get_list("tokenizer.ggml.tokens", str)
 
 
@@ -113,11 +103,8 @@ def test_stripping_a_repacked_graft_gives_the_repacked_trunk(grafted, tmp_path):
 
 
 def safetensors_head(path, enorm, shift, prefix="mtp."):
-    """The tiny head with the embedding norm `enorm`, and `shift` added to every norm. Returns the GGUF values."""
-    values = {name: read_floats(tensor) for name, tensor in read_gguf(HEAD).tensors.items()}
-    values["blk.4.nextn.enorm.weight"] = np.linspace(*enorm, 256, dtype=np.float32)
-    arrays = {f"{prefix}{hf}.weight": values[f"blk.4.{name}.weight"] for name, hf in HF_NAMES.items()}
-    write_safetensors(path, {name: array + shift * (array.ndim == 1) for name, array in arrays.items()})
+    arrays, values = head_as_safetensors(enorm, shift, prefix)
+    write_safetensors(path, arrays)
     return values
 
 
@@ -133,7 +120,7 @@ def safetensors_head(path, enorm, shift, prefix="mtp."):
 )
 def test_safetensors_norms_are_shifted_exactly_once(enorm, shift, prefix, option, tmp_path):
     expected = safetensors_head(tmp_path / "head.safetensors", enorm, shift, prefix)
-    graft(TRUNK, tmp_path / "head.safetensors", tmp_path / "out.gguf", option)
+    graft(TRUNK, tmp_path / "head.safetensors", tmp_path / "out.gguf", HeadForm(option))
     tensors = read_gguf(tmp_path / "out.gguf").tensors
     for name, values in expected.items():
         np.testing.assert_allclose(read_floats(tensors[name]), values, atol=1e-7, err_msg=name)
@@ -175,16 +162,115 @@ def test_a_head_that_does_not_belong_is_refused(keys, tensors, message, tmp_path
 
 def test_files_in_the_wrong_role_are_refused(grafted, tmp_path):
     out = tmp_path / "out.gguf"
-    foreign = rewrite(grafted, tmp_path / "foreign.gguf", {"graft.version": None})
     newer = rewrite(grafted, tmp_path / "newer.gguf", {"graft.version": u32(2)})
     for attempt, message in [
         (lambda: graft(HEAD, TRUNK, out), "only a draft head"),
         (lambda: graft(TRUNK, TRUNK, out), "no MTP head"),
         (lambda: graft(grafted, HEAD, out), "already has an MTP head"),
         (lambda: strip(TRUNK, out), "no MTP head to strip"),
-        (lambda: strip(foreign, out), "not grafted by ggtool"),
+        (lambda: strip(HEAD, out), "only a draft head"),
+        (lambda: extract(TRUNK, out), "no MTP head"),
+        (lambda: extract(grafted.parent, out), "TRUNK --head THIS --extract"),
         (lambda: strip(newer, out), "has version 2"),
         (lambda: strip(grafted, grafted), "overwrite an input"),
     ]:
         with pytest.raises(GgtoolError, match=message):
             attempt()
+
+
+EMBED_COPY = "blk.4.nextn.embed_tokens.weight"
+
+
+def relative_error(tensor, expected):
+    return np.linalg.norm(read_floats(tensor) - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("type_name", "bound"), [("Q8_0", 0.02), ("Q4_K", 0.15)])
+def test_a_head_is_quantized_on_the_way_in(type_name, bound, tmp_path):
+    graft(TRUNK, HEAD, tmp_path / "out.gguf", HeadForm(type_name=type_name))
+    tensors = read_gguf(tmp_path / "out.gguf").tensors
+    for name, original in read_gguf(HEAD).tensors.items():
+        assert tensors[name].type.name == (type_name if len(original.shape) == 2 else "F32")
+        assert relative_error(tensors[name], read_floats(original)) < bound
+    assert strip(tmp_path / "out.gguf", tmp_path / "trunk.gguf").sha256 == sha256(TRUNK)
+
+
+def test_replacing_a_head_is_stripping_and_grafting(grafted, tmp_path):
+    form = HeadForm(type_name="Q4_0")
+    graft(grafted, HEAD, tmp_path / "swapped.gguf", form, swap=True)
+    graft(TRUNK, HEAD, tmp_path / "direct.gguf", form)
+    assert sha256(tmp_path / "swapped.gguf") == sha256(tmp_path / "direct.gguf") != sha256(grafted)
+
+
+def test_the_embedding_copy_is_the_donors_if_that_is_plain(tmp_path):
+    table = float_tensor("", np.random.default_rng(0).standard_normal((512, 256), np.float32))
+    donor = rewrite(HEAD, tmp_path / "donor.gguf", tensors={"token_embd.weight": table})
+    assert graft(TRUNK, donor, tmp_path / "fat.gguf", HeadForm(embed_copy=True)).head_tensors == 16
+    assert read_gguf(tmp_path / "fat.gguf").tensors[EMBED_COPY].read_rows() == b"".join(table.chunks())
+
+
+def test_otherwise_the_embedding_copy_is_the_trunks_unrotated(grafted, tmp_path):
+    first_layer_input = np.load(TRUNK.with_suffix(".npz"))  # llama.cpp's look-ups
+    tokens, expected = first_layer_input["short_tokens"], first_layer_input["short_layer_in"][0]
+    for donor in (HEAD, grafted):
+        graft(TRUNK, donor, tmp_path / "fat.gguf", HeadForm(embed_copy=True))
+        copy = read_gguf(tmp_path / "fat.gguf").tensors[EMBED_COPY]
+        assert copy.type.name == "Q8_0"
+        assert np.linalg.norm(read_floats(copy)[tokens] - expected) < 0.01 * np.linalg.norm(expected)
+        assert strip(tmp_path / "fat.gguf", tmp_path / "trunk.gguf").sha256 == sha256(TRUNK)
+
+
+def test_an_extracted_head_grafts_like_the_original(grafted, tmp_path):
+    head = tmp_path / HEAD.name
+    assert extract(grafted, head).head_tensors == 15
+    assert contents(head) == contents(HEAD)
+    assert not any(key.startswith(("prism.", "graft.")) for key in read_gguf(head).metadata.values)
+    graft(TRUNK, head, tmp_path / "again.gguf")
+    assert sha256(tmp_path / "again.gguf") == sha256(grafted)
+
+
+def test_a_safetensors_head_is_extracted_with_the_trunks_keys(tmp_path):
+    safetensors_head(tmp_path / "head.safetensors", (0.2, 0.9), -1)
+    form = HeadForm(type_name="Q8_0")
+    extract(TRUNK, tmp_path / "head.gguf", tmp_path / "head.safetensors", form)
+    graft(TRUNK, tmp_path / "head.gguf", tmp_path / "two steps.gguf")
+    graft(TRUNK, tmp_path / "head.safetensors", tmp_path / "one step.gguf", form)
+    assert contents(tmp_path / "two steps.gguf") == contents(tmp_path / "one step.gguf")
+
+
+SUDOINGX_KEYS = {
+    "graft.donor.name": string("Qwen"),
+    "graft.head_blocks": Value.array(ValueType.U32, [4]),
+    "graft.head_tensor_count": u32(15),
+    "graft.tool": string("merge.py"),
+}
+
+
+@pytest.mark.parametrize(
+    ("key_follows_count", "marks", "is_fat", "is_head_first"),
+    [
+        (True, SUDOINGX_KEYS, False, False),
+        (True, SUDOINGX_KEYS, True, False),
+        (False, SUDOINGX_KEYS | {"graft.head_blocks": u32(4)}, False, False),
+        (False, {"bonsai.mtp.source": string("Qwen")}, False, False),
+        (False, {"opencoti.mtp.source": string("Qwen")}, False, False),
+        (False, {}, False, True),
+    ],
+    ids=["sudoingX lean", "sudoingX fat", "scalar blocks", "bonsai.mtp", "opencoti.mtp", "no marks, head first"],
+)
+def test_other_tools_grafts_strip_to_the_trunks_hash(
+    key_follows_count, marks, is_fat, is_head_first, grafted, tmp_path
+):
+    trunk, head, values = read_gguf(TRUNK), list(read_gguf(HEAD).tensors.values()), {}
+    for key, value in trunk.metadata.values.items():
+        values[key] = u32(5) if key == "qwen35.block_count" else value
+        if key == "qwen35.block_count" and key_follows_count:
+            values["qwen35.nextn_predict_layers"] = u32(1)
+    head += [float_tensor(EMBED_COPY, np.ones((512, 256)))] * is_fat
+    tensors = [*head, *trunk.tensors.values()] if is_head_first else [*trunk.tensors.values(), *head]
+    write_gguf(tmp_path / "theirs.gguf", values | {"qwen35.nextn_predict_layers": u32(1)} | marks, tensors)
+
+    assert not strip(tmp_path / "theirs.gguf", tmp_path / "trunk.gguf").verified
+    assert sha256(tmp_path / "trunk.gguf") == sha256(TRUNK)
+    graft(tmp_path / "theirs.gguf", HEAD, tmp_path / "ours.gguf", swap=True)
+    assert sha256(tmp_path / "ours.gguf") == sha256(grafted)

@@ -2,38 +2,114 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
-from ggtool.cli.options import Json, print_json
+from ggtool.cli.options import Json, parse_flag, print_json
+from ggtool.errors import GgtoolError
 from ggtool.progress import format_bytes
+from ggtool.recipe.values import TYPES, choices_of
+from ggtool.weights.weight_types import DenseType
+
+_HEAD_FORM = {"--head-type", "--head-norms", "--embed-copy"}
+# The flag that says what to do, and the others that go with it. The first one given decides.
+_JOBS = {
+    "--strip": {"--output"},
+    "--extract": {"--output", "--head", *_HEAD_FORM},
+    "--head": {"--output", "--replace", "--verify", "--backend", *_HEAD_FORM},
+    "--verify": {"--backend"},
+}
+
+
+def _check_flags(flags: dict[str, object]) -> None:
+    given = {flag for flag, value in flags.items() if value}
+    job = next((flag for flag in _JOBS if flag in given), None)
+    if job is None:
+        raise typer.BadParameter("give one of --head, --strip, --extract and --verify")
+    if stray := given - _JOBS[job] - {job}:
+        raise typer.BadParameter(f"{min(stray)} does not go with {job}" + " alone" * (job == "--verify"))
+    if "--output" in _JOBS[job] - given:
+        raise typer.BadParameter(f"{job} needs --output")
+
+
+def _hash_verdict(is_verified: bool) -> str:
+    return "as recorded" if is_verified else "unchecked: ggtool did not graft this file, or it was converted afterwards"
+
+
+def _verify(path: Path, backend: str, result: dict[str, Any], as_json: bool) -> None:
+    from ggtool.workflows.verify import LEAST_ACCEPTANCE, verify
+
+    verdict = verify(path, backend)
+    if as_json:
+        print_json(result | asdict(verdict) | {"acceptance": verdict.acceptance})
+    else:
+        print(f"trunk: SHA-256 {verdict.trunk_sha256}, {_hash_verdict(verdict.trunk_verified)}")
+        print(f"head: {verdict.n_accepted} of {verdict.n_drafted} drafts accepted ({verdict.acceptance:.0%})")
+    if verdict.acceptance < LEAST_ACCEPTANCE:
+        raise GgtoolError(
+            f"{path}: under {LEAST_ACCEPTANCE:.0%} of drafts were accepted, so this head does not belong on this "
+            "trunk; if it came from safetensors, check --head-norms"
+        )
 
 
 def graft(
-    file: Annotated[Path, typer.Argument(help="The trunk, or with --strip a grafted file.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The GGUF file to write.")],
+    file: Annotated[str, typer.Argument(help="The trunk, or a file that has a head: a path or hf:OWNER/REPO/FILE.")],
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="The GGUF file to write.")] = None,
     head: Annotated[
-        Path | None, typer.Option(help="A head-only GGUF, a whole donor GGUF, or safetensors with mtp.* tensors.")
+        str | None,
+        typer.Option(
+            help="A head-only GGUF, a whole donor GGUF, or safetensors with mtp.* tensors. "
+            "Of hf:OWNER/REPO[/FILE][@REV], only the head is downloaded."
+        ),
     ] = None,
-    strip: Annotated[bool, typer.Option("--strip", help="Take the head off, giving back the trunk.")] = False,
+    head_type: Annotated[
+        str | None, typer.Option(metavar="TYPE", help=f"Quantize the head: one of {', '.join(choices_of(DenseType))}.")
+    ] = None,
     head_norms: Annotated[
         Literal["auto", "raw", "shifted"], typer.Option(help="Whether a safetensors head's norms have their +1 yet.")
     ] = "auto",
+    embed_copy: Annotated[
+        bool,
+        typer.Option("--embed-copy", help="Give the head a plain embedding, for runtimes that cannot unrotate one."),
+    ] = False,
+    replace: Annotated[bool, typer.Option("--replace", help="Swap the head that FILE has for --head.")] = False,
+    strip: Annotated[bool, typer.Option("--strip", help="Take the head off, giving back the trunk.")] = False,
+    extract: Annotated[bool, typer.Option("--extract", help="Write the head alone: FILE's, or else --head.")] = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="Check the trunk's hash, and measure how many drafts are accepted.")
+    ] = False,
+    backend: Annotated[str | None, typer.Option(metavar="NAME", help="Where --verify runs. Default: auto.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Put an MTP draft head on a trunk, or take it off again."""
-    if strip == (head is not None):
-        raise typer.BadParameter("give one of --head and --strip")
-    from ggtool.weights import graft as library
+    """Put an MTP draft head on a trunk, check it, or take it off again."""
+    _check_flags(
+        {"--output": output, "--head": head, "--head-type": head_type, "--head-norms": head_norms != "auto"}
+        | {"--embed-copy": embed_copy, "--replace": replace, "--strip": strip, "--extract": extract}
+        | {"--verify": verify, "--backend": backend}
+    )
+    head_type = head_type and parse_flag("--head-type", DenseType, head_type)
+    backend = parse_flag("--backend", TYPES["backend"], backend or "auto")
+    from ggtool.formats import hub
 
-    if head is not None:
-        grafted = library.graft(file.expanduser(), head.expanduser(), output.expanduser(), head_norms)
-        result, detail = asdict(grafted), f"{grafted.head_tensors} head tensors on the trunk {grafted.trunk_sha256}"
+    if output is None:
+        return _verify(hub.local_path(file), backend, {}, as_json)
+    from ggtool.weights import graft as library
+    from ggtool.weights.head_form import HeadForm
+
+    path, output, form = hub.locate(file), output.expanduser(), HeadForm(head_norms, head_type, embed_copy)
+    if extract:
+        result = asdict(library.extract(path, output, hub.locate(head) if head else None, form))
+        detail = f"{result['head_tensors']} head tensors"
+    elif head:
+        result = asdict(library.graft(path, hub.locate(head), output, form, swap=replace))
+        detail = f"{result['head_tensors']} head tensors on the trunk {result['trunk_sha256']}"
     else:
-        stripped = library.strip(file.expanduser(), output.expanduser())
-        verdict = "as recorded" if stripped.verified else "not the original trunk's: it was converted after the graft"
-        result, detail = asdict(stripped), f"SHA-256 {stripped.sha256}, {verdict}"
-    if as_json:
-        return print_json(result)
-    print(f"{output}: {format_bytes(result['bytes'])}, {detail}")
+        result = asdict(library.strip(path, output))
+        detail = f"SHA-256 {result['sha256']}, {_hash_verdict(result['verified'])}"
+    if not as_json:
+        print(f"{output}: {format_bytes(result['bytes'])}, {detail}", flush=True)
+    if verify:
+        _verify(output, backend, result, as_json)
+    elif as_json:
+        print_json(result)

@@ -11,10 +11,10 @@ from ggtool.formats.safetensors import Safetensors, read_safetensors
 from ggtool.formats.sniff import is_safetensors
 from ggtool.formats.tensors import F32, StoredTensor
 from ggtool.weights import hf_names
-from ggtool.weights.architecture import Architecture, count_trunk_layers, head_names, head_tensors
+from ggtool.weights.architecture import EMBEDDING, Architecture, count_trunk_layers, head_names, head_tensors
 from ggtool.weights.codecs import read_floats, require_runnable
 from ggtool.weights.head_norms import HeadNorms, needs_shift
-from ggtool.weights.rotation import listed_matrices
+from ggtool.weights.rotation import PREFIX, listed_matrices
 
 # Settings that change what a head computes without changing the shape of a tensor.
 _SHARED_KEYS = (
@@ -33,6 +33,8 @@ class Head:
     tensors: list[Writable]
     model_name: str
     paths: tuple[Path, ...]
+    stored: list[StoredTensor]  # what writing `tensors` reads, and so what a remote donor is asked for
+    embedding: StoredTensor | None = None  # the donor's own, unless that is rotated
 
 
 def _check_fit(tensors: list[StoredTensor], arch: Architecture, path: Path) -> None:
@@ -70,22 +72,29 @@ def _vocabulary_problem(donor: Gguf, trunk: Gguf) -> str | None:
     return None
 
 
-def _from_gguf(path: Path, trunk: Gguf, arch: Architecture) -> Head:
-    donor = read_gguf(path)
-    error = donor.metadata.error
-    if (name := donor.metadata.get("general.architecture", str)) != arch.name:
-        raise error(f"the head's architecture is {name!r}, and the trunk's is {arch.name!r}")
+def head_of(donor: Gguf) -> Head:
+    error, name = donor.metadata.error, donor.metadata.get("general.architecture", str)
     names = head_names(donor)
     if not names:
-        if donor.metadata.get(f"{arch.name}.nextn_predict_layers", int, 0):
+        if donor.metadata.get(f"{name}.nextn_predict_layers", int, 0):
             raise error("it declares an MTP head, but the head's tensors are missing")
         raise error("it has no MTP head")
     if rotated := set(names) & set(listed_matrices(donor.metadata)):
         raise error(f"the head's tensor {min(rotated)} is Hadamard-rotated; only plain heads can be grafted")
-    _check_metadata(donor, trunk, arch)
     tensors = [donor.tensors[name] for name in names]
-    _check_fit(tensors, arch, path)
-    return Head([*tensors], donor.metadata.get("general.name", str, path.stem), donor.paths)
+    is_plain = not donor.metadata.get_list(PREFIX + "inverse_weight_names", str, [])
+    embedding = donor.tensors.get(EMBEDDING) if is_plain else None
+    return Head([*tensors], donor.metadata.get("general.name", str, donor.path.stem), donor.paths, tensors, embedding)
+
+
+def _from_gguf(path: Path, trunk: Gguf, arch: Architecture) -> Head:
+    donor = read_gguf(path)
+    if (name := donor.metadata.get("general.architecture", str)) != arch.name:
+        raise donor.metadata.error(f"the head's architecture is {name!r}, and the trunk's is {arch.name!r}")
+    head = head_of(donor)
+    _check_metadata(donor, trunk, arch)
+    _check_fit(head.stored, arch, path)
+    return head
 
 
 def find_head(source: Safetensors, names: list[str], arch: Architecture) -> list[StoredTensor]:
@@ -117,10 +126,10 @@ def _from_safetensors(path: Path, arch: Architecture, norms: HeadNorms) -> Head:
     tensors = find_head(source, names, arch)
     shift = needs_shift(tensors, norms)
     converted = [_as_f32(tensor, shift) if len(tensor.shape) == 1 else tensor for tensor in tensors]
-    return Head(converted, path.resolve().name if path.is_dir() else path.stem, source.paths)
+    return Head(converted, path.resolve().name if path.is_dir() else path.stem, source.paths, tensors)
 
 
-def read_head(path: Path, trunk: Gguf, arch: Architecture, norms: HeadNorms) -> Head:
+def find_donor_head(path: Path, trunk: Gguf, arch: Architecture, norms: HeadNorms) -> Head:
     if is_safetensors(path):
         return _from_safetensors(path, arch, norms)
     if norms == "raw":
