@@ -1,8 +1,10 @@
 """Everything in the Python code that differs between operating systems."""
 
 import errno
+import mmap
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -26,6 +28,16 @@ def cache_folder() -> Path:
     import platformdirs
 
     return Path(os.environ.get("GGTOOL_CACHE") or platformdirs.user_cache_dir("ggtool"))
+
+
+def map_for_reading(path: Path) -> mmap.mmap:
+    """A whole file, in huge pages where the kernel and the file system have them."""
+    with path.open("rb") as file:
+        data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    if sys.platform == "linux":
+        with suppress(OSError):
+            data.madvise(mmap.MADV_HUGEPAGE)
+    return data
 
 
 def open_unnamed(folder: Path) -> int | None:

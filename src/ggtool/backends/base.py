@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from ggtool.backends.extents import Extent
 from ggtool.backends.ops import Activations, Buffer, KvCache, KvShape, Matrix, Op, RecurrentState
+from ggtool.backends.panels import row_runs
 from ggtool.formats.tensors import StoredTensor, TensorType
 from ggtool.progress import byte_progress
 from ggtool.weights.architecture import DeltaNetShape
@@ -89,7 +90,7 @@ class Backend(ABC):
 
     def matrix(self, tensor: StoredTensor, item: Item = "weights") -> Matrix:
         storage = self._matrix_storage(tensor, item)
-        for rows in tensor.row_ranges(n_weights=1 << 24, multiple=16):  # whole panels
+        for rows in row_runs(tensor):
             self._unread.append(_Unread(len(rows) * tensor.row_bytes, partial(self._load_rows, tensor, rows, storage)))
         return Matrix(tensor, storage)
 

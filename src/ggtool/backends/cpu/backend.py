@@ -15,6 +15,8 @@ from ggtool.backends.cpu.lowering import lower
 from ggtool.backends.extents import Extent, HostExtent, tier_runs
 from ggtool.backends.host import HostBackend
 from ggtool.backends.ops import Activations, KvCache, KvShape, Op, RecurrentState
+from ggtool.backends.panels import CPU_PANELS, panels_of
+from ggtool.backends.repack_cache import RepackCache
 from ggtool.formats.tensors import StoredTensor, TensorType
 from ggtool.rounding import ceil_div
 from ggtool.weights.architecture import DeltaNetShape
@@ -43,7 +45,8 @@ class CpuBackend(HostBackend):
         super().__init__(only_count)
         instruction_set = instruction_set or _native.instruction_sets()[0]
         self.description = f"cpu ({instruction_set}, {n_threads} thread{'s' * (n_threads > 1)})"
-        self._executor = _native.Executor(n_threads, instruction_set)
+        self.executor = _native.Executor(n_threads, instruction_set)
+        self._repacked = RepackCache(CPU_PANELS)
 
     def _allocate(self, n_bytes: int, item: Item) -> NDArray[np.uint8]:
         if item != "slow_kv" or n_bytes == 0:
@@ -55,12 +58,17 @@ class CpuBackend(HostBackend):
             return np.frombuffer(mmap.mmap(file.fileno(), n_bytes), np.uint8)
 
     def _matrix_storage(self, tensor: StoredTensor, item: Item) -> NDArray[Any]:
-        panel_bytes = _native.panel_bytes(tensor.type.ggml_id, tensor.n_columns)
-        return self.zeros((_n_panels(tensor.n_rows), panel_bytes), np.uint8, item)
+        if self.only_count or (mapped := self._repacked.find(tensor)) is None:
+            return self.zeros(CPU_PANELS.shape(tensor), np.uint8, item)
+        self.ledger[item] += mapped.nbytes
+        return mapped
 
     def _load_rows(self, tensor: StoredTensor, rows: range, storage: NDArray[Any]) -> None:
-        panels = storage[rows.start // LANES :]
-        self._executor.repack_for_cpu(tensor.type.ggml_id, tensor.read_rows(rows), len(rows), tensor.n_columns, panels)
+        panels = storage[panels_of(rows)]
+        if panels.flags.writeable:
+            CPU_PANELS.repack(self.executor, tensor, rows, panels)
+        else:  # mapped: touch each page, so that the first request does not wait for the disk
+            panels.reshape(-1)[:: mmap.PAGESIZE].max()
 
     def activation_form(self, weight_type: TensorType) -> int:
         return _native.group_size(weight_type.ggml_id)
@@ -107,4 +115,4 @@ class CpuBackend(HostBackend):
         program = _native.Program()
         for op in ops:
             program.add(type(op).__name__, lower(op))
-        return _CpuProgram(self._executor, program, tuple(ops))
+        return _CpuProgram(self.executor, program, tuple(ops))

@@ -24,8 +24,10 @@ from ggtool.backends.gpu.layouts import (
 )
 from ggtool.backends.gpu.program import GpuProgram, scratch_needs
 from ggtool.backends.ops import Activations, Buffer, KvCache, KvShape, Op, RecurrentState
+from ggtool.backends.panels import GPU_PANELS, panels_of
+from ggtool.backends.repack_cache import RepackCache
 from ggtool.formats.tensors import StoredTensor, TensorType
-from ggtool.rounding import ceil_div, round_up
+from ggtool.rounding import round_up
 from ggtool.weights.architecture import DeltaNetShape
 
 
@@ -41,6 +43,7 @@ class GpuBackend(Backend):
         self._regions: list[Region] = []
         self._tiers: list[Tiers] = []
         self._scratch: dict[Hashable, Region] = {}
+        self._repacked = RepackCache(GPU_PANELS)
 
     @property
     def device(self) -> Device:
@@ -96,15 +99,12 @@ class GpuBackend(Backend):
         return _native.Executor(system.physical_cores(), "portable")
 
     def _matrix_storage(self, tensor: StoredTensor, item: Item) -> Region:
-        return self._region(
-            ceil_div(tensor.n_rows, 16) * weight_layout(tensor.type).panel_bytes(tensor.n_columns), item
-        )
+        return self._region(math.prod(GPU_PANELS.shape(tensor)), item)
 
     def _load_rows(self, tensor: StoredTensor, rows: range, storage: Region) -> None:
-        panel_bytes = weight_layout(tensor.type).panel_bytes(tensor.n_columns)
-        panels = np.zeros(ceil_div(len(rows), 16) * panel_bytes, np.uint8)
-        self._repacker.repack_for_gpu(tensor.type.ggml_id, tensor.read_rows(rows), len(rows), tensor.n_columns, panels)
-        self.device.upload(storage, rows.start // 16 * panel_bytes, panels)
+        mapped, part = self._repacked.find(tensor), panels_of(rows)
+        panels = GPU_PANELS.repack(self._repacker, tensor, rows) if mapped is None else mapped[part]
+        self.device.upload(storage, part.start * panels.shape[1], panels.reshape(-1))
 
     def activation_form(self, weight_type: TensorType) -> int:
         return weight_layout(weight_type).group_size
@@ -171,6 +171,7 @@ class GpuBackend(Backend):
         self.device.allocate(regions, tiers)
         super().load()
         vars(self).pop("_repacker", None)  # ends its threads
+        self._repacked = RepackCache(GPU_PANELS)  # unmaps the files
 
     def build_every_kernel(self) -> None:
         """So that no request waits for a compiler, or meets a kernel that does not fit."""

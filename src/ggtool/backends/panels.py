@@ -1,0 +1,57 @@
+"""The two orders in which kernels read a matrix. Both are panels of 16 rows; `native/repack.h` fills them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggtool import _native
+from ggtool.backends.gpu.layouts import weight_layout
+from ggtool.formats.tensors import StoredTensor, TensorSpec
+from ggtool.rounding import ceil_div
+
+Panels = NDArray[np.uint8]  # [panels, bytes]
+PANEL_ROWS = _native.PANEL_ROWS
+
+
+def row_runs(tensor: TensorSpec) -> list[range]:
+    """Whole panels, few enough to hold in memory."""
+    return list(tensor.row_ranges(n_weights=1 << 24, multiple=PANEL_ROWS))
+
+
+def panels_of(rows: range) -> slice:
+    return slice(rows.start // PANEL_ROWS, ceil_div(rows.stop, PANEL_ROWS))
+
+
+@dataclass(frozen=True)
+class PanelLayout:
+    name: str
+    version: str
+    panel_bytes: Callable[[TensorSpec], int]
+    native_repack: Callable[[_native.Executor, int, bytes, int, int, Panels], None]
+
+    def shape(self, tensor: TensorSpec, rows: range | None = None) -> tuple[int, int]:
+        return ceil_div(tensor.n_rows if rows is None else len(rows), PANEL_ROWS), self.panel_bytes(tensor)
+
+    def repack(
+        self, executor: _native.Executor, tensor: StoredTensor, rows: range, zeros: Panels | None = None
+    ) -> Panels:
+        """One of `row_runs`, written into `zeros` or into new memory."""
+        panels = np.zeros(self.shape(tensor, rows), np.uint8) if zeros is None else zeros
+        self.native_repack(executor, tensor.type.ggml_id, tensor.read_rows(rows), len(rows), tensor.n_columns, panels)
+        return panels
+
+
+CPU_PANELS = PanelLayout(
+    "cpu",
+    f"{_native.CPU_LAYOUT_VERSION} {_native.instruction_sets()[0]}",
+    lambda tensor: _native.panel_bytes(tensor.type.ggml_id, tensor.n_columns),
+    _native.Executor.repack_for_cpu,
+)
+GPU_PANELS = PanelLayout(
+    "gpu",
+    str(_native.GPU_LAYOUT_VERSION),
+    lambda tensor: weight_layout(tensor.type).panel_bytes(tensor.n_columns),
+    _native.Executor.repack_for_gpu,
+)

@@ -1,0 +1,129 @@
+"""A model file's matrices in the order that kernels read, kept on disk so that a start only maps them.
+
+An entry belongs to one file and one layout. `STAMP.panels` holds the matrices end to end, each on a page
+boundary, and the note `index` says where. The stamp covers the layout's version and the file's size and times,
+so an entry that is out of date is never read, and the next write replaces it.
+"""
+
+import hashlib
+import math
+import shutil
+from collections import defaultdict
+from collections.abc import Container
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from ggtool import _native, system
+from ggtool.backends.panels import PanelLayout, Panels, row_runs
+from ggtool.errors import GgtoolError
+from ggtool.formats.cache import Entry, entries
+from ggtool.formats.gguf_read import Gguf
+from ggtool.formats.output import whole_or_nothing
+from ggtool.formats.tensors import RUNNABLE_TYPES, StoredTensor
+from ggtool.progress import byte_progress
+from ggtool.rounding import round_up
+from ggtool.weights.type_choice import is_matrix
+
+_PAGE_BYTES = 4096
+
+
+def _entry(path: Path, layout: PanelLayout) -> Entry:
+    return Entry.of("repacked", f"{layout.name} {path.resolve()}")
+
+
+def _stamp(path: Path, layout: PanelLayout) -> str:
+    """The change time too, because a copy can carry the modification time over."""
+    status = path.stat()
+    facts = (layout.version, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def _key(tensor: StoredTensor) -> str:
+    return f"{tensor.type.name} {tensor.n_rows}x{tensor.n_columns} at {tensor.offset}"
+
+
+def _padded_bytes(tensor: StoredTensor, layout: PanelLayout) -> int:
+    return round_up(math.prod(layout.shape(tensor)), _PAGE_BYTES)
+
+
+def _matrices(model: Gguf) -> dict[Path, list[StoredTensor]]:
+    """By shard."""
+    matrices = defaultdict(list)
+    for tensor in model.tensors.values():
+        if is_matrix(tensor) and tensor.type in RUNNABLE_TYPES:
+            matrices[tensor.path].append(tensor)
+    return matrices
+
+
+def _open(path: Path, layout: PanelLayout) -> tuple[Panels, dict[str, int]] | None:
+    """All of an entry's bytes, and the offset of each matrix."""
+    entry = _entry(path, layout)
+    if (index := entry.read_note("index")) and index["stamp"] == _stamp(path, layout):
+        with suppress(FileNotFoundError):
+            if (data := entry.folder / f"{index['stamp']}.panels").stat().st_size == index["bytes"]:
+                return np.frombuffer(system.map_for_reading(data), np.uint8), index["offsets"]
+    return None
+
+
+class RepackCache:
+    """The reader. It maps a file, and takes no memory until the panels are read."""
+
+    def __init__(self, layout: PanelLayout) -> None:
+        self._layout = layout
+        self._opened: dict[Path, tuple[Panels, dict[str, int]] | None] = {}
+
+    def find(self, tensor: StoredTensor) -> Panels | None:
+        """Read-only."""
+        if tensor.path not in self._opened:
+            self._opened[tensor.path] = _open(tensor.path, self._layout)
+        if not (opened := self._opened[tensor.path]) or (start := opened[1].get(_key(tensor))) is None:
+            return None
+        shape = self._layout.shape(tensor)
+        return opened[0][start : start + math.prod(shape)].reshape(shape)
+
+
+def repacked_bytes(model: Gguf, layout: PanelLayout) -> int:
+    return sum(_padded_bytes(tensor, layout) for tensors in _matrices(model).values() for tensor in tensors)
+
+
+def is_repacked(model: Gguf, layout: PanelLayout) -> bool:
+    return all(_open(path, layout) for path in _matrices(model))
+
+
+def orphans(going: Container[Path] = ()) -> list[Entry]:
+    """The entries whose model file is gone, or among those `going`."""
+    paths = {entry: Path(index["path"]) for entry in entries("repacked") if (index := entry.read_note("index"))}
+    return [entry for entry, path in paths.items() if path in going or not path.exists()]
+
+
+def _write_shard(path: Path, tensors: list[StoredTensor], layout: PanelLayout, executor: _native.Executor) -> None:
+    entry, stamp, offsets = _entry(path, layout), _stamp(path, layout), {}
+    n_bytes = sum(_padded_bytes(tensor, layout) for tensor in tensors)
+    for outdated in entry.folder.glob("*.panels"):
+        outdated.unlink()
+    with (
+        whole_or_nothing(entry.folder / f"{stamp}.panels", n_bytes, ()) as file,
+        byte_progress(f"repacking {path.name}", n_bytes) as advance,
+    ):
+        for tensor in tensors:
+            offsets[_key(tensor)] = file.tell()
+            for rows in row_runs(tensor):
+                advance(file.write(layout.repack(executor, tensor, rows).data))
+            advance(file.write(bytes(-file.tell() % _PAGE_BYTES)))
+        if _stamp(path, layout) != stamp:
+            raise GgtoolError(f"{path}: the file changed while it was being read")
+    entry.write_note("index", {"path": str(path.resolve()), "stamp": stamp, "bytes": n_bytes, "offsets": offsets})
+
+
+def write_repacked(model: Gguf, layout: PanelLayout) -> None:
+    """Unless it is there already."""
+    for orphan in orphans():
+        with suppress(TimeoutError), orphan.locked(orphan.key, wait=False):
+            shutil.rmtree(orphan.folder, ignore_errors=True)
+    executor = _native.Executor(system.physical_cores(), _native.instruction_sets()[0])
+    for path, tensors in _matrices(model).items():
+        with _entry(path, layout).writing(f"{path.absolute()}, for the {layout.name}"):
+            if not _open(path, layout):
+                _write_shard(path, tensors, layout, executor)
