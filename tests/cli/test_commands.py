@@ -73,8 +73,9 @@ def test_a_shown_recipe_is_a_recipe(tmp_path):
     ("arguments", "message"),
     [
         (["inspect", "absent.gguf"], "absent.gguf: no such file"),
-        (["serve", "--recipe", "cpu", "--port", 0], "pass -m FILE"),
-        (["serve", "--recipe", "cpu", "--port", 0, "-m", TRUNK], "no MTP head to draft with"),
+        (["inspect", "~nobody's\x1b[2J.gguf"], "~nobody's\\x1b[2J.gguf: no such file"),
+        (["serve", "--port", 0], "pass -m FILE"),
+        (["serve", "--spec-type", "draft-mtp", "--port", 0, "-m", TRUNK], "no MTP head to draft with"),
         (["run", "-m", HEAD, "-p", "a"], "only a draft head"),
         (["quantize", "hf:nobody", "--type", "F16", "-o", "x.gguf"], "hf:OWNER/REPO"),
         (["quantize", "hf:nobody/nothing", "--type", "F16", "-o", "x.gguf"], "download failed"),
@@ -93,6 +94,7 @@ def test_a_refusal_is_one_line_and_exit_code_1(arguments, message, tmp_path):
         (["serve", "-ctk", "q3"], "--cache-type-k"),
         (["quantize", "a", "--type", "Q3", "-o", "b"], "--type"),
         (["graft", "a", "-o", "b"], "--head"),
+        (["graft", "a", "--strip", "--embed-copy", "-o", "b"], "--embed-copy does not go with --strip"),
     ],
 )
 def test_a_bad_flag_is_exit_code_2(arguments, flag):

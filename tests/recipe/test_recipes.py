@@ -18,7 +18,7 @@ def test_bundled_recipes_are_described_and_valid():
     recipes = {recipe.name: recipe for recipe in bundled_recipes()}
     assert recipes.keys() >= {"demo", "cpu"} and all(recipe.description for recipe in recipes.values())
     assert resolve_settings("demo", {}).model == "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
-    assert resolve_settings("cpu", {}).spec_type == "draft-mtp"
+    assert resolve_settings("cpu", {}).backend == "cpu"
 
 
 def test_flags_beat_the_recipe_which_beats_the_defaults(tmp_path):

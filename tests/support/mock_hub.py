@@ -61,7 +61,9 @@ class Handler(BaseHTTPRequestHandler):
             return self.send_content(name, hub.commits[commit][name], {})
         hub.n_requests += 1
         pattern = r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?()|/([^/]+/[^/]+)/resolve/([^/]+)/(.+)"
-        groups = re.fullmatch(pattern, path).groups()
+        if not (route := re.fullmatch(pattern, path)):
+            return self.reply(404)
+        groups = route.groups()
         repository, revision, name = (unquote(part or "") for part in (groups[:3] if groups[0] else groups[3:]))
         if repository not in hub.references:
             return self.reply(401, {"X-Error-Code": "RepoNotFound"})

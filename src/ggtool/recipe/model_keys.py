@@ -1,19 +1,28 @@
-"""Settings that name the files to run."""
+"""Settings that name the files to run, and how to prepare them."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from ggtool.recipe.setting import Text, setting
-
-WeightType = Literal["F32", "F16", "BF16", "Q8_0", "Q4_0", "PTQ1_0", "PQ2_0", "TQ1_0", "TQ2_0", "Q2_0"]
+from ggtool.weights.weight_types import DenseType, WeightType
 
 
 @dataclass(frozen=True)
 class ModelKeys:
     model: Text | None = setting(
-        None, "Model", "A GGUF file, a Hugging Face folder, or hf:OWNER/REPO.", "-m", is_path=True
+        None, "Model", "A GGUF file, a Hugging Face folder, or hf:OWNER/REPO[/FILE][@REV].", "-m", is_path=True
     )
-    convert_type: WeightType = setting("Q8_0", "Model", "What a Hugging Face model is converted to, once.")
+    model_type: WeightType | None = setting(None, "Model", "Quantize or repack the model to this type, once.")
+    convert_type: WeightType = setting("Q8_0", "Model", "What safetensors are converted to, if no other type is named.")
+    head: Text | None = setting(None, "Model", "An MTP head to graft on a model that has none, once.", is_path=True)
+    head_type: DenseType | None = setting(None, "Model", "Quantize that head to this type.")
+    head_norms: Literal["auto", "raw", "shifted"] = setting(
+        "auto", "Model", "Whether a safetensors head's norms have their +1 yet."
+    )
+    repack_cache: Literal["auto", "on", "off"] = setting(
+        "auto", "Model", "Write the weights to disk in kernel order, for quick starts; auto skips small local files."
+    )
     model_draft: Text | None = setting(
         None, "Drafting", "A DFlash drafter, or a smaller model with the same vocabulary.", "-md", is_path=True
     )
+    draft_type: DenseType | None = setting(None, "Drafting", "Quantize that drafter to this type, once.")

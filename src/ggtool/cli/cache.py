@@ -1,0 +1,47 @@
+"""`ggtool cache`."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ggtool.cli.options import Json, print_json
+from ggtool.progress import format_bytes
+
+if TYPE_CHECKING:
+    from ggtool.workflows.cache import Listed
+
+cache = typer.Typer(no_args_is_help=True, help="Show or free the disk that downloads and prepared models take.")
+
+
+def _show(listed: "list[Listed]", outcome: str, as_json: bool) -> None:
+    from ggtool.system import cache_folder
+
+    n_bytes = sum(entry.bytes for entry in listed)
+    if as_json:
+        return print_json({"folder": str(cache_folder()), "bytes": n_bytes, "entries": list(map(asdict, listed))})
+    for entry in listed:
+        print(f"{entry.id}  {entry.kind:<8}{format_bytes(entry.bytes):>10}  {entry.source}")
+    print(f"{format_bytes(n_bytes)} {outcome} {cache_folder()} and the hub's cache")
+
+
+@cache.command("list")
+def list_entries(as_json: Json = False) -> None:
+    """List downloads (hub), converted and grafted models (models) and kernel-order weights (repacked)."""
+    from ggtool.workflows.cache import list_cache
+
+    _show(list_cache(), "in", as_json)
+
+
+@cache.command()
+def clean(
+    names: Annotated[
+        list[str] | None, typer.Argument(help="An id, a kind, or part of a source's name. Default: everything.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Remove entries. A start that needs one fetches or makes it again."""
+    from ggtool.workflows.cache import clean_cache
+
+    _show(clean_cache(names or (), dry_run), "would be freed in" if dry_run else "freed in", as_json)

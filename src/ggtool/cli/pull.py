@@ -1,0 +1,28 @@
+"""`ggtool pull`."""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from ggtool.cli.options import Json, print_json, takes_settings
+from ggtool.recipe.schema import Settings
+
+
+@takes_settings("Model", "Runtime", "Drafting")
+def pull(
+    settings: Settings,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would download and write.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Download, graft and repack a model without serving it, and print the path of its file."""
+    from ggtool.workflows.model_file import plan_preparation
+
+    preparation = plan_preparation(settings if settings.repack_cache == "off" else replace(settings, repack_cache="on"))
+    paths = [] if dry_run else [str(model.path) for model in preparation.run()]
+    if as_json:
+        steps = [{"action": step.action, "bytes": step.n_bytes} for step in preparation.steps]
+        totals = {"download_bytes": preparation.download_bytes, "disk_bytes": preparation.disk_bytes}
+        print_json(dict(zip(("model", "model_draft"), paths, strict=False)) | {"steps": steps} | totals)
+    else:
+        print("\n".join(paths or preparation.describe() or ["nothing to prepare"]))
