@@ -9,11 +9,14 @@ from support.backends import Model
 from support.checkpoints import CONFIGS, TOKENS, layer_shapes, random_weights, trunk_weights, write_checkpoint
 from support.files import DATA, TRUNK, write_safetensors
 
+from ggtool.engine.draft_files import check_draft_file
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.text.tokenizer import Tokenizer
+from ggtool.weights.architecture import check_model
 from ggtool.weights.codecs import read_floats
 from ggtool.weights.graft import graft
+from ggtool.weights.head_form import HeadForm
 from ggtool.weights.quantize import Options, quantize
 
 
@@ -58,7 +61,7 @@ def test_a_multimodal_checkpoint_converts_with_the_head_that_a_graft_gives(tmp_p
 
     bare = convert(tmp_path / "bare", config, trunk_weights(config))
     (tmp_path / "whole/model-00001-of-00002.safetensors").unlink()  # a graft needs only the head's shard
-    graft(bare, tmp_path / "whole", tmp_path / "grafted.gguf", "raw")
+    graft(bare, tmp_path / "whole", tmp_path / "grafted.gguf", HeadForm("raw"))
     converted, grafted = read_gguf(whole), read_gguf(tmp_path / "grafted.gguf")
     assert contents(whole) == contents(grafted.path)
     for key in ("qwen35.block_count", "qwen35.nextn_predict_layers", "qwen35.attention.recurrent_layers"):
@@ -142,6 +145,33 @@ def test_a_drafters_checkpoint_converts_to_the_golden_file(tmp_path):
     ours, golden = (read_gguf(path).metadata.values for path in (tmp_path / "out.gguf", DRAFTER))
     assert ours.pop("dflash.rope.dimension_count").decode() == 128  # the default
     assert ours == golden
+
+
+def test_a_drafter_without_a_tokenizer_quantizes_and_fits_its_trunk(tmp_path):
+    quantize(write_drafter(tmp_path / "drafter"), "F16", tmp_path / "f16.gguf")
+    types = quantize(str(tmp_path / "f16.gguf"), "Q4_K_M", tmp_path / "small.gguf").tensor_types
+    assert types == {"Q4_K": 18, "Q6_K": 2, "Q5_0": 2, "F32": 14}
+    trunk = read_gguf(TRUNK)
+    small, golden = (
+        check_draft_file(read_gguf(path), trunk, check_model(trunk)) for path in (tmp_path / "small.gguf", DRAFTER)
+    )
+    assert small.dflash == golden.dflash
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "message"),
+    [
+        ({"dflash_config": {"mask_token_id": 509}}, {}, "target_layer_ids: Field required"),
+        ({"final_logit_softcapping": 30}, {}, "final_logit_softcapping"),
+        ({"vocab_size": 600}, {}, r"the drafter was made for \[600, 256\]"),
+        ({}, {"fc.weight": None}, "fc.weight is missing"),
+        ({}, {"d2t": np.zeros(4, np.float32)}, "d2t has no place"),
+    ],
+)
+def test_a_drafter_that_cannot_be_converted_says_why(config, tensors, message, tmp_path):
+    source = write_drafter(tmp_path / "drafter", config, tensors)
+    with pytest.raises(GgtoolError, match=message):
+        quantize(source, "F16", tmp_path / "out.gguf", options=Options(trunk=str(TRUNK)))
 
 
 def test_the_tokenizer_template_and_sampling_carry_over(tmp_path):

@@ -8,10 +8,13 @@ from support.backends import Model, relative_error, same_bits
 from support.files import DATA, HEAD, TRUNK, float_tensor, raw_tensor, rewrite, sha256, tied_variant
 from support.processes import ggtool, ggtool_json
 
+from ggtool.backends.panels import CPU_PANELS, GPU_PANELS
+from ggtool.backends.repack_cache import is_repacked
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
+from ggtool.formats.gguf_write import encode_header, pad
 from ggtool.formats.metadata import string, u32
-from ggtool.formats.tensors import PTQ1_0, Q1_0
+from ggtool.formats.tensors import LEGACY_Q2_0, PQ2_0, PTQ1_0, Q1_0, Q2_0, TensorSpec
 from ggtool.weights.codecs import read_floats
 from ggtool.weights.encoding import retyped
 from ggtool.weights.graft import graft, strip
@@ -139,6 +142,37 @@ def test_q1_0_repacks_to_ternary_without_loss(tmp_path):
     assert same_bits(*(Model(path, "cpu").logits([1, 2, 3]) for path in (source, repacked)))
 
 
+def test_a_legacy_id_42_file_runs_grafts_and_converts(tmp_path):
+    modern = convert(TRUNK, "PQ2_0", tmp_path)
+    tensors = {name: replace(t, type=LEGACY_Q2_0) for name, t in read_gguf(modern).tensors.items() if t.type == PQ2_0}
+    legacy = rewrite(modern, tmp_path / "legacy.gguf", tensors=tensors)
+    changed = [pair for pair in zip(modern.read_bytes(), legacy.read_bytes(), strict=True) if pair[0] != pair[1]]
+    assert changed == [(PQ2_0.ggml_id, Q2_0.ggml_id)] * 28
+
+    assert same_bits(*(Model(path, "cpu").logits([1, 2, 3]) for path in (legacy, TRUNK)))
+    assert sha256(convert(legacy, "PQ2_0", tmp_path)) == sha256(modern)
+    assert sha256(convert(legacy, "PTQ1_0", tmp_path)) == sha256(TRUNK)
+    graft(legacy, HEAD, tmp_path / "grafted.gguf")
+    strip(tmp_path / "grafted.gguf", tmp_path / "stripped.gguf")
+    assert sha256(tmp_path / "stripped.gguf") == sha256(legacy)
+
+
+@pytest.mark.parametrize(
+    ("gaps", "n_rows", "expected"),
+    [((34, 34), 64, PQ2_0), ((36, 36), 64, Q2_0), ((64, 64), 1, Q2_0), ((34, 36), 64, None), ((36, 34), 64, None)],
+    ids=["legacy", "upstream", "both fit", "mixed", "upstream and cut short"],
+)
+def test_the_id_42_tensors_of_a_file_must_agree(gaps, n_rows, expected, tmp_path):
+    first, second = (gap * n_rows for gap in gaps)
+    table = [(TensorSpec(name, (n_rows, 128), Q2_0), offset) for name, offset in (("a", 0), ("b", first))]
+    (path := tmp_path / "model.gguf").write_bytes(pad(encode_header({}, table), 32) + bytes(first + second))
+    if expected:
+        assert [tensor.type for tensor in read_gguf(path).tensors.values()] == [expected] * 2
+    else:
+        with pytest.raises(GgtoolError, match=r"overlaps|cut short"):
+            read_gguf(path)
+
+
 def test_a_head_is_retyped_as_its_whole_model_would_be(grafted, tmp_path):
     whole = read_gguf(convert(grafted, "Q4_K_M", tmp_path)).tensors
     for name, tensor in read_gguf(HEAD).tensors.items():
@@ -170,3 +204,18 @@ def test_the_command_prints_its_table_and_a_dry_run_writes_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
     assert re.search(r"(?m)^head .* MB .* kB +\d\.\d\d +\d\.\d\d% +5 Q4_K, 1 Q6_K, 2 Q8_0$", ggtool(*arguments).stdout)
     assert "no regular expression" in ggtool(*arguments, "--tensor-type", "(=F16", expect=2).stderr
+
+
+def test_repack_caches_the_output_or_else_the_source(tmp_path):
+    output = tmp_path / "out.gguf"
+    assert ggtool_json("quantize", TRUNK, "--type", "PQ2_0", "-o", output, "--repack", "cpu")["repacked"]["bytes"] > 0
+    assert is_repacked(read_gguf(output), CPU_PANELS) and not is_repacked(read_gguf(output), GPU_PANELS)
+    assert "gpu kernels" in ggtool("quantize", output, "--repack", "CUDA").stdout
+    assert is_repacked(read_gguf(output), GPU_PANELS)
+
+
+def test_a_dry_run_of_a_remote_file_fetches_its_header_and_matches_the_real_run(hub, tmp_path):
+    hub.publish("me/tiny", TRUNK)
+    dry = dry_run("hf:me/tiny", "Q8_0", UNROTATE)
+    assert hub.bytes_sent < TRUNK.stat().st_size / 5
+    assert quantize("hf:me/tiny", "Q8_0", tmp_path / "out.gguf", options=UNROTATE).bytes == dry.bytes

@@ -39,17 +39,19 @@ def eval(
     from ggtool.workflows.evaluate import evaluate
     from ggtool.workflows.model_file import open_model_file
 
+    # Nothing drafts, and a file that is only being judged gets no copy in kernel order unasked.
+    settings = replace(settings, spec_type="none", repack_cache="on" if settings.repack_cache == "on" else "off")
     content, model = _read_text(text), open_model_file(settings)
-    # A checkpoint that is the base must not lose anything on its way in.
-    base_model = open_model_file(replace(settings, model=base, convert_type="F32")) if base else None
+    unchanged = replace(settings, model=base, model_type=None, convert_type="F32", head=None)
+    base_model = open_model_file(unchanged) if base else None
     report = evaluate(model, content, settings.engine(), base_model, chunks)
     if as_json:
         return print_json(asdict(report))
-    print(f"{report.model} on {report.backend}, with a {report.cache_type_k}/{report.cache_type_v} cache")
+    print(f"{report.model} on {report.backend}, -ctk {report.cache_type_k} -ctv {report.cache_type_v}")
     print(f"{'scored':<17}{report.tokens} tokens, in {report.chunks} x {report.window}")
     print(f"{'perplexity':<17}{report.perplexity:.4f} ± {report.perplexity_error:.4f}")
     if against := report.base:
         print(f"{'base perplexity':<17}{against.perplexity:.4f} ({against.model})")
         print(f"{'KL divergence':<17}{against.kl_divergence:.6f} ± {against.kl_divergence_error:.6f}")
-        print(f"{'  99th centile':<17}{against.kl_divergence_p99:.6f}")
+        print(f"{'KL at 99%':<17}{against.kl_divergence_p99:.6f}")
         print(f"{'same top token':<17}{against.same_top_token:.2%}")

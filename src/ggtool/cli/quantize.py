@@ -15,6 +15,8 @@ from ggtool.weights.weight_types import SingleType, WeightType
 if TYPE_CHECKING:
     from ggtool.weights.quantize import Quantized
 
+_Backend = Literal["auto", "cpu", "cuda", "opencl"]
+
 
 def _parse_rule(text: str) -> tuple[re.Pattern[str], str]:
     pattern, _, type_name = text.rpartition("=")
@@ -40,6 +42,15 @@ def _print_result(result: "Quantized") -> None:
             f"{group.name:<{width}} {format_bytes(group.source_bytes):>9} {format_bytes(group.bytes):>9} "
             f"{8 * group.bytes / group.weights:>6.2f} {error:>7}  {_counts(group.tensor_types)}"
         )
+
+
+def _repack(path: Path, backend: str, is_quiet: bool) -> dict[str, object]:
+    from ggtool.workflows.repack import repack
+
+    repacked = repack(path, backend)
+    if not is_quiet:
+        print(f"{path}: {format_bytes(repacked.bytes)} cached in the order of the {repacked.backend} kernels")
+    return asdict(repacked)
 
 
 def quantize(
@@ -73,17 +84,30 @@ def quantize(
     lossy: Annotated[
         bool, typer.Option("--lossy", help="Round dense weights to ternary, which ruins most models.")
     ] = False,
+    backend: Annotated[
+        str | None,
+        typer.Option(
+            "--repack",
+            metavar="BACKEND",
+            help=f"Write the kernel-order cache of the output, or else of SOURCE: {', '.join(choices_of(_Backend))}.",
+        ),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the types and sizes, and write nothing.")] = False,
     as_json: Json = False,
 ) -> None:
     """Convert, quantize or repack a model's weights."""
-    if type_name is not None:
-        type_name = parse_flag("--type", WeightType, type_name)
-    elif not (tensor_types or unrotate):
-        raise typer.BadParameter("say what the weights should become", param_hint="--type")
+    type_name = None if type_name is None else parse_flag("--type", WeightType, type_name)
+    backend = None if backend is None else parse_flag("--repack", _Backend, backend)
+    rules = list(map(_parse_rule, tensor_types or []))
+    if not (type_name or rules or unrotate):
+        if not backend or output or imatrix or trunk or dry_run:
+            raise typer.BadParameter("say what the weights should become", param_hint="--type")
+        from ggtool.formats import hub
+
+        repacked = _repack(hub.local_path(source), backend, as_json)
+        return print_json({"repacked": repacked}) if as_json else None
     if output is None and not dry_run:
         raise typer.BadParameter("name the file to write, or pass --dry-run", param_hint="--output")
-    rules = list(map(_parse_rule, tensor_types or []))
     from ggtool.weights import quantize as library
     from ggtool.weights.type_choice import TypeRule
 
@@ -92,4 +116,8 @@ def quantize(
         result = library.dry_run(source, type_name, options)
     else:
         result = library.quantize(source, type_name, output.expanduser(), lossy, options)
-    print_json(asdict(result)) if as_json else _print_result(result)
+    if not as_json:
+        _print_result(result)
+    extra = {"repacked": _repack(Path(result.output), backend, as_json)} if backend and result.output else {}
+    if as_json:
+        print_json(asdict(result) | extra)

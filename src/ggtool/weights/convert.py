@@ -121,9 +121,7 @@ def _head(files: Safetensors, arch: Architecture, norms: HeadNorms, beside_raw_t
 
 
 def _head_names(files: Safetensors) -> list[str]:
-    names = [*files.tensors, *files.unreadable]
-    is_mlx_head = "pre_fc_norm_embedding.weight" in names  # exported alone, without `mtp.`
-    return names if is_mlx_head else list(filter(hf_names.is_head, names))
+    return hf_names.head_among([*files.tensors, *files.unreadable])
 
 
 def _model_source(folder: Path, files: Safetensors, norms: HeadNorms) -> Source:
@@ -174,8 +172,9 @@ def checkpoint_source(path: Path, model_name: str, trunk: Source | None, norms: 
     folder = path if path.is_dir() else path.parent
     files = read_safetensors(path, keyword="mtp." if trunk else "")
     if is_drafter(folder):
-        values, tensors = read_drafter(folder, files, trunk)
-        source = Source(Metadata(str(path), values), [_converted(_Conversion(each)) for each in tensors], files.paths)
+        drafter = read_drafter(folder, files, trunk)
+        tensors = [_converted(_Conversion(tensor)) for tensor in drafter.tensors.values()]
+        source = Source(drafter.metadata, tensors, files.paths)
     elif trunk or 0 < len(_head_names(files)) == len(files.tensors) + len(files.unreadable):
         source = _head_source(path, folder, files, trunk, norms)
     elif path.is_dir():

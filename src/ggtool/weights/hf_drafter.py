@@ -7,14 +7,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field
 
 from ggtool.errors import GgtoolError
+from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.json_file import check_json, read_json
-from ggtool.formats.metadata import Value, ValueType, boolean, string, u32
+from ggtool.formats.metadata import Metadata, Value, ValueType, boolean, string, u32
 from ggtool.formats.safetensors import Safetensors
-from ggtool.formats.tensors import StoredTensor
 from ggtool.weights import hf_names
 from ggtool.weights.architecture import EMBEDDING, block_index
+from ggtool.weights.dflash import check_dflash
 from ggtool.weights.hf_config import Config, architecture_keys, read_config
-from ggtool.weights.hf_tokenizer import tokenizer_keys
 from ggtool.weights.source import Source
 
 _Count = Annotated[int, Field(ge=0, lt=(1 << 31) - 1)]
@@ -83,7 +83,8 @@ def _keys_from_trunk(trunk: Source, config: Config) -> dict[str, Value]:
     return keys
 
 
-def read_drafter(folder: Path, files: Safetensors, trunk: Source | None) -> tuple[dict[str, Value], list[StoredTensor]]:
+def read_drafter(folder: Path, files: Safetensors, trunk: Source | None) -> Gguf:
+    """The header of its GGUF, with tensors that still lie in the safetensors."""
     path = folder / "config.json"
     outer = read_json(path, dict[str, Any])
     settings = check_json(outer | check_json(outer.get("dflash_config") or {}, path, dict[str, Any]), path, _Settings)
@@ -94,8 +95,6 @@ def read_drafter(folder: Path, files: Safetensors, trunk: Source | None) -> tupl
     values |= _drafter_keys(settings, config.num_hidden_layers)
     if trunk:
         values |= _keys_from_trunk(trunk, config)
-    elif (folder / "tokenizer.json").exists():
-        values |= tokenizer_keys(folder, config)
     else:
         values |= {"tokenizer.ggml.model": string("none"), "dflash.vocab_size": u32(config.vocab_size)}
     values["tokenizer.ggml.mask_token_id"] = u32(settings.mask_token_id)
@@ -105,4 +104,7 @@ def read_drafter(folder: Path, files: Safetensors, trunk: Source | None) -> tupl
     tensors = [replace(tensor, name=hf_names.drafter_name(name) or name) for name, tensor in files.tensors.items()]
     if not outer.get("has_embed_tokens", True):  # the table is there, but was not trained
         tensors = [tensor for tensor in tensors if tensor.name != EMBEDDING]
-    return values, sorted(tensors, key=lambda tensor: (block_index(tensor.name), tensor.name))
+    tensors.sort(key=lambda tensor: (block_index(tensor.name), tensor.name))
+    file = Gguf(files.paths, 3, Metadata(str(folder), values), {tensor.name: tensor for tensor in tensors}, 0, 0)
+    check_dflash(file, config.vocab_size)
+    return file

@@ -63,6 +63,11 @@ def is_head(name: str) -> bool:
     return _HEAD_PREFIX.match(name) is not None
 
 
+def head_among(names: list[str]) -> list[str]:
+    """The tensors of a checkpoint's MTP head. MLX exports a head alone, without `mtp.` before its names."""
+    return names if "pre_fc_norm_embedding.weight" in names else list(filter(is_head, names))
+
+
 def is_unused(name: str) -> bool:
     """The vision tower, and tables that follow from the configuration."""
     return re.match(r"(model\.)?(visual|vision_tower)\.", name) is not None or name.endswith("rotary_emb.inv_freq")

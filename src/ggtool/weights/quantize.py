@@ -13,13 +13,14 @@ from ggtool.formats.metadata import Value, u32
 from ggtool.formats.sniff import is_safetensors
 from ggtool.formats.tensors import FLOAT_TYPES, TERNARY_TYPES, TensorSpec
 from ggtool.weights import importance, size_report
-from ggtool.weights.architecture import block_index, check_model, count_trunk_layers, head_names
+from ggtool.weights.architecture import OUTPUT, block_index, check_model, count_trunk_layers, head_names
 from ggtool.weights.codecs import Loss, require_runnable
+from ggtool.weights.dflash import check_dflash, is_dflash
 from ggtool.weights.encoding import Encoder, Rewrite
 from ggtool.weights.head_norms import HeadNorms
 from ggtool.weights.rotation import read_rotation
 from ggtool.weights.source import Source, gguf_source
-from ggtool.weights.type_choice import SEARCHED_TYPES, TypeRule, choose_types
+from ggtool.weights.type_choice import SEARCHED_TYPES, TypeRule, choose_types, is_table
 from ggtool.weights.weight_types import FILE_TYPES, main_type
 
 log = logging.getLogger(__name__)
@@ -51,9 +52,19 @@ def _open_gguf(path: Path, options: Options) -> Source:
     model = read_gguf(path)
     if options.trunk or options.head_norms == "raw":
         raise model.metadata.error("--trunk and --head-norms raw are for safetensors, and this is a GGUF")
-    if head_names(model) and not any(block_index(name) == 0 for name in model.tensors):
-        return gguf_source(model)  # a head alone
-    check_model(model)
+    if is_dflash(model):
+        # Only its tables, if it has any, tell the size of the vocabulary.
+        check_dflash(
+            model,
+            next(
+                (tensor.n_rows for tensor in model.tensors.values() if is_table(tensor) or tensor.name == OUTPUT),
+                1 << 31,
+            ),
+        )
+    elif not head_names(model) or any(block_index(name) == 0 for name in model.tensors):
+        check_model(model)
+    elif not options.unrotate:  # a head alone, whose rotation keys may be its absent trunk's
+        return gguf_source(model)
     if (rotation := read_rotation(model)) and options.unrotate:
         from ggtool.weights.unrotate import unrotated_source
 

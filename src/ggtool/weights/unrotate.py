@@ -16,6 +16,7 @@ from ggtool.weights.hadamard import swap_head_axes
 from ggtool.weights.rotation import PREFIX, RotationPlan
 from ggtool.weights.source import Source, SourceTensor, gguf_source
 
+_DELTA_NET_OUTPUT = "ssm_out.weight"
 _TRUNK_TYPES = "graft.trunk.types"
 
 
@@ -47,9 +48,9 @@ def _read_plain(
 
 
 def unrotated_source(model: Gguf, plan: RotationPlan) -> Source:
-    source, net = gguf_source(model), check_model(model).delta_net
-    value_order = None
-    if net and plan.grouped_values:
+    source, value_order = gguf_source(model), None
+    is_regrouped = plan.grouped_values and any(name.endswith(_DELTA_NET_OUTPUT) for name in plan.matrices)
+    if is_regrouped and (net := check_model(model).delta_net):
         value_order = swap_head_axes(net.n_key_heads, net.n_value_heads // net.n_key_heads, net.head_size)
     factors = {width: np.array(signs, np.float32) / plan.block_size**0.5 for width, signs in plan.signs.items()}
     unsigned = np.array([plan.block_size**-0.5], np.float32)
@@ -57,7 +58,7 @@ def unrotated_source(model: Gguf, plan: RotationPlan) -> Source:
     def plain(tensor: SourceTensor) -> SourceTensor:
         if tensor.name not in plan.matrices and not (tensor.name == EMBEDDING and plan.embedding):
             return tensor
-        order = value_order if tensor.name.endswith("ssm_out.weight") else None
+        order = value_order if tensor.name.endswith(_DELTA_NET_OUTPUT) else None
         read = partial(_read_plain, tensor, plan.block_size, factors.get(tensor.n_columns, unsigned), order)
         return replace(tensor, type=F32, read=read, stored=None)
 

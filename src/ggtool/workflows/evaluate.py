@@ -6,7 +6,6 @@ window's second half count, so that each has half a window of context or more.
 
 import gc
 import math
-import shutil
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -21,6 +20,7 @@ from ggtool.engine.loading import load_engine
 from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
+from ggtool.formats.output import free_bytes
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Rule
 from ggtool.progress import format_bytes
@@ -122,8 +122,8 @@ class _Pass:
         from tqdm import tqdm
 
         size, target = windows.shape[1], open_target(self.settings.backend)
-        settings = replace(self.settings, n_ctx=size, n_slots=1, spec_type="none", min_verify_rows=_OUTPUT_ROWS)
-        engine = load_engine(self.file, settings, target)
+        alone = replace(self.settings, n_slots=1, spec_type="none", cache_bytes=0)
+        engine = load_engine(self.file, replace(alone, n_ctx=size, min_verify_rows=_OUTPUT_ROWS), target)
         self.backend, prefill_rows = engine.backend.description, engine.plan.layout.prefill_rows
         try:
             for window in tqdm(windows, desc=self.file.path.name, unit="window", disable=None, leave=False):
@@ -160,11 +160,11 @@ def _spool(windows: Tokens, n_vocab: int) -> IO[bytes]:
     """In the cache folder, since the system's temporary one is often memory."""
     folder, size = system.cache_folder(), windows.shape[1]
     folder.mkdir(parents=True, exist_ok=True)
-    window_bytes, free_bytes = 2 * n_vocab * (size - 1 - size // 2), shutil.disk_usage(folder).free
-    if len(windows) * window_bytes > free_bytes:
+    n_bytes = 2 * n_vocab * len(windows) * (size - 1 - size // 2)
+    if n_bytes > free_bytes(folder):
         raise GgtoolError(
-            f"the base's logits need {format_bytes(len(windows) * window_bytes)} in {folder}, which has "
-            f"{format_bytes(free_bytes)}; score fewer than {len(windows)} windows, with --chunks"
+            f"the base's logits need {format_bytes(n_bytes)} in {folder}, which has "
+            f"{format_bytes(free_bytes(folder))}; score fewer than {len(windows)} windows, with --chunks"
         )
     return tempfile.TemporaryFile(dir=folder)
 
