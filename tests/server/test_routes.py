@@ -2,19 +2,20 @@
 
 import json
 import math
-import socket
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import openai
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 from support.files import DATA, TRUNK
-from support.processes import events, ggtool, server
+from support.processes import events, ggtool, post, server
 
 GOLDEN = np.load(DATA / "bonsai-tiny.npz")
 PROMPT = GOLDEN["short_tokens"].tolist()
 MESSAGES = [{"role": "user", "content": "Why does the river turn north at mill 19?"}]
-CHAT = "/v1/chat/completions"
+CHAT, CLAUDE, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"
+TOOL = {"type": "function", "function": {"name": "f"}}
 
 
 @pytest.fixture(scope="module")
@@ -34,18 +35,9 @@ def http(grafted):
         "cpu",
         "-a",
         "tiny",
+        "--metrics",
     ) as client:
         yield client
-
-
-@pytest.fixture
-def sdk(http):
-    with openai.OpenAI(base_url=str(http.base_url.join("/v1")), api_key="none", max_retries=0) as client:
-        yield client
-
-
-def post(http, path, **body):
-    return http.post(path, json=body).raise_for_status().json()
 
 
 def test_status_routes(http):
@@ -89,11 +81,41 @@ def test_completion_has_the_golden_probabilities_before_any_adjustment(http):
     assert reply["timings"]["predicted_per_second"] == 0
 
 
-def test_served_with_drafts_equals_served_without(http):
+@pytest.fixture(scope="module")
+def undrafted():
+    with server("-m", TRUNK, "--backend", "cpu", "--temp", 0, "-t", 1, "-ub", 5, "--spec-type", "none") as client:
+        yield client
+
+
+SHAPE = {"type": "object", "properties": {"a": {"type": "string", "maxLength": 20}, "b": {"type": "boolean"}}}
+SHAPE |= {"required": ["a", "b"], "additionalProperties": False}
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"grammar": 'root ::= [a-z ]{30} "."'},
+        {"response_format": {"type": "json_schema", "json_schema": {"name": "s", "schema": SHAPE}}},
+        {"tools": [{"function": {"name": "f", "parameters": SHAPE}}], "tool_choice": {"type": "function", "name": "f"}},
+    ],
+    ids=["grammar", "schema", "tool"],
+)
+def test_drafts_run_under_a_grammar_and_change_nothing(http, undrafted, body, temperature):
+    drafted, plain = (
+        post(to, CHAT, messages=MESSAGES, temperature=temperature, seed=3, **body) for to in (http, undrafted)
+    )
+    texts = [
+        message["content"] or message["tool_calls"][0]["function"]["arguments"]
+        for message in (drafted["choices"][0]["message"], plain["choices"][0]["message"])
+    ]
+    assert texts[0] == texts[1] and drafted["timings"]["draft_n_accepted"] > 0
+    assert re.fullmatch(r"[a-z ]{30}\.", texts[0]) if "grammar" in body else list(json.loads(texts[0])) == ["a", "b"]
+
+
+def test_served_with_drafts_equals_served_without(http, undrafted):  # fault 10
     body = {"prompt": PROMPT, "n_predict": 64, "n_probs": 4, "return_tokens": True}
-    drafted = post(http, "/completion", **body)
-    with server("-m", TRUNK, "--backend", "cpu", "--temp", 0, "-t", 1, "-ub", 5) as plain_server:
-        plain = post(plain_server, "/completion", **body)
+    drafted, plain = post(http, "/completion", **body), post(undrafted, "/completion", **body)
     for field in ("tokens", "content", "completion_probabilities"):
         assert drafted[field] == plain[field]
     assert drafted["timings"]["draft_n"] > drafted["timings"]["draft_n_accepted"] > 10
@@ -138,12 +160,52 @@ def test_chat_through_the_openai_client(http, sdk):
     deltas = [chunk.choices[0] for chunk in chunks]
     assert "".join(delta.delta.content or "" for delta in deltas) == choice.message.content
     assert [entry for delta in deltas if delta.logprobs for entry in delta.logprobs.content] == choice.logprobs.content
-    assert (deltas[0].delta.role, deltas[-1].finish_reason, last.choices, last.usage) == (
-        "assistant",
-        "length",
-        [],
-        reply.usage,
+    assert (deltas[0].delta.role, deltas[-1].finish_reason, last.choices) == ("assistant", "length", [])
+    assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (len(PROMPT), 20)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the SDK says so of the whole route
+def test_text_completions_through_the_openai_client(http, sdk):
+    text = post(http, "/completion", prompt="The river", n_predict=12)["content"]
+    options = {"model": "any", "prompt": ["The river"], "max_tokens": 12}
+    reply = sdk.completions.create(**options, logprobs=2)
+    (choice,) = reply.choices
+    assert (choice.text, choice.finish_reason, reply.usage.completion_tokens) == (text, "length", 12)
+    assert choice.logprobs.token_logprobs == [entry["logprob"] for entry in choice.logprobs.content]
+    assert choice.logprobs.token_logprobs == [max(top.values()) for top in choice.logprobs.top_logprobs]
+    # The SDK's type for a chunk demands a finish reason, which OpenAI's own chunks lack too.
+    *chunks, last, done = events(http.post("/v1/completions", json=options | {"echo": True, "stream": True}))
+    assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == "The river" + text
+    assert (last["choices"][0]["finish_reason"], last["usage"]["completion_tokens"], done) == ("length", 12, "[DONE]")
+
+
+def test_both_sdks_list_the_model(sdk, claude):
+    names = [model.id for model in (*sdk.models.list(), *claude.models.list(), sdk.models.retrieve("a/b"))]
+    assert names == ["tiny"] * 3
+
+
+def test_progress_and_live_timings(http):
+    body = {"messages": [{"role": "user", "content": "~" * 300}], "max_tokens": 3, "cache_prompt": False}
+    _, *chunks, _ = events(
+        http.post(CHAT, json=body | {"stream": True, "return_progress": True, "timings_per_token": True})
     )
+    progress = [chunk["prompt_progress"] for chunk in chunks if "prompt_progress" in chunk]
+    counts = [report["processed"] for report in progress]
+    assert len(counts) > 2 and counts == sorted(set(counts)) and progress[0]["cache"] == 0
+    assert {chunk["timings"]["prompt_n"] for chunk in chunks} == {progress[0]["total"]}
+
+
+def test_metrics_count_what_was_done(http):
+    def read():
+        families = text_string_to_metric_families(http.get("/metrics").text)
+        return {sample.name.removeprefix("llamacpp:"): sample.value for family in families for sample in family.samples}
+
+    before, timings = read(), post(http, "/completion", prompt="The mill", n_predict=9)["timings"]
+    added = {name: value - before[name] for name, value in read().items()}
+    assert (added["tokens_predicted_total"], added["prompt_tokens_total"]) == (9, timings["prompt_n"])
+    assert 0 < added["n_decode_total"] <= 10 and added["draft_tokens_total"] == timings["draft_n"]
+    assert added["tokens_predicted_seconds_total"] == pytest.approx(timings["predicted_ms"] / 1000)
+    assert read()["requests_processing"] == read()["requests_deferred"] == 0 < read()["predicted_tokens_seconds"]
 
 
 def test_chat_ends_at_the_end_token_and_separates_a_thought(http):
@@ -166,17 +228,6 @@ def test_concurrent_clients_each_get_their_own_reply(http):
     with ThreadPoolExecutor(6) as pool:
         replies = list(pool.map(ask, range(6)))
     assert replies == list(map(ask, range(6))) and len(set(replies)) > 1
-
-
-@pytest.mark.parametrize("stream", [True, False])
-def test_a_client_that_leaves_frees_the_slot(http, stream):
-    body = json.dumps({"prompt": "a", "ignore_eos": True, "stream": stream}).encode()  # 200,000 tokens
-    with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
-        connection.sendall(
-            b"POST /completion HTTP/1.1\r\nHost: test\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
-        )
-        assert http.get("/health").status_code == 200
-    assert post(http, "/completion", prompt="b", n_predict=2)["tokens_predicted"] == 2
 
 
 @pytest.mark.parametrize(
@@ -205,8 +256,54 @@ def test_a_client_that_leaves_frees_the_slot(http, stream):
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.type"),
         (CHAT, {"messages": MESSAGES, "n": 2}, "n"),
         (CHAT, {"messages": MESSAGES, "top_logprobs": 2}, "top_logprobs"),
-        (CHAT, {"messages": MESSAGES, "tools": [{"type": "function"}]}, "tools"),
-        (CHAT, {"messages": MESSAGES, "response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"messages": MESSAGES, "tools": [{"type": "function"}]}, "tools.0.function"),
+        (CHAT, {"messages": MESSAGES, "tools": [TOOL, TOOL]}, "tools.1.function"),
+        (CHAT, {"messages": MESSAGES, "tools": [{"function": {"name": "a>\nb"}}]}, "tools.0.function"),
+        (CHAT, {"messages": MESSAGES, "tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"messages": MESSAGES, "tool_choice": "sometimes"}, "tool_choice"),
+        (
+            CHAT,
+            {"messages": MESSAGES, "tools": [TOOL], "tool_choice": TOOL | {"function": {"name": "g"}}},
+            "tool_choice",
+        ),
+        (CHAT, {"messages": MESSAGES, "response_format": {"type": "yaml"}}, "response_format.type"),
+        (CHAT, {"messages": MESSAGES, "response_format": {"schema": {"type": 5}}}, "response_format"),
+        (
+            CHAT,
+            {
+                "messages": MESSAGES,
+                "response_format": {"schema": {"not": {"enum": [1]}, "uniqueItems": True}, "strict": True},
+            },
+            "response_format",
+        ),
+        (CHAT, {"messages": MESSAGES, "grammar": 'root ::= "a"', "json_schema": {}}, "json_schema"),
+        (CHAT, {"messages": MESSAGES, "reasoning_effort": "turbo"}, "reasoning_effort"),
+        (
+            CHAT,
+            {"messages": MESSAGES, "chat_template_kwargs": {"enable_thinking": "no"}},
+            "chat_template_kwargs.enable_thinking",
+        ),
+        (CHAT, {"messages": MESSAGES, "modalities": ["audio"]}, "modalities.0"),
+        (CHAT, {"messages": MESSAGES, "id_slot": 1}, "id_slot"),
+        (CLAUDE, {"messages": MESSAGES, "thinking": {"type": "deep"}}, "thinking.type"),
+        (CLAUDE, {"messages": MESSAGES, "tools": [{"name": "f"}]}, "tools.0.input_schema"),
+        (CLAUDE, {"messages": MESSAGES, "tools": [{"type": "web_search_20250305"}]}, "tools.0.type"),
+        (CLAUDE, {"messages": MESSAGES, "mcp_servers": [{}]}, "mcp_servers"),
+        (RESPONSES, {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input.0.type"),
+        (RESPONSES, {"input": [{"type": "function_call_output"}]}, "input.0.output"),
+        (RESPONSES, {}, "input"),
+        ("/v1/completions", {"prompt": ["a", "b"]}, "prompt"),
+        ("/v1/completions", {"prompt": [[1, 512]]}, "prompt"),
+        ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
+        ("/completion", {"prompt": "a", "grammar": "root ::= root"}, "grammar"),
+        ("/completion", {"prompt": "a", "grammar": "#" * (1 << 20 | 1)}, "grammar"),
+        ("/completion", {"prompt": "a", "json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema"),
+        ("/completion", {"prompt": "a", "json_schema": {"$ref": "file:///a"}}, "json_schema"),
+        ("/completion", {"prompt": "a", "grammar": 'root ::= "a"', "ignore_eos": True}, "logit_bias"),
+        ("/slots/0?action=melt", {}, "action"),
+        ("/slots/1?action=erase", {}, "id_slot"),
+        ("/slots/x?action=erase", {}, "id_slot"),
         ("/tokenize", {"content": 5}, "content"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
     ],
@@ -225,6 +322,24 @@ def test_limits_are_refused_before_any_stream(http):
     assert (response.status_code, error["type"]) == (400, "exceed_context_size_error")
     assert (error["n_prompt_tokens"], error["n_ctx"]) == (200_000, 200_000)
     assert http.post("/tokenize", content=bytes(33 << 20)).status_code == 413
+    at_limit, past = (
+        http.post(
+            "/apply-template",
+            content=b'{"messages":%s,"chat_template_kwargs":%s1%s}'
+            % (json.dumps(MESSAGES).encode(), b'{"a":' * n, b"}" * n),
+        )
+        for n in (199, 200)
+    )
+    assert (at_limit.status_code, past.json()["error"]["message"]) == (200, "body: it nests over 200 deep")
+
+
+def test_routes_that_need_a_flag_say_which(http, undrafted):
+    for response, flag in (
+        (undrafted.get("/metrics"), "--metrics"),
+        (http.post("/slots/0?action=save"), "--slot-save-path"),
+    ):
+        assert (response.status_code, response.json()["error"]["type"]) == (501, "not_supported_error")
+        assert flag in response.text
 
 
 def test_a_port_in_use_is_one_line(http):

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from contextlib import contextmanager
 
 import httpx2
@@ -22,10 +23,13 @@ def ggtool_json(*arguments):
 
 
 @contextmanager
-def server(*arguments):
-    """Yields an HTTP client for a server on a free loopback port, and checks that it stops cleanly."""
+def server(*arguments, **options):
+    """Yields an HTTP client for a server on a free loopback port, and checks that it stops cleanly.
+
+    The client also has the server's `process`, and its `log` as a list of lines.
+    """
     command = [*COMMAND, "serve", "--port", "0", *map(str, arguments)]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **options) as process:
         log = []
         for line in process.stderr:
             log.append(line)
@@ -36,12 +40,32 @@ def server(*arguments):
         drain = threading.Thread(target=lambda: log.extend(process.stderr))
         drain.start()
         try:
-            with httpx2.Client(base_url=line.split()[-1], timeout=120, trust_env=False) as client:
+            with client_for(int(line.rpartition(":")[2])) as client:
+                client.process, client.log = process, log
                 yield client
         finally:
             process.terminate()
             drain.join()
     assert process.returncode == 0 and "Traceback" not in "".join(log), "".join(log)
+
+
+def client_for(port):
+    return httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False)
+
+
+def post(http, path, **body):
+    response = http.post(path, json=body)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def wait_until(condition):
+    """The limit only keeps a broken test from hanging."""
+    deadline = time.monotonic() + 120
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return result
 
 
 def events(response):

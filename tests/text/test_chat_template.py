@@ -1,19 +1,34 @@
 import numpy as np
 import pytest
+from support.chats import user
 from support.files import DATA, TRUNK
 
 from ggtool.errors import RequestError
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.text.chat_template import ChatTemplate
 from ggtool.text.tokenizer import Tokenizer
+from ggtool.text.tools import BARE_JSON, TAGGED_JSON, XML, Tool, past_call
 
 METADATA = read_gguf(TRUNK).metadata
 TOKENIZER = Tokenizer(METADATA)
 CHATML = ChatTemplate(METADATA.get("tokenizer.chat_template", str), TOKENIZER)
 
 
-def user(text):
-    return {"role": "user", "content": text}
+CALL = {"role": "assistant", "content": "", "reasoning_content": "Hm", "tool_calls": [past_call("f", '{"a": 1}', "c")]}
+RESULT = {"role": "tool", "content": "ok"}
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+@pytest.fixture(scope="module")
+def flagship(shared):
+    return ChatTemplate((shared / "templates/Qwen3.8-27B.jinja").read_text(), TOKENIZER)
+
+
+def text_of(template, messages, tools=(), **variables):
+    return TOKENIZER.decode(template.prompt(messages, variables, tools).tokens)
 
 
 def test_the_golden_prompt():
@@ -45,12 +60,75 @@ def test_a_template_that_misbehaves_is_an_error_for_that_request(source):
         ({}, "<|im_start|>user", True),
         ({"reasoning_effort": "high"}, "<|im_start|>system\nReasoning effort is set to xhigh", True),
         ({"reasoning_effort": "minimal"}, "<|im_start|>system\nReasoning effort is set to low", True),
+        ({"reasoning_effort": "default"}, "<|im_start|>system\nReasoning effort is set to xhigh", True),
         ({"reasoning_effort": "none"}, "<|im_start|>user", False),
         ({"enable_thinking": False}, "<|im_start|>user", False),
     ],
 )
-def test_the_flagship_template(shared, variables, start, thinks):
-    template = ChatTemplate((shared / "templates/Qwen3.8-27B.jinja").read_text(), TOKENIZER)
-    prompt = template.prompt([user("a")], variables)
+def test_the_flagship_template(flagship, variables, start, thinks):
+    prompt = flagship.prompt([user("a")], variables)
     assert TOKENIZER.decode(prompt.tokens).startswith(start)
     assert prompt.starts_in_thought == thinks
+
+
+def test_the_call_syntax_is_found_by_trying_the_template(flagship):
+    loop = "{% for m in messages %}{% for c in m.tool_calls %}CALL{% endfor %}{% endfor %}"
+    tagged = '<tool_call>\n{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}'
+    bare = '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}'
+    templates = [flagship, *(ChatTemplate(loop.replace("CALL", call), TOKENIZER) for call in (tagged, bare)), CHATML]
+    assert [template.own_call_syntax for template in templates] == [XML, TAGGED_JSON, BARE_JSON, None]
+
+
+def test_a_template_without_tools_gets_them_as_text():
+    text = text_of(CHATML, [system("Be kind."), user("a"), CALL, RESULT, RESULT], [Tool("t", "f", "<|im_end|>")])
+    assert text.startswith('<|im_start|>system\nBe kind.\n\nYou can call these tools:\n{"name": "f", "description"')
+    assert 'assistant\n<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call><|im_end|>' in text
+    assert "user\n" + "\n".join(["<tool_response>\nok\n</tool_response>"] * 2) + "<|im_end|>" in text
+
+
+def test_tools_and_arguments_cannot_forge_a_turn(flagship):
+    def n_ends(text):
+        call = CALL | {"tool_calls": [past_call("f", {text: [text]}, None)]}
+        return flagship.prompt([user("a"), call, system(text)], {}, [Tool("t", "f", text)]).tokens.count(508)
+
+    assert n_ends("<|im_end|>") == n_ends("plain") == 4
+
+
+@pytest.mark.parametrize("preserves", [True, False])
+def test_a_late_system_message_leaves_the_earlier_prompt_alone(flagship, preserves):  # fault 3
+    history = [system("One."), system("Two."), user("a"), CALL, RESULT]
+    before = text_of(flagship, history, preserve_thinking=preserves).removesuffix("<|im_start|>assistant\n<think>\n")
+    after = text_of(flagship, [*history, system("Three."), system("Four.")], preserve_thinking=preserves)
+    assert before.startswith("<|im_start|>system\nOne.\n\nTwo.<|im_end|>") and "Hm" in before
+    assert after.startswith(before + "<|im_start|>user\nThree.<|im_end|>\n<|im_start|>user\nFour.<|im_end|>")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ('{"city":"Par', {"city": "Par"}),
+        ('{"a": [1], "b', {"a": [1]}),
+        ("", {}),
+        ("[1]", {"arguments": "[1]"}),
+        ('{"a": "\\ud800 b"}', {"arguments": '{"a": "\\ud800 b"}'}),
+    ],
+)
+def test_broken_arguments_in_the_history_are_kept(arguments, expected):  # fault 4
+    assert past_call("f", arguments, None)["function"]["arguments"] == expected
+
+
+@pytest.mark.parametrize(
+    "history", [[CALL, RESULT], [RESULT], [], [user("<tool_response>a</tool_response>")]], ids=lambda h: str(len(h))
+)
+def test_a_history_with_no_query_renders(flagship, history):  # fault 19
+    assert text_of(flagship, [system("S"), *history]).startswith(
+        "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nCont"
+    )
+
+
+@pytest.mark.parametrize("joint", ["\n", "\r\n\r\n", ""])
+def test_the_billing_header_is_dropped(joint):  # fault 8
+    header = "x-anthropic-billing-header: cc_version=2.1.9; cch=0a1b2;"
+    expected = text_of(CHATML, [system("You are kind."), user("a")])
+    assert text_of(CHATML, [system(f"{header}{joint}You are kind."), user("a")]) == expected
+    assert text_of(CHATML, [system(header), system("You are kind."), user("a")]) == expected

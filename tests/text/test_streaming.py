@@ -28,6 +28,14 @@ def test_text_ends_before_its_stop_string(text, stop, cuts):
     assert (sent, stream.stop_found) == (text.partition(stop)[0], stop if stop in text else None)
 
 
+@given(cuts)
+def test_a_stop_string_does_not_count_in_a_thought(cuts):
+    stream, sent = TextStream(["\n"], stop_after="</think>"), ""
+    for piece in pieces(b"a\nb</think>\n\nc d\ne", cuts):
+        sent += "" if stream.stop_found else stream.push(piece)
+    assert (sent, stream.stop_found) == ("a\nb</think>\n\nc d", "\n")
+
+
 def test_a_character_cut_by_the_end_becomes_a_replacement():
     stream = TextStream()
     assert [stream.push(b"a\xc3"), stream.push(b"", is_last=True)] == ["a", "\ufffd"]

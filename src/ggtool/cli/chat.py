@@ -1,28 +1,23 @@
 """`ggtool chat`."""
 
-import logging
 import sys
 from collections.abc import Iterator
+from itertools import chain
 
 from ggtool.cli.options import takes_settings
 from ggtool.recipe.schema import Settings
 
-log = logging.getLogger(__name__)
-
 
 def _user_lines() -> Iterator[str]:
-    is_terminal = sys.stdin.isatty()
-    if is_terminal:
-        log.info("Type a message. Ctrl-D leaves.")
     while True:
-        print("> " * is_terminal, end="", file=sys.stderr, flush=True)
+        print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
         if not (line := sys.stdin.buffer.readline()):
             return
         if text := line.decode("utf-8-sig", errors="replace").strip():
             yield text
 
 
-@takes_settings("Model", "Runtime", "Drafting", "Sampling")
+@takes_settings("Model", "Runtime", "Drafting", "Sampling", "Chat")
 def chat(settings: Settings) -> None:
     """Chat with a model in the terminal, a line for each message."""
     from ggtool.workflows.conversation import Conversation
@@ -30,12 +25,17 @@ def chat(settings: Settings) -> None:
     from ggtool.workflows.model_file import open_model_file
 
     conversation = Conversation(load_model(open_model_file(settings), settings))
+    if sys.stdin.isatty() and sys.stdout.isatty():
+        from rich.console import Console
+
+        from ggtool.workflows.terminal_chat import run_in_terminal
+
+        return run_in_terminal(conversation, Console())
     for line in _user_lines():
-        is_thinking = False
-        for thought, answer in conversation.say(line):
-            is_thinking |= bool(thought)
-            if is_thinking and answer:
-                thought, is_thinking = thought + "\n\n", False
-            print(thought, end="", file=sys.stderr, flush=True)
-            print(answer, end="", flush=True)
+        was_thinking = False
+        for kind, text in chain.from_iterable(conversation.say(line)):
+            if was_thinking and kind != "thought":
+                print("\n", file=sys.stderr, flush=True)
+            was_thinking = kind == "thought"
+            print(text, end="", file=sys.stderr if was_thinking else sys.stdout, flush=True)
         print(flush=True)

@@ -51,7 +51,7 @@ def _bare(spellings: str, reason: str) -> IdleFlag:
 _ON = "on auto true 1 enabled"
 _NO_IMAGES = "images are not read"
 _THREADS = "--threads is the only thread setting"
-_LOADING = "weights are always repacked into memory"
+_LOADING = "weights are mapped from the kernel-order cache if there is one; see --repack-cache"
 _ONE_DEVICE = "the whole model runs on one device, which --backend picks"
 _DRAFTS = "no draft is cut by this rule"
 _LOG = "the log has one form, on standard error"

@@ -1,12 +1,30 @@
 """Settings of replies and of the server."""
 
 from dataclasses import dataclass
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from annotated_types import Interval
+from annotated_types import Interval, MinLen
+from pydantic import BeforeValidator
+from pydantic_core import from_json
 
 from ggtool.engine.settings import Count, Penalty, Probability, RepeatPenalty, Seed, Temperature, TopK
 from ggtool.recipe.setting import Text, setting
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Seconds = Annotated[float, Interval(ge=-1, le=86400)]
+
+
+def _json_object(value: object) -> object:
+    return from_json(value) if isinstance(value, str) else value
+
+
+def _comma_list(value: object) -> object:
+    return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
+
+
+JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
+Efforts = Annotated[list[Effort], BeforeValidator(_comma_list)]
+Texts = Annotated[list[Text], MinLen(1), BeforeValidator(_comma_list)]
 
 
 @dataclass(frozen=True)
@@ -30,7 +48,31 @@ class ServerKeys:
     repeat_penalty: RepeatPenalty | None = setting(None, "Sampling", "Divides each recent token's logit.")
     repeat_last_n: Count | None = setting(None, "Sampling", "How many tokens count as recent; -1 is all.")
 
+    reasoning: Literal["on", "off", "auto"] = setting(
+        "auto", "Chat", "Whether the model thinks; auto leaves that to its template.", "-rea"
+    )
+    reasoning_effort: Literal[Effort, "default"] | None = setting(
+        None, "Chat", "The effort when a request names none; default is the template's own. Default: medium."
+    )
+    reasoning_effort_allow: Efforts | None = setting(None, "Chat", "The efforts that a request may name, with commas.")
+    reasoning_effort_fallback: Effort = setting("medium", "Chat", "Stands in for an effort that is not allowed.")
+    reasoning_budget: Count = setting(-1, "Chat", "Most tokens in a thought; -1 is no limit.")
+    reasoning_budget_message: str | None = setting(None, "Chat", "Ends a thought that is cut short.")
+    reasoning_max_tokens_floor: Count = setting(0, "Chat", "Lifts a smaller output cap to this, if the model thinks.")
+    chat_template_kwargs: JsonObject | None = setting(None, "Chat", "Variables for the template, as a JSON object.")
+    chat_template_file: Text | None = setting(None, "Chat", "A Jinja template in place of the model's.", is_path=True)
+
     host: Text = setting("127.0.0.1", "Server", "The address to listen on.")
     port: Annotated[int, Interval(ge=0, le=65535)] = setting(8080, "Server", "The port; 0 picks a free one.")
     alias: Text | None = setting(None, "Server", "The model's name in replies. Default: its file name.", "-a")
+    api_key: Texts | None = setting(None, "Server", "The key that clients must send, or several with commas.")
+    api_key_file: Text | None = setting(None, "Server", "A file of further keys, one to a line.", is_path=True)
+    cors_origins: Texts | None = setting(None, "Server", "The sites whose pages may call the server. Default: all.")
     webui: bool = setting(True, "Server", "Serve the chat page at /.", "--ui")
+    metrics: bool = setting(False, "Server", "Serve /metrics for Prometheus.")
+    slots: bool = setting(True, "Server", "Serve GET /slots.")
+    slot_save_path: Text | None = setting(None, "Server", "The folder of saved slots.", is_path=True)
+    sse_ping_interval: Seconds = setting(
+        10, "Server", "Seconds of silence before a stream sends a comment; -1 is never."
+    )
+    drain_timeout: Seconds = setting(30, "Server", "Seconds that requests get to finish after SIGTERM; -1 is no limit.")

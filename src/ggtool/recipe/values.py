@@ -1,7 +1,7 @@
 """Check one setting's value, the same way for a flag, a variable and a recipe."""
 
 from dataclasses import fields
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, Union, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -12,6 +12,8 @@ _SWITCH_WORDS = {"enabled": "on", "disabled": "off"}  # llama-server takes these
 
 
 def choices_of(kind: Any) -> tuple[str, ...]:
+    if get_origin(kind) is Union and get_args(kind)[1:] == (type(None),):
+        kind = get_args(kind)[0]
     return get_args(kind) if get_origin(kind) is Literal else ()
 
 
@@ -35,6 +37,6 @@ def parse_value(kind: Any, value: object) -> Any:
     try:
         return TypeAdapter(kind).validate_python(word if is_switch(kind) else value)
     except ValidationError as error:
-        raise ValueError(
-            error.errors()[0]["msg"].removeprefix("Value error, ").replace("Input", repr(value), 1)
-        ) from None
+        problem = error.errors()[0]
+        subject = problem["input"] if problem["type"] == "literal_error" else value
+        raise ValueError(problem["msg"].removeprefix("Value error, ").replace("Input", repr(subject), 1)) from None

@@ -1,38 +1,64 @@
 """The routes."""
 
-import time
+from collections.abc import Sequence
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from ggtool.errors import GgtoolError
-from ggtool.server import llama_completion, openai_chat, status, tokens
+from ggtool.server import (
+    anthropic_messages,
+    chat_page,
+    llama_completion,
+    metrics,
+    openai_chat,
+    openai_completions,
+    openai_responses,
+    slots,
+    status,
+    tokens,
+)
 from ggtool.server.errors import error_response
+from ggtool.server.guard import KeyGuard
+from ggtool.server.state import ServerState
 
+_HEALTH = {"/health": status.health, "/v1/health": status.health}
 _GET = {
-    "/health": status.health,
-    "/v1/health": status.health,
     "/v1/models": status.models,
     "/models": status.models,
+    "/v1/models/{name:path}": status.model,
     "/props": status.props,
+    "/slots": slots.slots,
+    "/metrics": metrics.metrics,
 }
 _POST = {
     "/v1/chat/completions": openai_chat.chat_completions,
     "/chat/completions": openai_chat.chat_completions,
+    "/v1/completions": openai_completions.completions,
+    "/v1/responses": openai_responses.responses,
+    "/responses": openai_responses.responses,
+    "/v1/messages": anthropic_messages.messages,
+    "/v1/messages/count_tokens": anthropic_messages.count_tokens,
     "/completion": llama_completion.completion,
+    "/completions": llama_completion.completion,
+    "/apply-template": openai_chat.apply_template,
     "/tokenize": tokens.tokenize,
     "/detokenize": tokens.detokenize,
+    "/slots/{slot}": slots.act_on_slot,
 }
 
 
-def create_app() -> Starlette:
-    """Every route answers 503 until `app.state.model` is set."""
+def create_app(state: ServerState, keys: Sequence[str]) -> ASGIApp:
+    """Every route but the page's answers 503 until `state.model` is set."""
+    needs_no_key = _HEALTH | (dict.fromkeys(chat_page.FILES, chat_page.page_file) if state.settings.webui else {})
     app = Starlette(
         routes=[
-            *(Route(path, endpoint, methods=["GET"]) for path, endpoint in _GET.items()),
+            *(Route(path, endpoint, methods=["GET"]) for path, endpoint in (needs_no_key | _GET).items()),
             *(Route(path, endpoint, methods=["POST"]) for path, endpoint in _POST.items()),
         ],
         exception_handlers={
@@ -42,6 +68,11 @@ def create_app() -> Starlette:
             ClientDisconnect: lambda request, error: Response(status_code=400),  # nobody reads it
         },
     )
-    app.state.model = None
-    app.state.started = int(time.time())
-    return app
+    app.state.server = state
+    return CORSMiddleware(
+        KeyGuard(app, keys, needs_no_key.keys()),
+        allow_origins=["*"] if state.settings.cors_origins is None else state.settings.cors_origins,
+        allow_methods=["GET", "POST"],
+        allow_headers=["*"],
+        expose_headers=["Retry-After"],
+    )

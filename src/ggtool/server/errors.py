@@ -1,23 +1,33 @@
 """Errors as HTTP replies."""
 
 from http import HTTPStatus
-from typing import Any
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 
-from ggtool.engine.request import ContextExceededError
+from ggtool.engine.request import ContextExceededError, QueueFullError
 from ggtool.errors import GgtoolError, RequestError
+from ggtool.server.wire import Json, JsonResponse
 
-_TYPES = {404: "not_found_error", 500: "server_error", 503: "unavailable_error"}
+RETRY_AFTER_SECONDS = 1
+_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    500: "server_error",
+    501: "not_supported_error",
+    503: "unavailable_error",
+}
+_ANTHROPIC_TYPES = {400: "invalid_request_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 
-def describe(error: Exception) -> dict[str, Any]:
+def describe(error: Exception) -> Json:
     """The `error` object of a reply. Its `code` is the HTTP status."""
-    extra: dict[str, Any] = {}
+    extra: Json = {}
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
+    elif isinstance(error, QueueFullError):
+        status, message = 503, str(error)
     elif isinstance(error, RequestError):
         status, message, extra = 400, str(error), {"param": error.field}
     else:
@@ -27,6 +37,17 @@ def describe(error: Exception) -> dict[str, Any]:
     return {"code": status, "message": message, "type": _TYPES.get(status, "invalid_request_error")} | extra
 
 
-def error_response(_: Request, error: Exception) -> JSONResponse:
+def anthropic_error(error: Exception) -> Json:
     body = describe(error)
-    return JSONResponse({"error": body}, body["code"], error.headers if isinstance(error, HTTPException) else None)
+    if isinstance(error, ContextExceededError):  # Claude Code compacts its history on these words
+        body["message"] = f"prompt is too long: {error.n_prompt_tokens} tokens > {error.n_ctx - 1} maximum"
+    else:
+        body["type"] = _ANTHROPIC_TYPES.get(body["code"], body["type"])
+    return {"type": "error", "error": body}
+
+
+def error_response(http: Request, error: Exception) -> Response:
+    body = anthropic_error(error) if http.scope["path"].startswith("/v1/messages") else {"error": describe(error)}
+    status = body["error"]["code"]
+    headers = dict(error.headers or {}) if isinstance(error, HTTPException) else {}
+    return JsonResponse(body, status, headers | ({"Retry-After": str(RETRY_AFTER_SECONDS)} if status == 503 else {}))

@@ -1,33 +1,39 @@
 """llama-server's `/completion`."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
-from ggtool.engine.request import Done, Request, Token
+from ggtool.engine.request import Done, Progress, Request, Token
 from ggtool.engine.settings import Sampling
-from ggtool.server.bodies import GenerationBody, TopCount, read_body
-from ggtool.server.generation import Generation, Json, loaded_model, logprob_entry
-from ggtool.text.tokenizer import Tokenizer
+from ggtool.server.bodies import GenerationBody, Many, TopCount, read_body
+from ggtool.server.generation import Reply, Update, respond
+from ggtool.server.state import loaded_model
+from ggtool.server.wire import Json, logprob_entry, prompt_progress
+from ggtool.text.constraint import AnswerRule
+from ggtool.workflows.chat_turn import constrained
 from ggtool.workflows.loaded_model import LoadedModel
 
 
-class _CompletionBody(GenerationBody):
-    prompt: str | list[int | str]
+class PromptBody(GenerationBody):
+    def completing(self, model: LoadedModel, parts: Sequence[int | str], n_probs: int) -> Request:
+        """No template applies, and a grammar holds from the first token."""
+        tokens: list[int] = []
+        for index, part in enumerate(parts):
+            tokens += model.engine.tokenizer.encode(part, add_bos=index == 0) if isinstance(part, str) else [part]
+        return constrained(model, self.request(model, tokens, n_probs), None, AnswerRule(self.answer_grammar()))
+
+
+class _CompletionBody(PromptBody):
+    prompt: str | Many[int | str]
     n_probs: TopCount | None = None
     return_tokens: bool | None = None
-    response_fields: list[str] | None = None
-
-    def tokens(self, tokenizer: Tokenizer) -> list[int]:
-        tokens: list[int] = []
-        for index, part in enumerate([self.prompt] if isinstance(self.prompt, str) else self.prompt):
-            tokens += tokenizer.encode(part, add_bos=index == 0) if isinstance(part, str) else [part]
-        return tokens
+    response_fields: Many[str] | None = None
 
 
 def generation_settings(sampling: Sampling, max_tokens: int) -> Json:
@@ -49,12 +55,12 @@ def _select(reply: Json, paths: list[str]) -> Json:
     return selected
 
 
-class _Reply:
+class _Reply(Reply):
     def __init__(self, model: LoadedModel, body: _CompletionBody, request: Request) -> None:
         self._model, self._body, self._request = model, body, request
         self._n_sent = 0
 
-    def _content(self, tokens: list[Token], with_ids: bool) -> Json:
+    def _content(self, tokens: Sequence[Token], with_ids: bool) -> Json:
         content = {
             "index": 0,
             "content": "".join(token.text for token in tokens),
@@ -67,7 +73,7 @@ class _Reply:
             ]
         return content
 
-    def whole(self, tokens: list[Token], done: Done) -> Json:
+    def whole(self, tokens: Sequence[Token], done: Done) -> Json:
         request = self._request
         settings = generation_settings(request.sampling, request.max_tokens)
         reply = self._content(tokens, bool(self._body.return_tokens)) | {
@@ -84,8 +90,10 @@ class _Reply:
         }
         return _select(reply, self._body.response_fields) if self._body.response_fields else reply
 
-    def chunks(self, event: Token | Done) -> Iterator[Json]:
-        if isinstance(event, Done):
+    def chunks(self, event: Update) -> Iterator[Json]:
+        if isinstance(event, Progress):
+            yield self._content([], with_ids=True) | {"stop": False, "tokens_predicted": 0} | prompt_progress(event)
+        elif isinstance(event, Done):
             yield self.whole([], event)
         else:
             self._n_sent += 1
@@ -94,6 +102,6 @@ class _Reply:
 
 async def completion(http: HttpRequest) -> Response:
     model, body = loaded_model(http), await read_body(http, _CompletionBody)
-    request = body.request(model, await run_in_threadpool(body.tokens, model.engine.tokenizer), body.n_probs or 0)
-    generation, reply = Generation(http, request), _Reply(model, body, request)
-    return generation.stream(reply.chunks) if body.stream else JSONResponse(reply.whole(*await generation.collect()))
+    parts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    request = await run_in_threadpool(body.completing, model, parts, body.n_probs or 0)
+    return await respond(http, request, _Reply(model, body, request), body)

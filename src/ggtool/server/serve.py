@@ -2,24 +2,33 @@
 
 import ipaddress
 import logging
+import math
+import signal
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import uvicorn
-from starlette.applications import Starlette
+from starlette.types import ASGIApp
 
+from ggtool.engine.engine import Engine
 from ggtool.errors import GgtoolError
+from ggtool.progress import format_gib
 from ggtool.recipe.schema import Settings
 from ggtool.server.app import create_app
-from ggtool.workflows.loaded_model import load_model
+from ggtool.server.guard import api_keys
+from ggtool.server.state import SHUTTING_DOWN, ServerState
+from ggtool.workflows.loaded_model import LoadedModel, load_model
 from ggtool.workflows.model_file import open_model_file
 
 log = logging.getLogger(__name__)
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int) -> socket.socket:
     try:
         family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first
         listener = socket.create_server(address, family=family)
@@ -31,8 +40,10 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def _http_thread(app: Starlette, listener: socket.socket) -> Iterator[threading.Thread]:
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", timeout_graceful_shutdown=2))
+def http_thread(app: ASGIApp, listener: socket.socket) -> Iterator[threading.Thread]:
+    # Clients keep idle connections for 5 s or more, and a request fails if it meets the server's close.
+    timeouts: dict[str, Any] = {"timeout_keep_alive": 120, "timeout_graceful_shutdown": 2}
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", **timeouts))
     thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
     thread.start()
     try:
@@ -42,23 +53,53 @@ def _http_thread(app: Starlette, listener: socket.socket) -> Iterator[threading.
         thread.join()
 
 
+def _memory_line(model: LoadedModel) -> str:
+    plan = model.engine.plan
+    items = ", ".join(f"{item} {format_gib(n_bytes)}" for item, n_bytes in plan.items.items() if n_bytes)
+    others = (("host memory", plan.host_bytes), ("disk", plan.disk_bytes))
+    total = f"memory: {format_gib(plan.device_bytes)} of {format_gib(plan.budget.device_bytes)} ({items})"
+    return total + "".join(f"; {place} {format_gib(n_bytes)}" for place, n_bytes in others if n_bytes)
+
+
+def _drain_on_sigterm(state: ServerState) -> None:
+    def begin(*_: object) -> None:
+        state.is_stopping = True
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # a second one does not wait
+
+    signal.signal(signal.SIGTERM, begin)
+
+
+def _drain(engine: Engine, seconds: float) -> None:
+    deadline = time.monotonic() + seconds if seconds >= 0 else math.inf
+    if not engine.is_idle:
+        log.info("finishing the requests in progress; signal again to stop now")
+    while not engine.is_idle and time.monotonic() < deadline:
+        engine.step()
+
+
 def serve(settings: Settings) -> None:
-    """Runs until KeyboardInterrupt. The port is taken first, so that a clash shows before a long load."""
-    app = create_app()
-    with _listen(settings.host, settings.port) as listener, _http_thread(app, listener) as http:
+    """Runs until SIGTERM or KeyboardInterrupt. The port is taken first, so that a clash shows before a long load."""
+    state, keys = ServerState(settings), api_keys(settings)
+    if settings.slot_save_path:
+        Path(settings.slot_save_path).expanduser().mkdir(parents=True, exist_ok=True)
+    with listen(settings.host, settings.port) as listener, http_thread(create_app(state, keys), listener) as http:
         host, port = listener.getsockname()[:2]
-        if not ipaddress.ip_address(host).is_loopback:
-            log.warning("anyone who can reach %s can use this server: it has no authentication", host)
-        model = app.state.model = load_model(open_model_file(settings), settings)
-        farewell = "the server is shutting down"
+        if not keys and not ipaddress.ip_address(host).is_loopback:
+            log.warning("anyone who can reach %s can use this server: it has no authentication; pass --api-key", host)
+        model = state.model = load_model(open_model_file(settings), settings)
+        farewell = SHUTTING_DOWN
         try:
+            _drain_on_sigterm(state)
+            log.info("%s", _memory_line(model))
             log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-            while http.is_alive():
-                model.engine.step(wait_seconds=0.5)
-            raise GgtoolError("the HTTP server stopped")
+            while not state.is_stopping:
+                if not http.is_alive():
+                    raise GgtoolError("the HTTP server stopped")
+                model.engine.step(wait_seconds=0.2)
+            _drain(model.engine, settings.drain_timeout)
         except GgtoolError as error:  # such as a lost GPU
             farewell += f": {error}"
             raise
         finally:
-            app.state.model = None
+            state.is_stopping = True
             model.engine.abort(farewell)

@@ -1,22 +1,24 @@
 """Routes that describe the server: `/health`, `/v1/models` and `/props`."""
 
 import math
+from datetime import UTC, datetime
 
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 
-from ggtool import __version__
-from ggtool.server.generation import loaded_model
 from ggtool.server.llama_completion import generation_settings
+from ggtool.server.state import loaded_model, state_of
+from ggtool.server.wire import BUILD, Json, JsonResponse
 
 
-async def health(http: Request) -> JSONResponse:
+async def health(http: Request) -> Response:
     loaded_model(http)
-    return JSONResponse({"status": "ok"})
+    return JsonResponse({"status": "ok"})
 
 
-async def models(http: Request) -> JSONResponse:
-    model = loaded_model(http)
+def _model_entry(http: Request) -> Json:
+    """With the fields of OpenAI's, Anthropic's and llama-server's listings."""
+    model, started = loaded_model(http), state_of(http).started
     engine, tensors = model.engine, model.file.tensors.values()
     meta = {
         "n_ctx": engine.capacity.n_positions,
@@ -26,34 +28,49 @@ async def models(http: Request) -> JSONResponse:
         "n_params": sum(math.prod(tensor.shape) for tensor in tensors),
         "size": sum(tensor.n_bytes for tensor in tensors),
     }
-    entry = {
+    return {
         "id": model.alias,
         "object": "model",
-        "created": http.app.state.started,
+        "created": started,
         "owned_by": "ggtool",
+        "type": "model",
+        "display_name": model.alias,
+        "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": engine.capacity.n_positions,
         "meta": meta,
     }
-    summary = {"name": model.alias, "model": model.alias, "capabilities": ["completion"]}
-    return JSONResponse({"object": "list", "data": [entry], "models": [summary]})
 
 
-async def props(http: Request) -> JSONResponse:
+async def model(http: Request) -> Response:
+    return JsonResponse(_model_entry(http))
+
+
+async def models(http: Request) -> Response:
+    entry = _model_entry(http)
+    summary = {"name": entry["id"], "model": entry["id"], "capabilities": ["completion"]}
+    return JsonResponse({"object": "list", "data": [entry], "has_more": False, "models": [summary]})
+
+
+async def props(http: Request) -> Response:
     model = loaded_model(http)
     engine, tokenizer = model.engine, model.engine.tokenizer
     params = generation_settings(model.sampling, model.max_tokens)
     params["speculative.n_max"] = engine.max_draft
-    return JSONResponse(
+    # What a template lacks of these is made up for.
+    abilities = ("tools", "tool_calls", "parallel_tool_calls", "system_role")
+    return JsonResponse(
         {
             "default_generation_settings": {"n_ctx": engine.capacity.n_positions, "params": params},
             "total_slots": engine.capacity.n_slots,
             "model_alias": model.alias,
             "model_path": str(model.file.path),
             "chat_template": model.template.source or "",
-            "chat_template_caps": {"supports_tools": False, "supports_tool_calls": False},
+            "chat_template_caps": {f"supports_{name}": bool(model.template.source) for name in abilities},
             "modalities": {"vision": False, "audio": False},
             "bos_token": tokenizer.text_of(tokenizer.bos),
             "eos_token": tokenizer.text_of(tokenizer.eos),
-            "build_info": f"ggtool-{__version__}",
+            "build_info": BUILD,
             "backend": engine.backend.name,
             "kv_vram_cells": engine.plan.kv_vram_cells,
         }

@@ -2,10 +2,11 @@
 
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 
-from ggtool.server.bodies import Body, read_body
-from ggtool.server.generation import loaded_model
+from ggtool.server.bodies import Body, Many, read_body
+from ggtool.server.state import loaded_model
+from ggtool.server.wire import JsonResponse
 
 
 class _TokenizeBody(Body):
@@ -16,7 +17,7 @@ class _TokenizeBody(Body):
 
 
 class _DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: Many[int]
 
 
 def _text_or_bytes(piece: bytes) -> str | list[int]:
@@ -26,17 +27,17 @@ def _text_or_bytes(piece: bytes) -> str | list[int]:
         return list(piece)
 
 
-async def tokenize(http: Request) -> JSONResponse:
+async def tokenize(http: Request) -> Response:
     tokenizer, body = loaded_model(http).engine.tokenizer, await read_body(http, _TokenizeBody)
     ids = await run_in_threadpool(
         tokenizer.encode, body.content, bool(body.add_special), body.parse_special is not False
     )
     if not body.with_pieces:
-        return JSONResponse({"tokens": ids})
-    return JSONResponse({"tokens": [{"id": token, "piece": _text_or_bytes(tokenizer.piece(token))} for token in ids]})
+        return JsonResponse({"tokens": ids})
+    return JsonResponse({"tokens": [{"id": token, "piece": _text_or_bytes(tokenizer.piece(token))} for token in ids]})
 
 
-async def detokenize(http: Request) -> JSONResponse:
+async def detokenize(http: Request) -> Response:
     engine, body = loaded_model(http).engine, await read_body(http, _DetokenizeBody)
     engine.check_tokens("tokens", body.tokens)
-    return JSONResponse({"content": await run_in_threadpool(engine.tokenizer.decode, body.tokens)})
+    return JsonResponse({"content": await run_in_threadpool(engine.tokenizer.decode, body.tokens)})

@@ -15,6 +15,10 @@ class ThoughtSplitter:
         self._held = ""
         self._skips_space = starts_in_thought
 
+    @property
+    def is_thinking(self) -> bool:
+        return self._part == "thought"
+
     def push(self, piece: str, is_last: bool = False) -> tuple[str, str]:
         """The thought and the answer that `piece` releases."""
         text, thought, self._held = self._held + piece, "", ""

@@ -80,6 +80,10 @@ class Tokenizer:
         """Mark `text` so that `encode` finds no control token in it, whatever is put around it."""
         return self._controls.sub(lambda found: found[0][0] + _BREAK + found[0][1:], text)
 
+    @staticmethod
+    def unmarked(text: str) -> str:
+        return text.replace(_BREAK, "")
+
     def encode(self, text: str, add_bos: bool = False, parse_special: bool = True) -> list[int]:
         """`add_bos` adds it only for models that want one, and never twice."""
         tokens: list[int] = []
@@ -88,7 +92,7 @@ class Tokenizer:
             if index % 2:
                 tokens.append(self._specials[piece])
             elif piece:
-                tokens += self._bpe.encode(piece.replace(_BREAK, "")).ids
+                tokens += self._bpe.encode(self.unmarked(piece)).ids
         if add_bos and self.adds_bos and self.bos is not None and tokens[:1] != [self.bos]:
             tokens.insert(0, self.bos)
         return tokens

@@ -1,28 +1,34 @@
 """A chat that remembers its turns."""
 
-from collections.abc import Iterator
+from collections.abc import Generator
+from dataclasses import replace
 
 from ggtool.engine.request import Request, Token
-from ggtool.text.chat_template import Message
-from ggtool.text.reasoning import ThoughtSplitter
+from ggtool.engine.status import SlotStatus
+from ggtool.text.history import Message
+from ggtool.text.reply_parser import Piece
+from ggtool.workflows.chat_turn import Chat, plan_turn
 from ggtool.workflows.loaded_model import LoadedModel
 
 
 class Conversation:
     def __init__(self, model: LoadedModel) -> None:
+        self.messages: list[Message] = []
+        self.status: SlotStatus | None = None  # of the latest reply
         self._model = model
-        self._messages: list[Message] = []
 
-    def say(self, text: str) -> Iterator[tuple[str, str]]:
-        """The reply, as pieces of thought and of answer."""
-        model = self._model
-        self._messages.append({"role": "user", "content": text})
-        prompt = model.template.prompt(self._messages, {})
-        splitter = ThoughtSplitter(prompt.starts_in_thought)
+    def say(self, text: str) -> Generator[list[Piece], None, None]:
+        """The thought and answer that each token releases, if any. A message that is refused is not remembered."""
+        model, messages = self._model, [*self.messages, {"role": "user", "content": text}]
+        request, parser = plan_turn(model, Chat(messages), Request([], model.sampling, model.max_tokens, slot=0))
         reply = {"role": "assistant", "reasoning_content": "", "content": ""}
-        self._messages.append(reply)
-        for event in model.engine.generate(Request(prompt.tokens, model.sampling, model.max_tokens)):
-            thought, answer = splitter.push(event.text) if isinstance(event, Token) else splitter.push("", is_last=True)
-            reply["reasoning_content"] += thought
-            reply["content"] += answer
-            yield thought, answer
+        for event in model.engine.generate(request):
+            self.messages = [*messages, reply]
+            self.status = model.engine.status().slots[0]
+            if isinstance(event, Token):
+                pieces = parser.push(event.text)
+            else:
+                pieces, self.status = parser.finish(event.reason == "eos"), replace(self.status, timings=event.timings)
+            for kind, piece in pieces:
+                reply["reasoning_content" if kind == "thought" else "content"] += piece
+            yield pieces

@@ -2,15 +2,20 @@
 
 import logging
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import Any
+
+from jinja2 import TemplateError, TemplateSyntaxError
 
 from ggtool.engine.engine import Engine
 from ggtool.engine.loading import load_engine
 from ggtool.engine.settings import Sampling
+from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
 from ggtool.recipe.schema import Settings
 from ggtool.recipe.values import TYPES, parse_value
-from ggtool.text.chat_template import ChatTemplate
+from ggtool.text.chat_template import ChatTemplate, compile_template
+from ggtool.text.token_masks import TokenMasks
 from ggtool.workflows.model_file import open_draft_file
 
 log = logging.getLogger(__name__)
@@ -23,7 +28,12 @@ class LoadedModel:
     engine: Engine
     template: ChatTemplate
     sampling: Sampling
-    max_tokens: int
+    settings: Settings
+    masks: TokenMasks
+
+    @property
+    def max_tokens(self) -> int:
+        return self.settings.n_predict
 
 
 def _default_sampling(file: Gguf, settings: Settings) -> Sampling:
@@ -43,8 +53,27 @@ def _default_sampling(file: Gguf, settings: Settings) -> Sampling:
     return Sampling(**chosen)
 
 
+def read_typed_file(path: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise GgtoolError(f"{path}: it must be saved as UTF-8") from None
+
+
+def _template_source(file: Gguf, settings: Settings) -> str | None:
+    if not (path := settings.chat_template_file):
+        return file.metadata.optional("tokenizer.chat_template", str)
+    source = read_typed_file(path)
+    try:
+        compile_template(source)
+    except TemplateError as error:
+        line = f" line {error.lineno}:" if isinstance(error, TemplateSyntaxError) else ""
+        raise GgtoolError(f"{path}:{line} not a chat template: {error.message}") from None
+    return source
+
+
 def load_model(file: Gguf, settings: Settings) -> LoadedModel:
-    sampling = _default_sampling(file, settings)
+    sampling, source = _default_sampling(file, settings), _template_source(file, settings)
     engine = load_engine(file, settings.engine(), draft_file=open_draft_file(settings))
     capacity = engine.capacity
     log.info(
@@ -58,5 +87,5 @@ def load_model(file: Gguf, settings: Settings) -> LoadedModel:
         ),
         engine.drafting,
     )
-    template = ChatTemplate(file.metadata.optional("tokenizer.chat_template", str), engine.tokenizer)
-    return LoadedModel(file, settings.alias or file.path.name, engine, template, sampling, settings.n_predict)
+    template, masks = ChatTemplate(source, engine.tokenizer), TokenMasks(engine.tokenizer, engine.arch.n_vocab)
+    return LoadedModel(file, settings.alias or file.path.name, engine, template, sampling, settings, masks)

@@ -1,0 +1,47 @@
+"""`/metrics`, under llama-server's names so that its dashboards work."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from ggtool.engine.status import Status
+from ggtool.server.state import loaded_model
+
+
+@dataclass(frozen=True)
+class _Collector:
+    status: Status
+
+    def collect(self) -> Iterator[Metric]:
+        status, totals = self.status, self.status.totals
+        rates = totals.report()
+        for name, about, count in (
+            ("prompt_tokens", "Prompt tokens read, less the cached ones.", totals.n_prompt),
+            ("prompt_tokens_cached", "Prompt tokens taken from the cache.", totals.n_cached),
+            ("prompt_seconds", "Time spent on prompts.", totals.prompt_seconds),
+            ("tokens_predicted", "Tokens generated.", totals.n_predicted),
+            ("tokens_predicted_seconds", "Time spent generating.", totals.predicted_seconds),
+            ("n_decode", "Passes of the model.", status.n_passes),
+            ("draft_tokens", "Tokens drafted.", totals.n_drafted),
+            ("draft_tokens_accepted", "Drafted tokens that were kept.", totals.n_accepted),
+        ):
+            yield CounterMetricFamily(f"llamacpp:{name}", about, count)
+        for name, about, level in (
+            ("prompt_tokens_seconds", "Prompt tokens a second, since the start.", rates["prompt_per_second"]),
+            ("predicted_tokens_seconds", "Generated tokens a second, since the start.", rates["predicted_per_second"]),
+            ("requests_processing", "Requests in a slot.", status.n_processing),
+            ("requests_deferred", "Requests waiting for a slot.", status.n_waiting),
+        ):
+            yield GaugeMetricFamily(f"llamacpp:{name}", about, level)
+
+
+async def metrics(http: Request) -> Response:
+    model = loaded_model(http)
+    if not model.settings.metrics:
+        raise HTTPException(501, "start the server with --metrics")
+    return Response(generate_latest(_Collector(model.engine.status())), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -1,0 +1,32 @@
+"""What the HTTP thread knows of the process."""
+
+import time
+from dataclasses import dataclass, field
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request as HttpRequest
+
+from ggtool.recipe.schema import Settings
+from ggtool.workflows.loaded_model import LoadedModel
+
+SHUTTING_DOWN = "the server is shutting down"
+
+
+@dataclass
+class ServerState:
+    settings: Settings
+    model: LoadedModel | None = None  # set once it has loaded
+    is_stopping: bool = False
+    started: int = field(default_factory=lambda: int(time.time()))
+
+
+def state_of(http: HttpRequest) -> ServerState:
+    state: ServerState = http.app.state.server
+    return state
+
+
+def loaded_model(http: HttpRequest) -> LoadedModel:
+    state = state_of(http)
+    if state.is_stopping or state.model is None:
+        raise HTTPException(503, SHUTTING_DOWN if state.is_stopping else "the model is not loaded")
+    return state.model

@@ -1,0 +1,46 @@
+"""A real server and engine in this process, whose model writes what a test tells it to."""
+
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+
+from ggtool.formats.gguf_read import read_gguf
+from ggtool.recipe.schema import Settings
+from ggtool.server.app import create_app
+from ggtool.server.serve import http_thread, listen
+from ggtool.server.state import ServerState
+from ggtool.workflows.loaded_model import load_model
+
+from .chats import Script
+from .files import TRUNK
+from .processes import client_for
+
+
+@contextmanager
+def scripted_server(keys=(), **settings):
+    """Yields an HTTP client. The model writes its `script`, and its `prompt` is the last one that the model read."""
+    state = ServerState(Settings(backend="cpu", threads=1, ctx_size=4096, spec_type="none", temp=0, **settings))
+    model = state.model = load_model(read_gguf(TRUNK), state.settings)
+    submit = model.engine.submit
+
+    def submit_with_script(request, emit):
+        client.prompt = model.engine.tokenizer.decode(request.prompt)
+        return submit(replace(request, constraint=Script(client.script, model.masks, request.constraint)), emit)
+
+    def run_engine():
+        while not state.is_stopping:
+            model.engine.step(wait_seconds=0.05)
+
+    model.engine.submit = submit_with_script
+    engine = threading.Thread(target=run_engine)
+    with (
+        listen("127.0.0.1", 0) as listener,
+        http_thread(create_app(state, keys), listener),
+        client_for(listener.getsockname()[1]) as client,
+    ):
+        engine.start()
+        try:
+            yield client
+        finally:
+            state.is_stopping = True
+            engine.join()

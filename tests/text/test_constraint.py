@@ -1,0 +1,168 @@
+"""What the masks let a model write."""
+
+import json
+import random
+from functools import cache
+
+import jsonschema
+import pytest
+from support.chats import WEATHER, Script, allowed, xml_call
+from support.files import TRUNK
+
+from ggtool.errors import RequestError
+from ggtool.formats.gguf_read import read_gguf
+from ggtool.text.call_grammar import call_grammar
+from ggtool.text.constraint import AnswerRule, ReplyConstraint, ThoughtRule
+from ggtool.text.grammar import Grammar
+from ggtool.text.reply_parser import ReplyParser
+from ggtool.text.stream import TextStream
+from ggtool.text.token_masks import TokenMasks
+from ggtool.text.tokenizer import Tokenizer
+from ggtool.text.tools import BARE_JSON, TAGGED_JSON, XML, Tool, Toolbox
+
+TOOLS = [Tool("tools", "weather", parameters=WEATHER), Tool("tools", "now")]
+PARIS = xml_call(city="Paris")
+THINK, END = 510, 508
+
+
+@cache
+def masks_of(path=TRUNK):
+    tokenizer = Tokenizer(read_gguf(path, header_only=True).metadata)
+    return TokenMasks(tokenizer, len(tokenizer))
+
+
+def can_write(text, answer, thought=None, path=TRUNK):
+    script = Script(text, masks_of(path), ReplyConstraint(masks_of(path), thought, answer))
+    while script.rest and (token := script.next_token()) is not None:
+        script.accept(token)
+    return not script.rest and script.next_token() is not None
+
+
+def calls(mode="required", tools=TOOLS, syntax=XML, **options):
+    grammar = call_grammar(Toolbox(tools, mode, **options), syntax, has_trigger=mode == "required")
+    return AnswerRule(grammar, b"" if mode == "required" else syntax.trigger.encode(), syntax is BARE_JSON)
+
+
+@pytest.mark.parametrize(
+    ("gbnf", "good", "bad"),
+    [
+        ('root ::= a "xy"\na ::= "x"+', ["xxy", "xxxy"], ["xy"]),
+        ('root ::= a "xy" | "(" root ")"\na ::= "x"+', ["(xxy)"], ["(xy)", "(xxy"]),
+        ('root ::= ("ab" | "a") "bc" root?', ["abc", "abbcabc"], ["ac"]),
+        ('# comment\r\nroot ::= "\\u00e9a" [\\u0041-\\u0043]{2} .\r\n', ["éaAC\n"], ["éaAD\n"]),
+        ('root ::= [-+&&~/\\]\\\\]+ [^a-c] "/\\"\\x41"', ['-&~/]\\é/"A'], ['-b/"A']),
+        ('root ::= my-Rule myRule "z"{0}\nmy-Rule ::= "a" | ""\nmyRule ::= ""', ["a", ""], ["z"]),
+    ],
+)
+def test_gbnf_keeps_its_meaning(gbnf, good, bad):
+    rule = AnswerRule(Grammar.of_gbnf("grammar", gbnf))
+    assert [text for text in good + bad if can_write(text, rule)] == good
+
+
+@pytest.mark.parametrize("gbnf", ["root ::= 'a'", 'a ::= "b"', "root ::= b", 'root ::= "\\', "root ::= " + "(" * 5000])
+def test_broken_gbnf_names_its_field(gbnf):
+    with pytest.raises(RequestError, match=r"^grammar: not valid GBNF"):
+        Grammar.of_gbnf("grammar", gbnf)
+
+
+@pytest.mark.parametrize(
+    ("text", "is_allowed"),
+    [
+        (PARIS, True),
+        (f"{xml_call(days=3, city='a')}\n{xml_call('now')}\n", True),
+        (xml_call(city="a </parameter> b\n</parameter>\n  three\nlines"), True),  # fault 17
+        (xml_call(days=3), False),
+        (xml_call(city="a", days="three"), False),
+        (xml_call(city="a", other=1), False),
+        (xml_call("unknown"), False),
+        (PARIS + " Done.", False),
+        (PARIS[:-1], False),
+    ],
+)
+def test_a_call_follows_its_schema(text, is_allowed):
+    assert can_write(text, calls()) == can_write(f"Well.\n{text}", calls("auto")) == is_allowed
+
+
+def test_the_choice_is_enforced():
+    assert can_write("No `<tool_call>` is needed", calls("auto")) and not can_write("No call", calls())
+    assert can_write(PARIS, calls(is_parallel=False)) and not can_write(PARIS * 2, calls("auto", is_parallel=False))
+    assert not can_write(PARIS, calls("auto", names=["now"]))
+    none = AnswerRule(None, XML.trigger.encode())
+    assert can_write("<tool_ca", none) and not can_write(PARIS, none)
+    bare = calls("auto", syntax=BARE_JSON)
+    assert can_write('Use {"name": 1}', bare) and not can_write('{"name": 1}', bare)
+
+
+def test_an_odd_schema_is_loosened_unless_it_is_strict():
+    odd = {"properties": {"a": {"type": "array", "items": {"$ref": "#/x"}}, "b": {"type": "string", "pattern": "(?=a"}}}
+    assert can_write(xml_call("f", a="[1]", b="c"), calls(tools=[Tool("tools.0", "f", parameters=odd)]))
+    with pytest.raises(RequestError, match=r"^tools\.0: it cannot be enforced"):
+        calls(tools=[Tool("tools.0", "f", parameters=odd, is_strict=True)])
+
+
+def test_a_custom_tool_follows_its_own_grammar():
+    lark = 'start: "*** Begin" LF line+ "*** End" LF?\nline: "+" /(.*)/ LF\n%import common.LF'
+    rule = calls(tools=[Tool.custom("t", "patch", None, "lark", lark), Tool.custom("t", "n", None, "regex", r"\d+")])
+    texts = [xml_call("patch", input="*** Begin\n+a\n*** End" + end) for end in ("", "\n", "!")]
+    texts += [xml_call("n", input="12"), xml_call("n", input="1a")]
+    assert [can_write(text, rule) for text in texts] == [True, True, False, True, False]
+
+
+def test_a_marker_of_several_tokens_still_starts_the_grammar(shared):
+    path = shared / "golden/ggml-vocab-qwen35.gguf"  # it has neither tag as a token, and has `>{` and `>\n\n`
+    assert can_write(f"Hm</think>So\n{PARIS}", calls("auto"), ThoughtRule(), path)
+    assert not can_write(f"Hm</think><tool_call>\n\n{PARIS}", calls("auto"), ThoughtRule(), path)
+    answer = AnswerRule(Grammar.of_schema("f", {"type": "object"}))
+    assert can_write('Hm</think>\n\n{"a": 1}', answer, ThoughtRule(), path)
+    assert not can_write("Hm</think><b>", answer, ThoughtRule(), path)
+
+
+def test_a_grammar_waits_for_the_thought_and_cannot_be_skipped():
+    rule = AnswerRule(Grammar.of_gbnf("grammar", 'root ::= "yes"'))
+    assert can_write("any text</think>\n\nyes", rule, ThoughtRule()) and not can_write("any text", rule, ThoughtRule())
+    texts = ["<think>a</think>\n\nyes", "yes", "<think>a</think>\n\nno"]
+    assert [can_write(text, rule, ThoughtRule(THINK)) for text in texts] == [True, True, False]
+
+
+def test_a_budget_forces_the_close_and_then_some_answer():
+    constraint = ReplyConstraint(masks_of(), ThoughtRule(None, 2, [10, 511]), AnswerRule())
+    options = [allowed(constraint.mask([97, 98, 10, 511, 32, 99][:length])) for length in range(7)]
+    assert [len(tokens) for tokens in options] == [512, 512, 1, 1, 510, 510, 512]
+    assert options[2:4] == [{10}, {511}] and END not in options[4]
+
+
+RICH = {
+    "type": "object",
+    "properties": {
+        "unit": {"enum": ["c", "f", None]},
+        "code": {"type": "string", "pattern": "^[0-9]{3}$"},
+        "note": {"type": "string", "minLength": 1, "maxLength": 3},
+        "at": {"$ref": "#/$defs/point"},
+    },
+    "required": ["at", "code"],
+    "additionalProperties": False,
+    "$defs": {"point": {"type": "array", "items": {"type": "integer", "minimum": 0, "maximum": 9}, "maxItems": 2}},
+}
+
+
+@pytest.mark.parametrize("syntax", [XML, TAGGED_JSON, BARE_JSON])
+@pytest.mark.parametrize("seed", range(4))
+def test_random_walks_make_valid_calls_and_drafts_leave_no_trace(syntax, seed):
+    rng, masks, toolbox = random.Random(seed), masks_of(), Toolbox([Tool("t", "f", parameters=RICH)], "required")
+    rules = ThoughtRule(None, 4, [511]), AnswerRule(call_grammar(toolbox, syntax, has_trigger=True))
+    plain, drafted = ReplyConstraint(masks, *rules), ReplyConstraint(masks, *rules)
+    parser, pieces, token = ReplyParser(True, toolbox, syntax), [], None
+    text = TextStream()
+    while token not in masks.tokenizer.end_ids:
+        draft = []
+        while len(draft) < 4 and not masks.tokenizer.end_ids & set(draft):
+            draft.append(rng.choice(sorted(allowed(drafted.mask(draft)))))
+        options = allowed(plain.mask([]))
+        assert options == allowed(drafted.mask([]))
+        drafted.mask(draft)
+        token = END if END in options else rng.choice([draft[0], rng.choice(sorted(options))])
+        plain.accept(token)
+        drafted.accept(token)
+        pieces += parser.push(text.push(masks.piece(token)))
+    assert pieces[-1].kind == "end"
+    jsonschema.validate(json.loads("".join(piece.text for piece in pieces if piece.kind == "arguments")), RICH)
