@@ -33,6 +33,9 @@ static Whole by_halves(const Input& input, const Convert& convert) {
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtps_epi32
+#undef _mm512_cvtps_ph
+#define _mm512_cvtps_ph(x, rounding) \
+  (by_halves<__m256i, __m256>(x, [](__m256 part) { return _mm256_cvtps_ph(part, rounding); }))
 #define _mm512_cvtph_ps(x) GG_BY_HALVES(__m512, __m128i, cvtph_ps, x)
 #define _mm512_cvtepi8_epi32(x) GG_BY_HALVES(__m512i, __m128i, cvtepi8_epi32, x)
 #define _mm512_cvtepu8_epi32(x) GG_BY_HALVES(__m512i, __m128i, cvtepu8_epi32, x)

@@ -2,16 +2,19 @@
 # Rebuild the runtime with AddressSanitizer and UndefinedBehaviorSanitizer, and run the tests that reach it.
 # The fake CUDA driver then builds the GPU kernels with both too.
 # Without an AVX-512 VNNI processor those kernels run through SIMDe (Debian: libsimde-dev).
+# With one, the AVX-VNNI kernels run too, with their one new instruction in its AVX-512 encoding.
 # Needs GCC, and a Python environment where ggtool is installed, but not as editable.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 target=$(mktemp -d)
 trap 'rm -rf "$target"' EXIT
 
-emulate=OFF
+emulate=OFF evex=OFF
 if grep -qw avx2 /proc/cpuinfo && ! grep -qw avx512_vnni /proc/cpuinfo; then emulate=ON; fi
+if grep -qw avx512_vnni /proc/cpuinfo && ! grep -qw avx_vnni /proc/cpuinfo; then evex=ON; fi
 python -m pip install --quiet --no-deps --target "$target" . \
-  -Ccmake.define.GGTOOL_SANITIZE=ON -Ccmake.define.GGTOOL_EMULATE_AVX512=$emulate -Cinstall.strip=false
+  -Ccmake.define.GGTOOL_SANITIZE=ON -Ccmake.define.GGTOOL_EMULATE_AVX512=$emulate \
+  -Ccmake.define.GGTOOL_EVEX_VNNI=$evex -Cinstall.strip=false
 
 # Python itself is not instrumented, and never frees everything.
 export PYTHONPATH=$target ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1

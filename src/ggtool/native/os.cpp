@@ -21,7 +21,12 @@
 namespace gg {
 namespace {
 
-constexpr size_t kSmallestMapping = 1 << 20;
+#ifdef __SANITIZE_ADDRESS__
+constexpr size_t kSmallestMapping = 1 << 20;  // the sanitizer guards only the heap
+#else
+// Linux joins neighbouring mappings, so even a small model's matrices come to lie in huge pages.
+constexpr size_t kSmallestMapping = 1 << 16;
+#endif
 constexpr std::align_val_t kCacheLine{64};
 
 #ifdef _WIN32

@@ -56,14 +56,14 @@ class AttentionKernel {
     for (int row = 0; row < n_rows && n_rows <= kMaxRowsToSplit; ++row) {
       n_splits = larger(n_splits, count_splits(op_.lasts[row]));
     }
-    // Shared: the softmax of each [row][KV head][split], if splits are shared out, then the bands.
+    // Shared: the softmax of each [KV head][split][row], if splits are shared out, then the bands.
     const size_t n_floats = n_splits > 1 ? size_t(n_rows) * n_kv_heads * n_splits * row_floats_ : 0;
     float* splits =
         reinterpret_cast<float*>(pool.shared.take<uint8_t>(n_floats * sizeof(float) + n_rows * sizeof(Band)));
     Band* bands = reinterpret_cast<Band*>(splits + n_floats);
     const int n_bands = find_bands(bands);
     const auto split_of = [&](int row, int head, int split) {
-      return splits + ((size_t(row) * n_kv_heads + head) * n_splits + split) * row_floats_;
+      return splits + ((size_t(head) * n_splits + split) * n_rows + row) * row_floats_;
     };
 
     pool.for_each(n_bands * n_kv_heads * n_splits, [&](int item, Scratch& scratch) {
@@ -72,8 +72,7 @@ class AttentionKernel {
       const int head = item / n_splits % n_kv_heads, split = item % n_splits;
       const Work work = begin_work(band, head, scratch);
       if (n_splits == 1) return attend_whole(work);
-      attend_split(work, split_start(split), split_of(band.first_row, head, split),
-                   size_t(n_kv_heads) * n_splits * row_floats_);
+      attend_split(work, split_start(split), split_of(band.first_row, head, split));
     });
     if (n_splits == 1) return;
     pool.for_each(n_rows * n_kv_heads, [&](int item, Scratch& scratch) {
@@ -94,8 +93,8 @@ class AttentionKernel {
     KvHead kv;
     float* totals;     // [row][query] softmaxes
     float* parts;      // the same, for one split
-    float* weights;    // [query][position of a chunk], then a decay for each query
-    uint8_t* queries;  // [row][block][query] groups
+    float* weights;    // [row][query][position of a chunk], then a decay for each query
+    uint8_t* queries;  // [block][row][query] groups
   };
 
   int find_bands(Band* bands) const {
@@ -108,9 +107,9 @@ class AttentionKernel {
   }
 
   Work begin_work(Band band, int head, Scratch& scratch) const {
-    const int softmaxes = band.n_rows * row_floats_, weights = n_queries_ * (kChunkPositions + kLanes);
-    const int row_groups = n_blocks_ * n_queries_;
-    float* memory = scratch.take<float>(2 * softmaxes + weights + band.n_rows * row_groups * FloatGroup::kSize);
+    const int n_band_queries = band.n_rows * n_queries_;
+    const int softmaxes = band.n_rows * row_floats_, weights = n_band_queries * (kChunkPositions + kLanes);
+    float* memory = scratch.take<float>(2 * softmaxes + weights + n_band_queries * n_blocks_ * FloatGroup::kSize);
     const Work work{band,
                     head,
                     KvHead(op_.cache, op_.slots[band.first_row], head),
@@ -123,7 +122,7 @@ class AttentionKernel {
       for (int row = 0; row < band.n_rows; ++row) {
         for (int query = 0; query < n_queries_; ++query) {
           encode_row(op_.queries + offset_of(band.first_row + row, head, query), head_size_,
-                     groups + row * row_groups + query, n_queries_);
+                     groups + row * n_queries_ + query, n_band_queries);
         }
       }
     });
@@ -149,7 +148,7 @@ class AttentionKernel {
     const int n_rows = work.band.n_rows;
     for (int row = 0; row < n_rows; ++row) clear(work.totals + row * row_floats_);
     for (int start = 0; start <= last_seen(work, n_rows - 1); start = split_end(start)) {
-      attend_split(work, start, work.parts, row_floats_);
+      attend_split(work, start, work.parts);
       for (int row = 0; row < n_rows; ++row) {
         if (sees_split(work.band.first_row + row, start))
           merge(work.totals + row * row_floats_, work.parts + row * row_floats_);
@@ -159,54 +158,71 @@ class AttentionKernel {
       finish(work.totals + row * row_floats_, work.band.first_row + row, work.head);
   }
 
-  void attend_split(const Work& work, int start, float* parts, size_t row_stride) const {
-    for (int row = 0; row < work.band.n_rows; ++row) clear(parts + row * row_stride);
-    const int end = smaller(split_end(start), last_seen(work, work.band.n_rows - 1) + 1);
+  // Which of a chunk's positions a row sees.
+  struct Seen {
+    int n_skipped, n_positions;
+    bool operator==(const Seen&) const = default;
+  };
+
+  void attend_split(const Work& work, int start, float* parts) const {
+    const int n_rows = work.band.n_rows;
+    for (int row = 0; row < n_rows; ++row) clear(parts + row * row_floats_);
+    const int end = smaller(split_end(start), last_seen(work, n_rows - 1) + 1);
     const int first_chunk = first_seen(work.band.first_row) / kChunkPositions * kChunkPositions;
     for (int chunk = larger(start, first_chunk); chunk < end; chunk += kChunkPositions) {
-      for (int row = 0; row < work.band.n_rows; ++row) {
-        const int n_positions = smaller(kChunkPositions, last_seen(work, row) + 1 - chunk);
-        const int n_skipped = larger(0, first_seen(work.band.first_row + row) - chunk);
-        if (n_skipped < n_positions) attend_chunk(work, row, chunk, n_skipped, n_positions, parts + row * row_stride);
+      const auto seen_by = [&](int row) {
+        return Seen{larger(0, first_seen(work.band.first_row + row) - chunk),
+                    smaller(kChunkPositions, last_seen(work, row) + 1 - chunk)};
+      };
+      // Rows that see the same positions share tiles. Away from the chunks at either end, all do.
+      for (int row = 0, n; row < n_rows; row += n) {
+        const Seen seen = seen_by(row);
+        for (n = 1; row + n < n_rows && seen_by(row + n) == seen;) ++n;
+        if (seen.n_skipped >= seen.n_positions) continue;
+        const bool fetches_next = row == 0 && chunk + kChunkPositions <= last_seen(work, 0);
+        attend_chunk(work, chunk_at(work.kv, chunk, seen.n_skipped, seen.n_positions, fetches_next), row * n_queries_,
+                     n * n_queries_, parts + row * row_floats_);
       }
     }
   }
 
-  void attend_chunk(const Work& work, int row, int start, int n_skipped, int n_positions, float* softmaxes) const {
-    const int n_tiles = ceil_div(n_positions, kLanes);
-    float* decay = work.weights + n_queries_ * kChunkPositions;
-    const Chunk chunk =
-        chunk_at(work.kv, start, n_skipped, n_positions, row == 0 && start + kChunkPositions <= last_seen(work, 0));
-    std::memset(work.weights, 0, n_queries_ * kChunkPositions * sizeof(float));
+  void attend_chunk(const Work& work, Chunk chunk, int first_query, int n_queries, float* softmaxes) const {
+    float* decay = work.weights + n_queries * kChunkPositions;
+    std::memset(work.weights, 0, n_queries * kChunkPositions * sizeof(float));
     with_kv_format(op_.cache.key_type, [&]<class Format>(Format) {
-      const auto* queries =
-          reinterpret_cast<const typename Format::Group*>(work.queries) + row * n_blocks_ * n_queries_;
-      tiles<Format>(chunk.keys, n_blocks_, queries, n_queries_, n_queries_, Format::kBlockBytes, work.weights);
+      const auto* queries = reinterpret_cast<const typename Format::Group*>(work.queries) + first_query;
+      tiles<Format>(chunk.keys, n_blocks_, queries, work.band.n_rows * n_queries_, n_queries, Format::kBlockBytes,
+                    work.weights);
     });
-    for (int query = 0; query < n_queries_; ++query) {
-      float* softmax = softmaxes + query * softmax_floats_;
-      float* scores = work.weights + query * kChunkPositions;
-      // Lanes before the window and past the live length hold stale keys.
-      for (int i = 0; i < n_skipped; ++i) scores[i] = -kInfinity;
-      for (int i = n_positions; i < n_tiles * kLanes; ++i) scores[i] = -kInfinity;
-      F32x16 peaks = splat(softmax[kPeak]), sum = splat(0);
-      for (int i = 0; i < n_positions; i += kLanes) peaks = max(peaks, load(scores + i));
-      const float peak = reduce_max(peaks);
-      for (int i = 0; i < n_positions; i += kLanes) {
-        const F32x16 weight = exp(load(scores + i) - splat(peak));
-        store(scores + i, weight);
-        sum = sum + weight;
-      }
-      decay[query] = exp(softmax[kPeak] - peak);
-      softmax[kTotal] = softmax[kTotal] * decay[query] + reduce_sum(sum);
-      softmax[kPeak] = peak;
+    for (int query = 0; query < n_queries; ++query) {
+      decay[query] = weigh(chunk, work.weights + query * kChunkPositions, softmaxes + query * softmax_floats_);
     }
     with_kv_format(op_.cache.value_type, [&]<class Format>(Format) {
-      for_pieces<kFloatTile.max_rows>(n_queries_, [&](int query, auto n) {
+      for_pieces<kFloatTile.max_rows>(n_queries, [&](int query, auto n) {
         add_values<Format, n>(chunk, n_blocks_, work.weights + query * kChunkPositions, decay + query,
                               softmaxes + query * softmax_floats_ + kValues, softmax_floats_);
+        chunk.next_bytes = 0;
       });
     });
+  }
+
+  // Turns a chunk's scores into weights, and returns what the softmax's earlier sums must be multiplied by.
+  static GG_INLINE float weigh(const Chunk& chunk, float* scores, float* softmax) {
+    // Lanes before the window and past the live length hold stale keys.
+    for (int i = 0; i < chunk.n_skipped; ++i) scores[i] = -kInfinity;
+    for (int i = chunk.n_positions; i % kLanes != 0; ++i) scores[i] = -kInfinity;
+    F32x16 peaks = splat(softmax[kPeak]), sum = splat(0);
+    for (int i = 0; i < chunk.n_positions; i += kLanes) peaks = max(peaks, load(scores + i));
+    const float peak = reduce_max(peaks);
+    for (int i = 0; i < chunk.n_positions; i += kLanes) {
+      const F32x16 weight = exp(load(scores + i) - splat(peak));
+      store(scores + i, weight);
+      sum = sum + weight;
+    }
+    const float decay = exp(softmax[kPeak] - peak);
+    softmax[kTotal] = softmax[kTotal] * decay + reduce_sum(sum);
+    softmax[kPeak] = peak;
+    return decay;
   }
 
   void merge(float* total, const float* part) const {

@@ -18,6 +18,8 @@ struct Gates {
 
 // One token, for 16 value columns: M = decay M + k (strength (v - decay M'k))'. Returns M'q.
 // Sums over keys run in four chains, by key modulo 4; `n_keys` is a multiple of 4.
+// With FetchesNext, the strip after `state` comes from memory while this one is updated.
+template <bool FetchesNext>
 GG_INLINE F32x16 delta_rule(const float* state, float* next, int n_keys, const float* q, const float* k, F32x16 v,
                             Gates gates) {
   F32x16 sums[4];
@@ -30,6 +32,7 @@ GG_INLINE F32x16 delta_rule(const float* state, float* next, int n_keys, const f
   GG_UNROLL for (F32x16& sum : sums) sum = splat(0);
   for (int key = 0; key < n_keys; key += 4) {
     GG_UNROLL for (int j = 0; j < 4; ++j) {
+      if constexpr (FetchesNext) __builtin_prefetch(state + (n_keys + key + j) * kLanes);
       const F32x16 cell = fma(splat(k[key + j]), delta, load(state + (key + j) * kLanes) * decay);
       store(next + (key + j) * kLanes, cell);
       sums[j] = fma(cell, splat(q[key + j]), sums[j]);
@@ -133,8 +136,10 @@ class DeltaNetKernel {
       for (int token = 0; token < n_tokens; ++token) {
         float* next = token < span.n_commit ? strip : draft_strip;
         const size_t at = size_t(token) * padded_;
+        const F32x16 value = load(v + at + column);
         store(outputs + at + column,
-              delta_rule(state, next, padded_, q + at, k + at, load(v + at + column), gates[token]));
+              token == 0 ? delta_rule<true>(state, next, padded_, q + at, k + at, value, gates[token])
+                         : delta_rule<false>(state, next, padded_, q + at, k + at, value, gates[token]));
         state = next;
       }
     }

@@ -77,15 +77,14 @@ template <class Format, bool IsKey>
 void write_kv_row(const float* x, int n_columns, uint8_t* block, int lane) {
   for (int first = 0; first < n_columns; first += kKvBlockColumns, block += Format::kBlockBytes) {
     if constexpr (Format::kIsFloat) {
-      auto* elements = reinterpret_cast<typename Format::Element*>(block);
-      for (int i = 0; i < smaller(kKvBlockColumns, n_columns - first); ++i) {
-        auto& element = elements[IsKey ? i * kLanes + lane : lane * kKvBlockColumns + i];
-        if constexpr (std::is_same_v<typename Format::Element, Half>) {
-          element = to_half(x[first + i]);
-        } else {
-          element = x[first + i];
-        }
+      using Element = typename Format::Element;
+      Element key[kKvBlockColumns];
+      Element* elements = reinterpret_cast<Element*>(block);
+      Element* row = IsKey ? key : elements + lane * kKvBlockColumns;
+      for (int i = 0; i < kKvBlockColumns; i += kLanes) {
+        store(row + i, first + i < n_columns ? load(x + first + i, n_columns - first - i) : splat(0));
       }
+      for (int i = 0; IsKey && i < kKvBlockColumns; ++i) elements[i * kLanes + lane] = key[i];
     } else {
       uint8_t codes[kKvBlockColumns];
       put_term<Format>(block, lane, 0, quantize_kv_block<Format>(x + first, codes));

@@ -37,20 +37,27 @@ GG_INLINE void for_pieces(int n, const Body& body) {
   }
 }
 
+// Out of line, since rows seldom end within a vector.
+__attribute__((noinline)) void copy_lanes(float* to, const float* from, int n) {
+  std::memcpy(to, from, n * sizeof(float));
+}
+
 // The first n lanes, if there are fewer than 16, with `filler` in the others.
 GG_INLINE F32x16 load(const float* p, int n, float filler = 0) {
-  if (n >= kLanes) return load(p);
+  if (n >= kLanes) [[likely]]
+    return load(p);
   float lanes[kLanes];
   store(lanes, splat(filler));
-  std::memcpy(lanes, p, n * sizeof(float));
+  copy_lanes(lanes, p, n);
   return load(lanes);
 }
 
 GG_INLINE void store(float* p, int n, F32x16 x) {
-  if (n >= kLanes) return store(p, x);
+  if (n >= kLanes) [[likely]]
+    return store(p, x);
   float lanes[kLanes];
   store(lanes, x);
-  std::memcpy(p, lanes, n * sizeof(float));
+  copy_lanes(p, lanes, n);
 }
 
 template <class Combine>
@@ -102,9 +109,17 @@ inline void multiply(const float* a, const float* b, int n, float* out) {
   for (int i = 0; i < n; i += kLanes) store(out + i, n - i, load(a + i, n - i) * load(b + i, n - i));
 }
 
+inline float inverse_rms(const float* x, int n, float eps) {
+  return 1 / std::sqrt(sum_of_squares(x, n) / float(n) + eps);
+}
+
+inline void scale_and_multiply(const float* x, float factor, const float* weight, int n, float* out) {
+  for (int i = 0; i < n; i += kLanes)
+    store(out + i, n - i, load(x + i, n - i) * splat(factor) * load(weight + i, n - i));
+}
+
 inline void rms_norm(const float* x, const float* weight, int n, float eps, float* out) {
-  const F32x16 factor = splat(1 / std::sqrt(sum_of_squares(x, n) / float(n) + eps));
-  for (int i = 0; i < n; i += kLanes) store(out + i, n - i, load(x + i, n - i) * factor * load(weight + i, n - i));
+  scale_and_multiply(x, inverse_rms(x, n, eps), weight, n, out);
 }
 
 inline float log_sum_exp(const float* x, int n) {
@@ -123,25 +138,45 @@ GG_INLINE F32x16 butterfly(F32x16 x) {
   return fma(x, load(signs), swap_lanes<Stride>(x));
 }
 
+// Strides of one vector and then two, among four vectors that lie `stride` apart.
+template <class Read>
+GG_INLINE void butterfly_four(float* x, int stride, const Read& read) {
+  const F32x16 a = read(x), b = read(x + stride), c = read(x + 2 * stride), d = read(x + 3 * stride);
+  store(x, (a + b) + (c + d));
+  store(x + stride, (a - b) + (c - d));
+  store(x + 2 * stride, (a + b) - (c + d));
+  store(x + 3 * stride, (a - b) - (c - d));
+}
+
 // The orthonormal Hadamard transform of each `block_size` values, by strides 1, 2, 4 and so on.
 inline void hadamard(float* x, int n, int block_size) {
-  for (int i = 0; i < n; i += kLanes) {
-    F32x16 value = load(x + i, n - i);
-    if (block_size > 1) value = butterfly<1>(value);
-    if (block_size > 2) value = butterfly<2>(value);
-    if (block_size > 4) value = butterfly<4>(value);
-    if (block_size > 8) value = butterfly<8>(value);
-    store(x + i, n - i, value);
+  int stride = kLanes;
+  if (block_size >= 4 * kLanes) {
+    const auto within_lanes = [](const float* p) {
+      return butterfly<8>(butterfly<4>(butterfly<2>(butterfly<1>(load(p)))));
+    };
+    for (int i = 0; i < n; i += 4 * kLanes) butterfly_four(x + i, kLanes, within_lanes);
+    stride *= 4;
+  } else {
+    for (int i = 0; i < n; i += kLanes) {
+      F32x16 value = load(x + i, n - i);
+      if (block_size > 1) value = butterfly<1>(value);
+      if (block_size > 2) value = butterfly<2>(value);
+      if (block_size > 4) value = butterfly<4>(value);
+      if (block_size > 8) value = butterfly<8>(value);
+      store(x + i, n - i, value);
+    }
   }
-  for (float* block = x; block < x + n; block += block_size) {
-    for (int stride = kLanes; stride < block_size; stride *= 2) {
-      for (float* pair = block; pair < block + block_size; pair += 2 * stride) {
-        for (int i = 0; i < stride; i += kLanes) {
-          const F32x16 a = load(pair + i), b = load(pair + stride + i);
-          store(pair + i, a + b);
-          store(pair + stride + i, a - b);
-        }
-      }
+  for (; 4 * stride <= block_size; stride *= 4) {
+    for (float* four = x; four < x + n; four += 4 * stride) {
+      for (int i = 0; i < stride; i += kLanes) butterfly_four(four + i, stride, [](const float* p) { return load(p); });
+    }
+  }
+  for (float* pair = x; stride < block_size && pair < x + n; pair += 2 * stride) {
+    for (int i = 0; i < stride; i += kLanes) {
+      const F32x16 a = load(pair + i), b = load(pair + stride + i);
+      store(pair + i, a + b);
+      store(pair + stride + i, a - b);
     }
   }
   scale(x, n, 1 / std::sqrt(float(block_size)));

@@ -58,6 +58,11 @@ GG_INLINE void store(float* p, F32x16 x) {
   _mm256_storeu_ps(p + 8, x.hi);
 }
 
+GG_INLINE void store(Half* p, F32x16 x) {
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(x.lo, _MM_FROUND_TO_NEAREST_INT));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(p + 8), _mm256_cvtps_ph(x.hi, _MM_FROUND_TO_NEAREST_INT));
+}
+
 GG_INLINE void store_rounded(int8_t* p, F32x16 x) {
   // Packing works within 128-bit halves, which leaves the groups of four in the order 0, 2, 1, 3.
   const __m256i words = _mm256_packs_epi32(_mm256_cvtps_epi32(x.lo), _mm256_cvtps_epi32(x.hi));

@@ -41,6 +41,10 @@ GG_INLINE F32x16 load_nibbles(const uint8_t* p, bool high) {
 
 GG_INLINE void store(float* p, F32x16 x) { _mm512_storeu_ps(p, x.all); }
 
+GG_INLINE void store(Half* p, F32x16 x) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtps_ph(x.all, _MM_FROUND_TO_NEAREST_INT));
+}
+
 GG_INLINE void store_rounded(int8_t* p, F32x16 x) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(x.all)));
 }

@@ -61,6 +61,10 @@ GG_INLINE void store(float* p, F32x16 x) {
   vst1q_f32(p + 12, x.part[3]);
 }
 
+GG_INLINE void store(Half* p, F32x16 x) {
+  for (int i = 0; i < 4; ++i) vst1_u16(&p[4 * i].bits, vreinterpret_u16_f16(vcvt_f16_f32(x.part[i])));
+}
+
 GG_INLINE void store_rounded(int8_t* p, F32x16 x) {
   const auto words = [&](int i) { return vqmovn_s32(vcvtnq_s32_f32(x.part[i])); };
   const auto bytes = [&](int i) { return vqmovn_s16(vcombine_s16(words(i), words(i + 1))); };

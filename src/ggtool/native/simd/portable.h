@@ -47,6 +47,11 @@ GG_INLINE void store(float* p, F32x16 x) {
   p[i] = x.lane[i];
 }
 
+GG_INLINE void store(Half* p, F32x16 x) {
+  GG_FOR_LANES
+  p[i] = to_half(x.lane[i]);
+}
+
 // Each nibble less 8.
 GG_INLINE F32x16 load_nibbles(const uint8_t* p, bool high) {
   return make_lanes([&](int i) { return float((high ? p[i] >> 4 : p[i] & 15) - 8); });
