@@ -1,98 +1,148 @@
-"""ggtool against llama.cpp on the shape of the 27B, in alternating runs, beside the memory roof.
+"""ggtool against llama.cpp on the CPU, as medians of alternating runs.
 
     pip install ".[peer]"
-    python benchmarks/cpu.py --synth ../shared/tools/synth27b.py --folder /big/disk
+    python benchmarks/cpu.py --synth ../shared/tools/synth27b.py --folder /big/disk --plot docs/cpu-speed.svg
 
-The files hold random weights: PTQ1_0 with its rotation for ggtool, and TQ2_0, llama.cpp's fastest
-ternary type, for llama.cpp. They take 13 GB, and are kept in the folder for the next run.
+The 27B's files hold random weights: PTQ1_0 with its rotation for ggtool; for llama.cpp TQ2_0, its
+fastest ternary type, and the rotated Q2_0 that its users run. They take 23 GB, and are kept in the
+folder for the next run. A round takes about six minutes on two cores.
 """
 
 import argparse
+import importlib
 import json
+import multiprocessing
 import statistics
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
-import numba
-import numpy as np
-from synthetic import parser_for, seconds, synthetic_file
+from cpu_work import Timing, Work
+from synthetic import parser_for, synthetic_file
 
-PROMPT_TOKENS, DECODE_TOKENS = 64, 8
-Figures = dict[str, float]
-
-
-@numba.njit(nogil=True)
-def _read_all(a: np.ndarray, b: np.ndarray, c: np.ndarray, d: np.ndarray) -> int:
-    """Four distant streams keep more cache lines in flight than one does."""
-    total = 0
-    for i in range(len(a)):
-        total ^= a[i] ^ b[i] ^ c[i] ^ d[i]
-    return total
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPTS, WIDTHS, N_SLOTS = (64, 512), (2, 3, 4, 8), 4
+DEPTH, SCALING_DEPTHS, KV_TYPES = 16_384, (6_400, 64_000), ("q4_0", "q8_0")
+PARTS = ("27b", "depth", "small")
+Runs = dict[str, tuple[str, Work]]  # by name: the module of the engine, and its work
+Timings = dict[str, Timing]
 
 
-def read_bandwidth(n_threads: int) -> float:
-    """The best of ten passes over 2 GB, in bytes a second."""
-    words = np.ones((n_threads, 4, 62_500_007 // n_threads), np.int64)
-    with ThreadPoolExecutor(n_threads) as pool:
-        return words.nbytes / min(
-            seconds(lambda: list(pool.map(lambda own: _read_all(*own), words))) for _ in range(10)
-        )
+def small_file(folder: Path) -> Path:
+    path = folder / "SmolLM2-135M-Q8_0.gguf"
+    if not path.exists():
+        command = ["-m", "ggtool", "quantize", f"hf:{SMALL_MODEL}", "--type", "Q8_0", "-o", str(path)]
+        subprocess.run([sys.executable, *command], check=True, stdout=sys.stderr)
+    return path
 
 
-def time_peer(path: Path, n_threads: int) -> Figures:
-    import llama_cpp
+def plan_runs(options: argparse.Namespace) -> Runs:
+    def shape(type_name: str, n_layers: int) -> Work:
+        path = synthetic_file(argparse.Namespace(**vars(options) | {"layers": n_layers}), type_name)
+        return Work(str(path), options.threads)
 
-    model = llama_cpp.Llama(str(path), n_ctx=512, n_threads=n_threads, n_threads_batch=n_threads, verbose=False)
-    tokens = np.random.default_rng(0).integers(model.n_vocab(), size=PROMPT_TOKENS + DECODE_TOKENS).tolist()
-    model.eval(tokens[:2])  # pages the weights in
-    model.reset()
-    prefill = seconds(lambda: model.eval(tokens[:PROMPT_TOKENS]))
-    steps = [seconds(lambda token=token: model.eval([token])) for token in tokens[PROMPT_TOKENS:]]
-    return {"prefill": PROMPT_TOKENS / prefill, "decode": 1 / statistics.median(steps)}
+    runs: Runs = {}
+    if "27b" in options.parts:
+        ours, peer, rotated = (shape(name, options.layers) for name in ("PTQ1_0", "TQ2_0", "Q2_0"))
+        runs["ours"] = "cpu_ours", replace(ours, prompts=PROMPTS, widths=WIDTHS, n_slots=N_SLOTS)
+        runs["peer"] = "cpu_peer", replace(peer, prompts=PROMPTS, widths=WIDTHS)
+        runs["peer rotated"] = "cpu_peer", replace(rotated, prompts=PROMPTS[:1])
+    if "depth" in options.parts:
+        ours, peer = (replace(shape(name, 8), depth=DEPTH, n_steps=16) for name in ("PTQ1_0", "TQ2_0"))
+        for kv_type in KV_TYPES:
+            runs[f"ours {kv_type}"] = "cpu_ours", replace(ours, kv_type=kv_type)
+            runs[f"peer {kv_type}"] = "cpu_peer", replace(peer, kv_type=kv_type)
+        for depth in SCALING_DEPTHS:
+            runs[f"ours at {depth}"] = "cpu_ours", replace(ours, kv_type="q8_0", depth=depth)
+    if "small" in options.parts:
+        small = Work(str(small_file(options.folder)), options.threads, PROMPTS, n_steps=128)
+        runs |= {"ours small": ("cpu_ours", small), "peer small": ("cpu_peer", small)}
+    return runs
 
 
-def json_from(*command: object) -> dict:
-    """Each engine runs in a process of its own, so that neither's threads or memory outlive its turn."""
-    return json.loads(subprocess.run([sys.executable, *map(str, command)], stdout=subprocess.PIPE, check=True).stdout)
+def _run(engine: str, work: Work) -> Timing:
+    return importlib.import_module(engine).run(work)
 
 
-def time_ours(path: Path, n_threads: int) -> Figures:
-    sizes = ("-p", PROMPT_TOKENS, "-n", DECODE_TOKENS, "-r", 1)
-    report = json_from("-m", "ggtool", "bench", "--backend", "cpu", "-m", path, "-t", n_threads, *sizes, "--json")
-    print(report["backend"], file=sys.stderr)
+def measure(runs: Runs, n_rounds: int) -> Timings:
+    """Each run has a process of its own, so that no engine's threads or memory outlive its turn."""
+    rounds: dict[str, list[Timing]] = defaultdict(list)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
+        for name, run in list(runs.items()) * n_rounds:
+            rounds[name].append(pool.submit(_run, *run).result())
+            print(name, json.dumps(rounds[name][-1]), file=sys.stderr)
     return {
-        "prefill": report["prefill_tokens_per_second"],
-        "decode": report["decode_tokens_per_second"],
-        "verify_4_ms": report["verify_ms"]["4"],
+        name: {key: statistics.median(run[key] for run in each) for key in each[0]} for name, each in rounds.items()
     }
+
+
+def speed_rows(timings: Timings) -> Iterator[str]:
+    passes = {"decode": 1} | {f"prefill {n}": n for n in PROMPTS}
+    pairs = [
+        ("27B shape", "ours", "peer", "TQ2_0"),
+        ("27B shape", "ours", "peer rotated", "Q2_0"),
+        *((f"8 layers at {DEPTH:,}, {kv} KV", f"ours {kv}", f"peer {kv}", "TQ2_0") for kv in KV_TYPES),
+        ("SmolLM2-135M", "ours small", "peer small", "Q8_0"),
+    ]
+    yield "| Work | Peer's file | ggtool, tok/s | llama.cpp, tok/s | Ratio |\n|---|---|---|---|---|"
+    for label, our_run, peer_run, peer_type in pairs:
+        for key, n_tokens in passes.items():
+            if key in timings.get(peer_run, ()):
+                ours, peer = n_tokens / timings[our_run][key], n_tokens / timings[peer_run][key]
+                yield f"| {label}, {key} | {peer_type} | {ours:.2f} | {peer:.2f} | {ours / peer:.2f} |"
+
+
+def remarks(timings: Timings) -> Iterator[str]:
+    if ours := timings.get("ours"):
+        step, peer_step, roof = ours["decode"], timings["peer"]["decode"], ours["bytes a second"]
+        for width in WIDTHS:
+            cost = ours[f"verify {width}"]
+            yield f"verify of {width} rows: {cost / step:.2f} of our steps, {cost / peer_step:.2f} of llama.cpp's"
+        yield f"{N_SLOTS} slots: {N_SLOTS * step / ours['every slot']:.2f} times the throughput of one"
+        yield f"time outside native code: {ours['share outside native code']:.2%}"
+        yield f"decode moves {ours['bytes of a step'] / step / 1e9:.1f} GB/s, and the read roof is {roof / 1e9:.1f}"
+        yield f"integer roof: {ours['multiply-adds a second'] / 1e9:.0f} G multiply-adds a second"
+    if f"ours at {SCALING_DEPTHS[0]}" in timings:
+        near, far = (timings[f"ours at {depth}"] for depth in SCALING_DEPTHS)
+        for key in ("attention", "KV bytes"):
+            yield f"{key} from {SCALING_DEPTHS[0]:,} to {SCALING_DEPTHS[1]:,}: {far[key] / near[key]:.2f} times"
+
+
+def plot(timings: Timings, path: Path) -> None:
+    from matplotlib import pyplot
+
+    passes = {"decode": 1} | {f"verify {n}": n for n in WIDTHS} | {f"prefill {n}": n for n in PROMPTS}
+    labels = {"ours": "ggtool, PTQ1_0", "peer": "llama.cpp, TQ2_0", "peer rotated": "llama.cpp, Q2_0"}
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, axes = pyplot.subplots(figsize=(7, 3.6), layout="constrained")
+    for name, label in labels.items():
+        speeds = {n: n / timings[name][key] for key, n in passes.items() if key in timings[name]}
+        axes.plot(list(speeds), list(speeds.values()), "o-" if len(speeds) > 2 else "o", label=label)
+    axes.set(xscale="log", xlabel="Rows in a pass of the 27B's shape", ylabel="Rows a second", ylim=(0, None))
+    axes.set_xticks(list(passes.values()), [str(n) for n in passes.values()])
+    axes.minorticks_off()
+    axes.grid(axis="y", alpha=0.3)
+    axes.legend(loc="center right")
+    figure.savefig(path)
 
 
 def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--time-peer", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--plot", type=Path, help="draws the 27b part into this file")
     options = parser.parse_args()
-    if options.time_peer:
-        return print(json.dumps(time_peer(options.time_peer, options.threads)))
-
-    our_file, peer_file = synthetic_file(options, "PTQ1_0"), synthetic_file(options, "TQ2_0")
-    rounds = []
-    for _ in range(options.rounds):
-        ours = time_ours(our_file, options.threads)
-        rounds.append((ours, json_from(__file__, "--time-peer", peer_file, "--threads", options.threads)))
-        print(*rounds[-1], file=sys.stderr)
-    ours, peer = (
-        {key: statistics.median(run[key] for run in runs) for key in runs[0]} for runs in zip(*rounds, strict=True)
-    )
-
-    print(f"{'':<22}{'ggtool':>8}{'llama.cpp':>11}{'ratio':>8}")
-    for label, key in (("decode, tok/s", "decode"), (f"prefill of {PROMPT_TOKENS}, tok/s", "prefill")):
-        print(f"{label:<22}{ours[key]:>8.2f}{peer[key]:>11.2f}{ours[key] / peer[key]:>8.2f}")
-    print(f"verify of 4 rows: {ours['verify_4_ms'] / 1000 * peer['decode']:.2f} of llama.cpp's one-row steps")
-    print(f"read bandwidth: {read_bandwidth(options.threads) / 1e9:.1f} GB/s")
+    if options.plot and "27b" not in options.parts:
+        parser.error("--plot needs the 27b part")
+    timings = measure(plan_runs(options), options.rounds)
+    print(*speed_rows(timings), "", *remarks(timings), sep="\n")
+    if options.plot:
+        plot(timings, options.plot)
 
 
 if __name__ == "__main__":

@@ -4,12 +4,29 @@ import errno
 import mmap
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
 
+def _cpu_quota(root: Path) -> int | None:
+    """The cores' worth of time that a container's control group may use. More threads would be paused mid-step."""
+    limit = root / "fs/cgroup/cpu.max"
+    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
+    return None if quota == "max" else max(1, int(quota) // int(period))
+
+
+def linux_cores(cpus: Iterable[int], root: Path = Path("/sys")) -> int:
+    """The physical cores that hold these logical processors, within the quota."""
+    siblings = (root / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in cpus)
+    n_cores = len({path.read_text() if path.exists() else path for path in siblings})
+    return min(n_cores, _cpu_quota(root) or n_cores)
+
+
 def physical_cores() -> int:
     """The cores this process may use, not counting SMT siblings."""
+    if sys.platform == "linux":
+        return linux_cores(os.sched_getaffinity(0))
     import psutil
 
     n_cores = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1

@@ -54,13 +54,14 @@ def multiply(backend, tensor, x, **options):
 @every_type
 @every_fast_backend
 def test_products_match_the_reference_at_every_width(name, kind, tmp_path):
-    # More than one slice of columns, more than one patch of panels, and a last panel that is not full.
+    # More than one slice of columns, sheaves that lack a panel, and a last panel that is not full.
+    # The widest batch is unpacked first, on the instruction sets that do so.
     tensor = random_matrix(tmp_path, kind, 16 * 9 + 5 if name == "cpu" else 21, 1283 if kind in FLOAT_TYPES else 1280)
-    x = int8_exact(14 if name == "cpu" else 67, tensor.n_columns)
+    x = int8_exact(25 if name == "cpu" else 67, tensor.n_columns)
 
     def at_every_width(backend):
         whole = multiply(backend, tensor, x)
-        for n_rows in range(1, len(x)) if name == "cpu" else (1, 3, 9, 17):
+        for n_rows in range(1, 14) if name == "cpu" else (1, 3, 9, 17):
             assert same_bits(multiply(backend, tensor, x[:n_rows]), whole[:n_rows]), n_rows
         return whole
 
@@ -127,6 +128,20 @@ def test_norm_order_signs_and_hadamard(name, n_columns, block_size, tmp_path):
         return multiply(backend, identity, x, norm=backend.constant(weight), rotation=rotation)
 
     assert relative_error(on_every_kernel_set(name, prepare), prepare(open_backend("reference"))) < FLOAT_ERROR
+
+
+@pytest.mark.parametrize(("block_size", "is_reordered"), [(1024, False), (2048, True), (64, True), (0, False)])
+def test_a_row_that_threads_share_is_prepared_like_a_whole_one(block_size, is_reordered, tmp_path):
+    rng, n_columns = np.random.default_rng(4), 6 * max(1024, block_size)
+    tensor = random_matrix(tmp_path, F32, 16, n_columns)
+    x, weight = rng.standard_normal((1, n_columns), np.float32), rng.standard_normal(n_columns, np.float32)
+    signs, order = rng.choice([-1, 1], n_columns).astype(np.float32), rng.permutation(n_columns).astype(np.int32)
+
+    def prepare(backend):
+        rotation = ops.Rotation(block_size, backend.constant(signs), backend.constant(order) if is_reordered else None)
+        return multiply(backend, tensor, x, norm=backend.constant(weight), rotation=rotation if block_size else None)
+
+    assert relative_error(on_every_kernel_set("cpu", prepare), prepare(open_backend("reference"))) < FLOAT_ERROR
 
 
 @every_fast_backend

@@ -1,12 +1,32 @@
 """`ggtool bench`."""
 
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ggtool.cli.options import Json, print_json, takes_settings
 from ggtool.recipe.schema import Settings
+
+if TYPE_CHECKING:
+    from ggtool.workflows.profile import Profile
+
+
+def _print_profile(profile: "Profile") -> None:
+    byte_roof, work_roof = profile.roof_bytes_per_second, profile.roof_multiply_adds_per_second
+
+    def rate(value: float, roof: float) -> str:
+        return f"{value / 1e9:>9.1f}{value / roof:>9.0%}" if value else " " * 18
+
+    print(f"\nroofs: {byte_roof / 1e9:.1f} GB/s read, {work_roof / 1e9:.0f} G int8 multiply-adds a second")
+    for label, timed in profile.passes.items():
+        print(f"\n{label:<21}{'ms':>10}{'share':>8}{'GB/s':>9}{'of roof':>9}{'G ops/s':>9}{'of roof':>9}")
+        for name, op in timed.ops.items():
+            rates = rate(op.bytes_per_second, byte_roof) + rate(op.multiply_adds_per_second, work_roof)
+            print(f"  {name:<19}{op.ms:>10.2f}{op.ms / timed.ms:>8.1%}{rates}".rstrip())
+        print(
+            f"  {'outside native code':<19}{timed.outside_native_ms:>10.2f}{timed.outside_native_ms / timed.ms:>8.1%}"
+        )
 
 
 @takes_settings("Model", "Runtime", "Drafting")
@@ -22,13 +42,17 @@ def bench(
         int, typer.Option("--depth", "-d", min=0, max=1 << 22, help="Further tokens to read before decoding.")
     ] = 0,
     repeats: Annotated[int, typer.Option("--repeats", "-r", min=1, max=100, help="Runs to take the median of.")] = 3,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Run on the CPU, and add each op's time and rates beside the hardware's.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Time prefill, decoding and the verification of drafts."""
     from ggtool.workflows import bench as library
     from ggtool.workflows.model_file import open_model_file
 
-    report = library.bench(open_model_file(settings), settings.engine(), prompt_tokens, decode_tokens, depth, repeats)
+    sizes = (prompt_tokens, decode_tokens, depth, repeats)
+    report = library.bench(open_model_file(settings), settings.engine(), *sizes, with_profile=profile)
     if as_json:
         return print_json(asdict(report))
     costs = {f"verify {rows} rows": ms for rows, ms in report.verify_ms.items() if rows > 1}
@@ -39,3 +63,5 @@ def bench(
     print(f"{'decode':<15}{report.decode_tokens_per_second:>9.2f} tok/s")
     for label, ms in costs.items():
         print(f"{label:<15}{ms:>9.1f} ms, {ms / report.verify_ms[1]:.2f} decode steps")
+    if report.profile:
+        _print_profile(report.profile)

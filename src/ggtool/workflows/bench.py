@@ -8,14 +8,18 @@ from functools import partial
 
 import numpy as np
 
+from ggtool.backends.cpu.backend import CpuBackend
 from ggtool.engine.engine import Engine
 from ggtool.engine.loading import load_engine
 from ggtool.engine.settings import EngineSettings
+from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Rule
+from ggtool.workflows.profile import Profile, time_by_op
 
 VERIFY_WIDTHS = (2, 3, 4, 8)
+PROFILED_WIDTH = 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class Report:
     decode_tokens_per_second: float
     verify_ms: dict[int, float]  # by rows in the pass; 1 is plain decoding
     draft_ms: float | None  # for one token from the MTP head
+    profile: Profile | None = None
 
 
 def _seconds(action: Callable[[], object]) -> float:
@@ -38,7 +43,7 @@ def _seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-class _Sequence:
+class Sequence:
     """Random tokens through a trunk, with every draft accepted so that each pass pays for a replay."""
 
     def __init__(self, engine: Engine, n_positions: int) -> None:
@@ -76,7 +81,7 @@ def _positions_needed(n_prompt: int, n_decode: int, depth: int, n_repeats: int) 
 
 def time_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> Report:
     """Prefill is timed from position 0, and the rest after `depth` further tokens."""
-    sequence = _Sequence(engine, _positions_needed(n_prompt, n_decode, depth, n_repeats))
+    sequence = Sequence(engine, _positions_needed(n_prompt, n_decode, depth, n_repeats))
     sequence.verify(1)  # touches the recurrent state's pages
     prefills = []
     for _ in range(n_repeats):
@@ -101,9 +106,36 @@ def time_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repe
     )
 
 
-def bench(file: Gguf, settings: EngineSettings, n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> Report:
+def profile_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> Profile:
+    """The passes of `time_engine` again, with every op timed."""
+    assert isinstance(engine.backend, CpuBackend)
+    executor = engine.backend.executor
+    sequence = Sequence(engine, _positions_needed(n_prompt, n_decode, depth, n_repeats))
+    passes = {f"prefill {n_prompt}": time_by_op(executor, partial(sequence.prefill, n_prompt), 1)}
+    sequence.prefill(depth)
+    passes["decode"] = time_by_op(executor, partial(sequence.verify, 1), n_repeats * n_decode)
+    passes[f"verify {PROFILED_WIDTH} rows"] = time_by_op(executor, partial(sequence.verify, PROFILED_WIDTH), n_repeats)
+    return Profile(*executor.measure_roofs(), passes)
+
+
+def bench(
+    file: Gguf,
+    settings: EngineSettings,
+    n_prompt: int,
+    n_decode: int,
+    depth: int,
+    n_repeats: int,
+    with_profile: bool = False,
+) -> Report:
+    if with_profile and settings.backend not in ("auto", "cpu"):
+        raise GgtoolError(f"--profile times the ops of the cpu back end, not of {settings.backend}")
     sizes = (n_prompt, n_decode, depth, n_repeats)
-    n_ctx = max(settings.n_ctx or 0, _positions_needed(*sizes))
-    return time_engine(
-        load_engine(file, replace(settings, n_ctx=n_ctx, n_slots=1, min_verify_rows=max(VERIFY_WIDTHS))), *sizes
+    settings = replace(
+        settings,
+        backend="cpu" if with_profile else settings.backend,
+        n_ctx=max(settings.n_ctx or 0, _positions_needed(*sizes)),
+        n_slots=1,
+        min_verify_rows=max(VERIFY_WIDTHS),
     )
+    engine = load_engine(file, settings)
+    return replace(time_engine(engine, *sizes), profile=profile_engine(engine, *sizes) if with_profile else None)
