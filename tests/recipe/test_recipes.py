@@ -28,11 +28,15 @@ def test_flags_beat_the_recipe_which_beats_the_defaults(tmp_path):
 
 def test_a_recipe_reads_the_same_however_it_was_saved_or_typed(tmp_path):
     clean = 'ctx_size = 4096\ncache_type_k = "q4_0"\nmodel = "my models/a.gguf"\n'
+    clean += 'vram = "12GB"\nhead_type = "Q4_0"\nhead = "hf:me/b@v1"\nrepack_cache = "off"\n'
     typed = "\ufeff# mine\r\nversion = '1'\r\nctx-size='4096'\r\n\r\n"
+    typed += "vram = '12 GiB'\r\nhead-type = 'q4_0'\r\nhead = 'hf:me/b@v1'\r\nrepack_cache = false\r\n"
     typed += "  cache-type-k = 'Q4_0'\r\nmodel = './my models/a.gguf'"
     expected = {"ctx_size": 4096, "cache_type_k": "q4_0", "model": str(tmp_path / "my models/a.gguf")}
+    expected |= {"vram": 12 << 30, "head_type": "Q4_0", "head": "hf:me/b@v1", "repack_cache": "off"}
     assert [load_recipe(recipe_of(tmp_path, text)).settings for text in (clean, typed)] == [expected] * 2
     assert load_recipe(recipe_of(tmp_path, 'model = "~/a.gguf"')).settings["model"] == str(Path.home() / "a.gguf")
+    assert load_recipe(recipe_of(tmp_path, 'head = "~no one.gguf"')).settings["head"] == str(tmp_path / "~no one.gguf")
 
 
 @pytest.mark.parametrize(
@@ -48,7 +52,9 @@ def test_a_recipe_reads_the_same_however_it_was_saved_or_typed(tmp_path):
         ("cache_type_v = 'q5_0'", "'q5_0' is not one of f16, q8_0"),
         ("top-k = 1\ntop_k = 2", "top_k is set twice"),
         ("[server]\nport = 1", r"\[server\] is a table"),
-        ("port = 1\nhost = localhost", "not valid TOML.*line 2"),
+        ("port = 1\nhost = localhost", "not valid TOML.*line 2.*'host = localhost'"),
+        ("port =\u00a01\n", r"'port =\\xa01'"),
+        ('model = "C:\\Users\\a.gguf"', "Windows path in single quotes"),
         ("version = 2", "recipe version 2 is not supported"),
         ("port = 1".encode("utf-16"), "UTF-8"),
         ("#" * (1 << 20 | 1), "at most 1 MiB"),

@@ -20,6 +20,7 @@ from ggtool import system
 from ggtool.errors import GgtoolError
 from ggtool.formats.cache import entries
 from ggtool.formats.gguf_read import read_gguf
+from ggtool.formats.tensors import Q8_0
 from ggtool.recipe.files import bundled_recipes, resolve_settings
 from ggtool.recipe.schema import Settings
 from ggtool.weights.graft import graft
@@ -138,7 +139,9 @@ def test_a_remote_file_is_served_from_the_hubs_cache_and_stays_at_its_commit(hub
     hub.n_requests = 0
     assert open_model_file(settings).path == path
     assert sha256(open_draft_file(settings).path) == sha256(DATA / "bonsai-tiny-dflash2.gguf")
+    assert open_draft_file(replace(settings, spec_type="none", model_draft="hf:me/unused")) is None
     assert hub.n_requests == 0
+    assert Q8_0 in {tensor.type for tensor in open_draft_file(replace(settings, draft_type="Q8_0")).tensors.values()}
 
 
 def test_a_trunk_changes_type_before_the_graft_and_again_when_its_file_does(hub, tmp_path):
@@ -194,11 +197,11 @@ def test_cleaning_frees_what_ggtool_stored_and_nothing_else(hub, recipe):
     assert str(model.path) in listed["entries"][-2]["files"]
     with pytest.raises(GgtoolError, match="nothing in the cache matches 'modles'"):
         clean_cache(["modles"])
-    assert [entry.kind for entry in clean_cache([model.path.parent.name], dry_run=True)] == ["models", "repacked"]
+    assert [entry.kind for entry in clean_cache([model.path.parent.name], dry_run=True)[0]] == ["models", "repacked"]
     with entries("models")[0].locked("busy"):
-        assert "being written" in ggtool("cache", "clean", "models", "hub").stderr
+        assert "is writing it" in ggtool("cache", "clean", "models", "hub", expect=1).stderr
     assert read_gguf(model.path) and [entry.kind for entry in list_cache()] == ["models"]
-    assert sum(entry.bytes for entry in clean_cache()) == listed["entries"][-2]["bytes"]
+    assert sum(entry.bytes for entry in clean_cache()[0]) == listed["entries"][-2]["bytes"]
 
     assert list_cache() == [] and own.exists() and sha256(theirs) == sha256(HEAD)
-    assert not [path for path in (hub.home / "hf/hub").glob("*trunk/[bs]*/**/*") if not path.is_dir()]
+    assert [path.name for path in (hub.home / "hf/hub").glob("models--*")] == ["models--me--other"]

@@ -8,6 +8,7 @@ so an entry that is out of date is never read, and the next write replaces it.
 import hashlib
 import math
 import shutil
+import threading
 from collections import defaultdict
 from collections.abc import Container
 from contextlib import suppress
@@ -60,9 +61,10 @@ def _matrices(model: Gguf) -> dict[Path, list[StoredTensor]]:
 def _open(path: Path, layout: PanelLayout) -> tuple[Panels, dict[str, int]] | None:
     """All of an entry's bytes, and the offset of each matrix."""
     entry = _entry(path, layout)
-    if (index := entry.read_note("index")) and index["stamp"] == _stamp(path, layout):
-        with suppress(FileNotFoundError):
-            if (data := entry.folder / f"{index['stamp']}.panels").stat().st_size == index["bytes"]:
+    with suppress(OSError):
+        if (index := entry.read_note("index")) and index["stamp"] == _stamp(path, layout):
+            data = entry.folder / f"{index['stamp']}.panels"
+            if data.stat().st_size == index["bytes"]:
                 return np.frombuffer(system.map_for_reading(data), np.uint8), index["offsets"]
     return None
 
@@ -73,6 +75,7 @@ class RepackCache:
     def __init__(self, layout: PanelLayout) -> None:
         self._layout = layout
         self._opened: dict[Path, tuple[Panels, dict[str, int]] | None] = {}
+        self._found: list[Panels] = []
 
     def find(self, tensor: StoredTensor) -> Panels | None:
         """Read-only."""
@@ -81,7 +84,19 @@ class RepackCache:
         if not (opened := self._opened[tensor.path]) or (start := opened[1].get(_key(tensor))) is None:
             return None
         shape = self._layout.shape(tensor)
-        return opened[0][start : start + math.prod(shape)].reshape(shape)
+        self._found.append(opened[0][start : start + math.prod(shape)])
+        return self._found[-1].reshape(shape)
+
+    def page_in(self) -> None:
+        """Read what has been found into memory, in the background: a pass can run meanwhile, only more slowly."""
+
+        def touch_each_page(matrices: list[Panels]) -> None:
+            for matrix in matrices:
+                matrix[::_PAGE_BYTES].max()
+
+        if self._found:
+            threading.Thread(target=touch_each_page, args=(self._found,), name="page-in", daemon=True).start()
+            self._found = []
 
 
 def repacked_bytes(model: Gguf, layout: PanelLayout) -> int:

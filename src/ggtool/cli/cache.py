@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ggtool.cli.options import Json, print_json
+from ggtool.errors import GgtoolError
 from ggtool.progress import format_bytes
 
 if TYPE_CHECKING:
@@ -44,4 +45,7 @@ def clean(
     """Remove entries. A start that needs one fetches or makes it again."""
     from ggtool.workflows.cache import clean_cache
 
-    _show(clean_cache(names or (), dry_run), "would be freed in" if dry_run else "freed in", as_json)
+    removed, busy = clean_cache(names or (), dry_run)
+    _show(removed, "would be freed in" if dry_run else "freed in", as_json)
+    if busy:
+        raise GgtoolError(f"not removed, because another ggtool is writing it: {'; '.join(busy)}")

@@ -10,6 +10,7 @@ is fetched here, and enters the hub's cache, in its documented layout, once its 
 
 import hashlib
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,16 +40,29 @@ def _partial(blob: Path) -> Path:
     return blob.with_name(blob.name + ".ggtool.incomplete")
 
 
+def _download_notes(entry: Entry) -> list[dict[str, str]]:
+    return [note for path in entry.folder.glob("download-*.json") if (note := entry.read_note(path.stem))]
+
+
 def downloads_of(entry: Entry) -> list[Path]:
     """The files in the hub's cache that ggtool put there for `entry`. Those that it found there are not its own."""
     paths = []
-    for note in (entry.read_note(path.stem) for path in entry.folder.glob("download-*.json")):
-        if note:
-            blob = Path(note["blob"])
-            snapshots = blob.parent.with_name("snapshots").rglob("*")
-            links = [path for path in snapshots if path.is_symlink() and path.readlink().name == blob.name]
-            paths += [*links, Path(note["snapshot"]), blob, _partial(blob)]
+    for note in _download_notes(entry):
+        blob = Path(note["blob"])
+        snapshots = blob.parent.with_name("snapshots").rglob("*")
+        links = [path for path in snapshots if path.is_symlink() and path.readlink().name == blob.name]
+        paths += [*links, Path(note["snapshot"]), blob, _partial(blob)]
     return [path for path in dict.fromkeys(paths) if os.path.lexists(path)]
+
+
+def remove_downloads(entry: Entry) -> None:
+    """A repository with nothing left goes too, or the hub's client would take its empty snapshot for a whole one."""
+    repositories = {Path(note["blob"]).parents[1] for note in _download_notes(entry)}
+    for path in downloads_of(entry):
+        path.unlink()
+    for folder in repositories:
+        if all(path.is_dir() for name in ("blobs", "snapshots") for path in (folder / name).rglob("*")):
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _merged(spans: Iterable[range]) -> list[range]:

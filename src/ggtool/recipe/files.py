@@ -1,5 +1,6 @@
 """Recipe files: TOML whose keys are the settings."""
 
+import re
 import tomllib
 from dataclasses import dataclass, fields
 from importlib import resources
@@ -37,6 +38,14 @@ def bundled_recipes() -> list[Recipe]:
     return [load_recipe(name) for name in sorted(_bundled())]
 
 
+def _line_at_fault(text: str, problem: str) -> str:
+    """Quoted, so that a character that cannot be seen shows."""
+    if not (number := re.search(r"at line (\d+)", problem)):
+        return ""
+    line = text.split("\n")[int(number[1]) - 1].strip("\r ")[:80]
+    return f": {line!r}" + "; write a Windows path in single quotes" * ("\\" in line)
+
+
 def _parse(name: str, data: bytes) -> Recipe:
     if len(data) > MAX_BYTES:
         raise GgtoolError(f"{name}: a recipe is a TOML file of at most {MAX_BYTES >> 20} MiB")
@@ -46,7 +55,7 @@ def _parse(name: str, data: bytes) -> Recipe:
     except UnicodeDecodeError:
         raise GgtoolError(f"{name}: a recipe must be saved as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise GgtoolError(f"{name}: not valid TOML: {error}") from None
+        raise GgtoolError(f"{name}: not valid TOML: {error}{_line_at_fault(text, str(error))}") from None
     if str(version := document.pop("version", VERSION)) != str(VERSION):
         raise GgtoolError(f"{name}: recipe version {version!r} is not supported; this ggtool reads version {VERSION}")
     description, settings = str(document.pop("description", "")), {}

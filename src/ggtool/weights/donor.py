@@ -117,10 +117,7 @@ def _as_f32(norm: StoredTensor, shift: bool) -> PendingTensor:
 
 def _from_safetensors(path: Path, arch: Architecture, norms: HeadNorms) -> Head:
     source = read_safetensors(path, keyword="mtp.")
-    every_name = [*source.tensors, *source.unreadable]
-    names = [name for name in every_name if hf_names.is_head(name)]
-    if not names and "fc.weight" in every_name:  # an MLX export of the head alone
-        names = every_name
+    names = hf_names.head_among([*source.tensors, *source.unreadable])
     if not names:
         raise GgtoolError(f"{path}: it has no MTP head: no tensor is named mtp.*")
     tensors = find_head(source, names, arch)

@@ -1,6 +1,5 @@
 """What the cache holds, and freeing it."""
 
-import logging
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,9 +8,7 @@ from pathlib import Path
 from ggtool.backends.repack_cache import orphans
 from ggtool.errors import GgtoolError
 from ggtool.formats.cache import KINDS, Entry, entries
-from ggtool.formats.hub_file import downloads_of
-
-log = logging.getLogger(__name__)
+from ggtool.formats.hub_file import downloads_of, remove_downloads
 
 
 @dataclass(frozen=True)
@@ -45,17 +42,18 @@ def _remove(entry: Entry) -> Listed | None:
     try:
         with entry.locked(entry.source, wait=False):
             listed = _describe(entry)
-            for path in downloads_of(entry):
-                path.unlink()
+            remove_downloads(entry)
             shutil.rmtree(entry.folder)
     except TimeoutError:
-        log.warning("%s is being written, so it stays", entry.source)
         return None
     return listed
 
 
-def clean_cache(names: Sequence[str] = (), dry_run: bool = False) -> list[Listed]:
-    """Remove the entries that `names` match, or all. A model's kernel-order copies go with it."""
+def clean_cache(names: Sequence[str] = (), dry_run: bool = False) -> tuple[list[Listed], list[str]]:
+    """Remove the entries that `names` match, or all. A model's kernel-order copies go with it.
+
+    Returns them, and the sources of those that stay because they are being written.
+    """
     chosen = _all_entries()
     for name in names:
         if name not in KINDS and not (name and any(_matches(entry, name) for entry in chosen)):
@@ -63,4 +61,5 @@ def clean_cache(names: Sequence[str] = (), dry_run: bool = False) -> list[Listed
     chosen = [entry for entry in chosen if not names or any(_matches(entry, name) for name in names)]
     going = {Path(file).resolve() for entry in chosen for file in _describe(entry).files}
     chosen += [entry for entry in orphans(going) if entry not in chosen]
-    return list(map(_describe, chosen)) if dry_run else [listed for listed in map(_remove, chosen) if listed]
+    outcomes = {entry: _describe(entry) if dry_run else _remove(entry) for entry in chosen}
+    return list(filter(None, outcomes.values())), [entry.source for entry in chosen if not outcomes[entry]]

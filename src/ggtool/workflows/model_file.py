@@ -33,10 +33,10 @@ def _layout_to_write(form: Form, header: Gguf, settings: Settings) -> PanelLayou
     is_small = sum(tensor.n_bytes for tensor in header.tensors.values()) < _QUICKLY_REPACKED_BYTES
     if settings.repack_cache == "off" or (settings.repack_cache == "auto" and is_plain and is_small):
         return None
-    if settings.backend == "auto" and form.ready and is_repacked(header, GPU_PANELS):
+    if settings.backend == "auto" and is_repacked(header, GPU_PANELS):
         return None  # without opening the GPU twice
     layout = layout_for(settings.backend)
-    return None if layout is None or (form.ready and is_repacked(header, layout)) else layout
+    return None if layout is None or is_repacked(header, layout) else layout
 
 
 def _plan(form: Form, settings: Settings) -> _Work:

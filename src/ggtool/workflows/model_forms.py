@@ -50,14 +50,15 @@ class Form(ABC):
         """Its file, if that exists."""
 
     @abstractmethod
-    def predict(self) -> tuple[Gguf, list[Step]]:
+    def predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
         """The header that it will have, and what it takes to make it. Only headers are fetched."""
 
     @abstractmethod
     def make(self) -> Path: ...
 
     def plan(self, header_only: bool = False) -> tuple[Gguf, list[Step]]:
-        return (read_gguf(path, header_only), []) if (path := self.ready) else self.predict()
+        """With `header_only`, a file that is used as it is, or as a trunk, may end after its header."""
+        return (read_gguf(path, header_only), []) if (path := self.ready) else self.predict(header_only)
 
     def prepare(self) -> Path:
         return self.ready or self.make()
@@ -100,8 +101,8 @@ class Given(Form):
         n_bytes = hub.bytes_to_download(self.path)
         return [Step(f"download {self.source}", n_bytes, hub_cache(), is_download=True)] if n_bytes else []
 
-    def predict(self) -> tuple[Gguf, list[Step]]:
-        return read_gguf(self.path), self.steps()
+    def predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
+        return read_gguf(self.path, header_only), self.steps()
 
     def make(self) -> Path:
         return hub.download(self.path)
@@ -132,7 +133,7 @@ class Converted(_Cached):
         super().__init__(f"{given.name}-{type_name}", _identity(given.source), given.source)
         self._given, self._type_name = given, type_name
 
-    def predict(self) -> tuple[Gguf, list[Step]]:
+    def predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
         from ggtool.weights.quantize import plan_output
 
         header = _header(self._output, *plan_output(self._given.source, self._type_name))
@@ -188,10 +189,7 @@ class Grafted(_Cached):
         except GgtoolError as error:
             raise GgtoolError(f"{error}. `--spec-type none` runs without a head") from None
 
-    def plan(self, header_only: bool = False) -> tuple[Gguf, list[Step]]:
-        return super().plan() if self.ready else self.predict(header_only)
-
-    def predict(self, header_only: bool = False) -> tuple[Gguf, list[Step]]:
+    def predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
         from ggtool.weights.graft import head_keys
 
         trunk, steps = self.trunk.plan(header_only)

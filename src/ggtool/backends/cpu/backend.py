@@ -64,11 +64,12 @@ class CpuBackend(HostBackend):
         return mapped
 
     def _load_rows(self, tensor: StoredTensor, rows: range, storage: NDArray[Any]) -> None:
-        panels = storage[panels_of(rows)]
-        if panels.flags.writeable:
-            CPU_PANELS.repack(self.executor, tensor, rows, panels)
-        else:  # mapped: touch each page, so that the first request does not wait for the disk
-            panels.reshape(-1)[:: mmap.PAGESIZE].max()
+        if storage.flags.writeable:  # and so not mapped
+            CPU_PANELS.repack(self.executor, tensor, rows, storage[panels_of(rows)])
+
+    def load(self) -> None:
+        super().load()
+        self._repacked.page_in()
 
     def activation_form(self, weight_type: TensorType) -> int:
         return _native.group_size(weight_type.ggml_id)
