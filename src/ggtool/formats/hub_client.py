@@ -84,8 +84,12 @@ def find_file(label: str, repository: str, revision: str, name: str) -> tuple[st
     with _explained(label):
         try:
             found = get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
-        except errors.RemoteEntryNotFoundError:
-            return None
+        except errors.HfHubHTTPError as error:
+            # Mirrors answer a bare 404, without the hub's word on what is missing.
+            is_vague = type(error) is errors.HfHubHTTPError and error.response.status_code == 404
+            if is_vague or isinstance(error, errors.RemoteEntryNotFoundError):
+                return None
+            raise
     commit, etag = _checked(label, "commit", found.commit_hash), _checked(label, "ETag", found.etag)
     return commit, Blob(etag, int(_checked(label, "size", None if found.size is None else str(found.size))))
 

@@ -28,7 +28,7 @@ class Repository:
 
     @staticmethod
     def entry_of(source: str) -> Entry:
-        return Entry.of("hub", source)
+        return Entry.of("hub", f"hub {source}")  # not the id of its conversion
 
     @staticmethod
     def recall(source: str, name: str) -> "Repository | None":
