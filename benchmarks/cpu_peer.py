@@ -63,6 +63,7 @@ def run(work: Work) -> Timing:
         model.reset()
         timing[f"prefill {n_tokens}"] = read(n_tokens)
     if work.depth:
+        model.reset()
         read(SHALLOW_POSITIONS)
         _repeat_cache(model, work.depth)
     timing["decode"] = statistics.median(read(1) for _ in range(work.n_steps))

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx2
-from synthetic import parser_for, seconds, synthetic_file
+from synthetic import parser_for, synthetic_file
 
 COMMAND = [sys.executable, "-m", "ggtool"]
 
@@ -35,10 +35,13 @@ def time_start(flags: list[str], cache: Path) -> dict[str, float]:
                         break
                 time.sleep(0.05)
             ready = time.perf_counter() - start
-            reply = client.post("/completion", json={"prompt": "a", "n_predict": 7, "ignore_eos": True}).json()
+            client.post("/completion", json={"prompt": "a", "n_predict": 1}).raise_for_status()
+            answered = time.perf_counter() - start
+            undrafted = {"prompt": "a", "n_predict": 20, "ignore_eos": True, "speculative.n_max": 0}
+            rate = client.post("/completion", json=undrafted).json()["timings"]["predicted_per_second"]
         finally:
             server.terminate()
-    return {"seconds_to_health": ready, "tokens_per_second": reply["timings"]["predicted_per_second"]}
+    return {"seconds_to_health": ready, "seconds_to_first_token": answered, "tokens_per_second": rate}
 
 
 def main() -> None:
@@ -46,11 +49,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     flags = ["--recipe", "cpu", "-m", str(synthetic_file(options, "PTQ1_0", with_head=True))]
-    caches = {"repacking": options.folder / "no-cache", "mapped": options.folder / "cache"}
+    caches = {"mapped": options.folder / "cache", "repacking": options.folder / "no-cache"}
     variables = os.environ | {"GGTOOL_CACHE": str(caches["mapped"])}
-    report: dict[str, object] = {
-        "seconds_to_pull": seconds(lambda: subprocess.run([*COMMAND, "pull", *flags], env=variables, check=True))
-    }
+    subprocess.run([*COMMAND, "pull", *flags], env=variables, stdout=subprocess.DEVNULL, check=True)
+    report = {}
     for name, cache in caches.items():
         runs = [time_start(flags, cache) for _ in range(options.rounds)]
         report[name] = {figure: statistics.median(run[figure] for run in runs) for figure in runs[0]}
