@@ -124,7 +124,7 @@ def _head_names(files: Safetensors) -> list[str]:
     return hf_names.head_among([*files.tensors, *files.unreadable])
 
 
-def _model_source(folder: Path, files: Safetensors, norms: HeadNorms) -> Source:
+def _model_source(folder: Path, files: Safetensors, name_key: dict[str, Value], norms: HeadNorms) -> Source:
     config = read_config(folder)
     has_head = bool(config.delta_net and _head_names(files))
     metadata = Metadata(str(folder), architecture_keys(config, n_head_blocks=int(has_head)))
@@ -134,7 +134,7 @@ def _model_source(folder: Path, files: Safetensors, norms: HeadNorms) -> Source:
         tensors += _head(files, arch, norms, beside_raw_trunk=True)
     if (factors := rope_factors(config)) is not None:
         tensors.insert(0, SourceTensor(ROPE_FACTORS, factors.shape, F32, lambda _: factors[None], None, 0))
-    metadata.values.update(sampling_keys(folder) | tokenizer_keys(folder, config))
+    metadata.values.update(name_key | sampling_keys(folder) | tokenizer_keys(folder, config))
     return Source(metadata, tensors, files.paths)
 
 
@@ -169,7 +169,7 @@ def _head_source(path: Path, folder: Path, files: Safetensors, trunk: Source | N
 
 def checkpoint_source(path: Path, model_name: str, trunk: Source | None, norms: HeadNorms) -> Source:
     """A whole model, an MTP head or a DFlash drafter. Given a `trunk`, only the head of a whole model is taken."""
-    folder = path if path.is_dir() else path.parent
+    folder, name_key = path if path.is_dir() else path.parent, {"general.name": string(model_name)}
     files = read_safetensors(path, keyword="mtp." if trunk else "")
     if is_drafter(folder):
         drafter = read_drafter(folder, files, trunk)
@@ -178,12 +178,12 @@ def checkpoint_source(path: Path, model_name: str, trunk: Source | None, norms: 
     elif trunk or 0 < len(_head_names(files)) == len(files.tensors) + len(files.unreadable):
         source = _head_source(path, folder, files, trunk, norms)
     elif path.is_dir():
-        source = _model_source(folder, files, norms)
+        source = _model_source(folder, files, name_key, norms)
     else:
         raise GgtoolError(
             f"{path}: name the folder instead, so that its config.json and tokenizer are read too; "
             "or, to convert only an MTP head, pass --trunk"
         )
-    source.metadata.values["general.name"] = string(model_name)
+    source.metadata.values.update(name_key)
     beside = [file for file in folder.iterdir() if file.suffix in (".json", ".jinja")]
     return replace(source, paths=(*source.paths, *beside, *(trunk.paths if trunk else ())))
