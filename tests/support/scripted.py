@@ -19,7 +19,7 @@ from .processes import client_for
 @contextmanager
 def scripted_server(keys=(), **settings):
     """Yields an HTTP client. The model writes its `script`, and its `prompt` is the last one that the model read."""
-    state = ServerState(Settings(backend="cpu", threads=1, ctx_size=4096, spec_type="none", temp=0, **settings))
+    state = ServerState(replace(Settings(backend="cpu", threads=1, spec_type="none", temp=0), **settings))
     model = state.model = load_model(read_gguf(TRUNK), state.settings)
     submit = model.engine.submit
 

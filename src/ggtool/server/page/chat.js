@@ -85,7 +85,7 @@ function replyView() {
     fold.hidden = !reasoning;
     thought.textContent = reasoning;
     // Between fences, the odd pieces are code.
-    const pieces = content.split(/^```[\w+#-]*$\n?/m);
+    const pieces = content.split(/\n*^```[\w+#-]*$\n*/m);
     answer.replaceChildren(...pieces.map((piece, index) => element(index % 2 ? "pre" : "div", "", piece)));
     if (follows) log.scrollTop = log.scrollHeight;
   }
