@@ -284,7 +284,7 @@ def test_concurrent_clients_each_get_their_own_reply(http):
             "chat_template_kwargs.enable_thinking",
         ),
         (CHAT, {"messages": MESSAGES, "modalities": ["audio"]}, "modalities.0"),
-        (CHAT, {"messages": MESSAGES, "id_slot": 1}, "id_slot"),
+        (CHAT, {"messages": MESSAGES, "id_slot": -2}, "id_slot"),
         (CLAUDE, {"messages": MESSAGES, "thinking": {"type": "deep"}}, "thinking.type"),
         (CLAUDE, {"messages": MESSAGES, "tools": [{"name": "f"}]}, "tools.0.input_schema"),
         (CLAUDE, {"messages": MESSAGES, "tools": [{"type": "web_search_20250305"}]}, "tools.0.type"),

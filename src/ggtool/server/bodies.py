@@ -166,5 +166,5 @@ class GenerationBody(Body):
             n_probs,
             self.cache_prompt is not False,
             report_progress=bool(self.return_progress and self.stream),
-            slot=None if self.id_slot == -1 else self.id_slot,
+            slot=None if self.id_slot is None or self.id_slot < 0 else self.id_slot % model.engine.capacity.n_slots,
         )

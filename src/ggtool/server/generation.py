@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 Update = Progress | Token | Done
 # Waking the HTTP thread takes a core from the model, so a fast stream sends several tokens at a time.
-FLUSH_SECONDS = 0.05
+FLUSH_SECONDS = 0.1
 
 
 class Reply(ABC):

@@ -15,6 +15,7 @@ from typing import Any
 import uvicorn
 from starlette.types import ASGIApp
 
+from ggtool.backends.select import GPU_APIS
 from ggtool.engine.engine import Engine
 from ggtool.errors import GgtoolError
 from ggtool.progress import format_gib
@@ -56,7 +57,8 @@ def http_thread(app: ASGIApp, listener: socket.socket) -> Iterator[threading.Thr
 def _memory_line(model: LoadedModel) -> str:
     plan = model.engine.plan
     items = ", ".join(f"{item} {format_gib(n_bytes)}" for item, n_bytes in plan.items.items() if n_bytes)
-    others = (("host memory", plan.host_bytes), ("disk", plan.disk_bytes))
+    n_host_bytes = plan.host_bytes if plan.backend in GPU_APIS else 0  # else it is the same memory
+    others = (("host memory", n_host_bytes), ("prompt cache up to", plan.cache_bytes), ("disk", plan.disk_bytes))
     total = f"memory: {format_gib(plan.device_bytes)} of {format_gib(plan.budget.device_bytes)} ({items})"
     return total + "".join(f"; {place} {format_gib(n_bytes)}" for place, n_bytes in others if n_bytes)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
-from ggtool.engine.request import Request
+from ggtool.engine.request import ContextExceededError, Request
 from ggtool.recipe.schema import Settings
 from ggtool.text.call_grammar import call_grammar
 from ggtool.text.chat_template import ChatPrompt, template_effort
@@ -98,11 +98,13 @@ def constrained(model: LoadedModel, request: Request, thought: ThoughtRule | Non
 def plan_turn(model: LoadedModel, chat: Chat, request: Request) -> tuple[Request, ReplyParser]:
     """`request` has the sampling and limits, and no prompt yet."""
     prompt, max_tokens, thought = chat_prompt(model, chat), request.max_tokens, None
+    n_room = model.engine.capacity.n_positions - len(prompt.tokens)
+    if n_room <= 0:  # before any grammar is built
+        raise ContextExceededError(len(prompt.tokens), model.engine.capacity.n_positions)
     opener = None if prompt.starts_in_thought else _opener(model, prompt)
     if prompt.starts_in_thought or opener is not None:
         if max_tokens > 0:
             max_tokens = max(max_tokens, model.settings.reasoning_max_tokens_floor)
-        n_room = model.engine.capacity.n_positions - len(prompt.tokens)
         budget, closing = _budget(model, chat, min(n_room, max_tokens) if max_tokens >= 0 else n_room)
         if budget > 0:
             thought = ThoughtRule(opener, budget, closing)
