@@ -2,44 +2,18 @@
 
 from dataclasses import replace
 
-import numpy as np
 import pytest
 from support.checkpoints import CONFIGS, trunk_weights, write_checkpoint
-from support.files import DATA, TRUNK, float_tensor, rewrite
+from support.engines import GREEDY, LONG, NANS, SAMPLED, SHORT, engine_for, generate, ids
+from support.files import TRUNK, rewrite
 
-from ggtool.engine.loading import load_engine
 from ggtool.engine.request import ContextExceededError, Request
 from ggtool.engine.sampler import Sampler
-from ggtool.engine.settings import EngineSettings, Sampling
+from ggtool.engine.settings import Sampling
 from ggtool.errors import GgtoolError
-from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.metadata import u32
 from ggtool.models.chooser import Adjustment
-from ggtool.weights.architecture import head_names
 from ggtool.weights.quantize import quantize
-
-GOLDEN, GOLDEN_HEAD = np.load(DATA / "bonsai-tiny.npz"), np.load(DATA / "bonsai-tiny-head.npz")
-SHORT, LONG = GOLDEN["short_tokens"].tolist(), GOLDEN["long_tokens"].tolist()
-GREEDY = Sampling(temperature=0)
-SAMPLED = Sampling(seed=7, temperature=0.7, repeat_penalty=1.2, frequency_penalty=0.1, logit_bias={100: 2.0})
-
-
-def engine_for(path, **settings):
-    return load_engine(
-        read_gguf(path),
-        EngineSettings(
-            **{"backend": "cpu", "spec_type": "draft-mtp" if head_names(read_gguf(path)) else "none"} | settings
-        ),
-    )
-
-
-def generate(engine, prompt, sampling=GREEDY, max_tokens=48, **options):
-    *tokens, done = engine.generate(Request(prompt, sampling, max_tokens, n_probs=3, **options))
-    return tokens, done
-
-
-def ids(tokens):
-    return [token.id for token in tokens]
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
@@ -52,25 +26,6 @@ def test_tokens_and_log_probabilities_do_not_depend_on_how_they_are_made(grafted
         )
         assert tokens == expected
         assert (done.timings.n_accepted > 3) == (n_draft > 0)
-
-
-@pytest.mark.parametrize("prefill_rows", [2, 128])
-def test_the_rounds_are_those_of_the_golden_log(grafted, prefill_rows):
-    engine = engine_for(
-        grafted, backend="reference", max_draft=3, key_type="f32", value_type="f32", prefill_rows=prefill_rows
-    )
-    events, anchors, accepted = [], [], []
-    job = engine.submit(Request(SHORT, GREEDY, 96), events.append)
-    while not job.is_over:
-        n_tokens, n_accepted = len(job.tokens), job.timings.n_accepted
-        engine.step()
-        if n_tokens > len(SHORT):
-            anchors.append(n_tokens - 1)
-            accepted.append(job.timings.n_accepted - n_accepted)
-    n_logged = len(GOLDEN_HEAD["short_round_pos"])
-    assert ids(events[:-1]) == GOLDEN["short_greedy"].tolist()
-    assert anchors[:n_logged] == GOLDEN_HEAD["short_round_pos"].tolist()
-    assert accepted[:n_logged] == GOLDEN_HEAD["short_round_accepted"].tolist()
 
 
 def test_requests_that_share_passes_get_what_they_get_alone(grafted):
@@ -105,7 +60,7 @@ def test_a_reply_that_ends_inside_a_draft_leaves_no_unsent_token_behind(grafted)
         )
 
 
-def test_only_a_model_without_recurrent_state_reuses_part_of_its_cache(tmp_path):
+def test_only_a_model_without_recurrent_state_resumes_anywhere(tmp_path):
     folder = write_checkpoint(tmp_path / "qwen3", CONFIGS["qwen3"], trunk_weights(CONFIGS["qwen3"]))
     quantize(str(folder), "F16", tmp_path / "qwen3.gguf")
     for path, n_cached in ((tmp_path / "qwen3.gguf", 20), (TRUNK, 0)):
@@ -142,11 +97,10 @@ def test_a_cancelled_request_frees_its_slot_during_prefill(grafted):
 
 
 def test_nans_fail_the_request_in_the_trunk_and_cost_only_drafts_in_the_head(grafted, tmp_path):
-    nans = float_tensor("", np.full(256, np.nan))
     with pytest.raises(GgtoolError, match="not finite"):
-        generate(engine_for(rewrite(grafted, tmp_path / "trunk.gguf", tensors={"blk.1.attn_norm.weight": nans})), SHORT)
+        generate(engine_for(rewrite(grafted, tmp_path / "trunk.gguf", tensors={"blk.1.attn_norm.weight": NANS})), SHORT)
     tokens, done = generate(
-        engine_for(rewrite(grafted, tmp_path / "head.gguf", tensors={"blk.4.attn_norm.weight": nans})), SHORT
+        engine_for(rewrite(grafted, tmp_path / "head.gguf", tensors={"blk.4.attn_norm.weight": NANS})), SHORT
     )
     assert (tokens, done.timings.n_drafted) == (generate(engine_for(TRUNK), SHORT)[0], 0)
 

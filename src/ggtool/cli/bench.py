@@ -1,12 +1,14 @@
 """`ggtool bench`."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ggtool.cli.options import Json, print_json, takes_settings
+from ggtool.cli.draft_bench import REPLY_TOKENS, PromptFiles, print_comparison
+from ggtool.cli.options import Json, parse_flag, print_json, takes_settings
 from ggtool.recipe.schema import Settings
+from ggtool.recipe.values import TYPES
 
 if TYPE_CHECKING:
     from ggtool.workflows.profile import Profile
@@ -36,8 +38,15 @@ def bench(
         int, typer.Option("--prompt-tokens", "-p", min=1, max=1 << 20, help="Tokens in the timed prefill.")
     ] = 64,
     decode_tokens: Annotated[
-        int, typer.Option("--decode-tokens", "-n", min=1, max=4096, help="Decode steps in each repeat.")
-    ] = 8,
+        int | None,
+        typer.Option(
+            "--decode-tokens",
+            "-n",
+            min=1,
+            max=4096,
+            help=f"Tokens in each repeat. Default: 8, or {REPLY_TOKENS} with --spec.",
+        ),
+    ] = None,
     depth: Annotated[
         int, typer.Option("--depth", "-d", min=0, max=1 << 22, help="Further tokens to read before decoding.")
     ] = 0,
@@ -45,13 +54,25 @@ def bench(
     profile: Annotated[
         bool, typer.Option("--profile", help="Run on the CPU, and add each op's time and rates beside the hardware's.")
     ] = False,
+    spec: Annotated[
+        bool, typer.Option("--spec", help="Instead, compare drafters and draft lengths on whole replies.")
+    ] = False,
+    prompt_files: PromptFiles = None,
+    temp: Annotated[str | None, typer.Option(metavar="VALUE", help="The temperature for --spec. Default: 0.")] = None,
     as_json: Json = False,
 ) -> None:
     """Time prefill, decoding and the verification of drafts."""
     from ggtool.workflows import bench as library
     from ggtool.workflows.model_file import open_model_file
 
-    sizes = (prompt_tokens, decode_tokens, depth, repeats)
+    if spec and (profile or depth):
+        raise typer.BadParameter("it does not go with --profile or --depth", param_hint="--spec")
+    if spec:
+        settings = replace(settings, temp=parse_flag("--temp", TYPES["temp"], temp or "0"))
+        return print_comparison(settings, prompt_files, decode_tokens or REPLY_TOKENS, repeats, as_json)
+    if prompt_files or temp:
+        raise typer.BadParameter("they need --spec", param_hint="--prompt-file and --temp")
+    sizes = (prompt_tokens, decode_tokens or 8, depth, repeats)
     report = library.bench(open_model_file(settings), settings.engine(), *sizes, with_profile=profile)
     if as_json:
         return print_json(asdict(report))

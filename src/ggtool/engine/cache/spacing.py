@@ -31,5 +31,5 @@ def checkpoint_lengths(
 def least_useful(lengths: Sequence[int]) -> int:
     """The index of the checkpoint that leaves the smallest gap, for its distance from the end. The last stays."""
     edges = [0, *lengths]
-    gaps = [(edges[i + 2] - edges[i]) / (edges[-1] - edges[i + 1] + _BEFORE_END[0]) for i in range(len(lengths) - 1)]
+    gaps = [(edges[i + 2] - edges[i]) / (edges[-1] - edges[i + 1] + NEAR) for i in range(len(lengths) - 1)]
     return gaps.index(min(gaps)) if gaps else 0

@@ -2,8 +2,9 @@
 
 from ggtool.engine.drafting.base import cumulative_odds
 
-_PRIOR = 0.7
-_PRIOR_WEIGHT = 3
+_START_TRIES, _START_HITS = 5, 3.3  # of a first token, as if seen
+_HOPE = 0.9  # one more first token is always taken to have this chance
+_BORROWED_TRIES = 10  # what a position takes from the one before it
 _DECAY = 0.99  # each round, used or not, so that a drafter that was given up is tried again
 _PATIENCE = {1: 2, 2: 4, 3: 10, 4: 6, 5: 3}  # whole drafts in a row before the length grows; else 2
 
@@ -12,14 +13,14 @@ class Acceptance:
     """By position in the draft. One that has been tried little takes after the one before it."""
 
     def __init__(self, max_length: int) -> None:
-        self._tries, self._hits = [0.0] * max_length, [0.0] * max_length
+        self._tries, self._hits = ([start] + [0.0] * (max_length - 1) for start in (_START_TRIES, _START_HITS))
 
     def odds(self) -> list[float]:
         """Call once a round."""
         self._tries, self._hits = ([_DECAY * count for count in counts] for counts in (self._tries, self._hits))
-        chances, chance = [], _PRIOR
-        for tries, hits in zip(self._tries, self._hits, strict=True):
-            chances.append(chance := (hits + _PRIOR_WEIGHT * chance) / (tries + _PRIOR_WEIGHT))
+        chances = [(self._hits[0] + _HOPE) / (self._tries[0] + 1)]
+        for tries, hits in zip(self._tries[1:], self._hits[1:], strict=True):
+            chances.append((hits + _BORROWED_TRIES * chances[-1]) / (tries + _BORROWED_TRIES))
         return cumulative_odds(chances)
 
     def add(self, n_asked: int, n_accepted: int) -> None:

@@ -20,6 +20,8 @@ class Draft:
 class Drafter(ABC):
     """Guesses the tokens after a slot's anchor: the last of its job, which the trunk has yet to read."""
 
+    is_serial = False  # whether each token of a draft takes a pass of its own
+
     def __init__(self, name: str, max_length: int) -> None:
         self.name = name
         self.max_length = max_length

@@ -1,25 +1,26 @@
 """What passes have cost lately."""
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import deque
 
 _N_SAMPLES = 4
-_LIFETIME = 256  # rounds, after which a size is worth timing again
+_LIFETIME = 512  # rounds, after which a size is worth timing again
 _FINE_SIZES = 8  # up to here each size is worth timing. Beyond, a line between two others is close enough
 
 
 class CostCurve:
     """Seconds by size: rows of a verify pass, or tokens of a draft.
 
-    Noise only ever adds time, so a size costs the least of its last few samples. One that is untimed,
-    stale or timed only once gets a hopeful guess from its neighbours, which makes the planner try it.
+    Noise only ever adds time, so a size costs the least of its last few samples. A first sample may
+    include recording a GPU program, so only two are trusted. Any other size gets a hopeful guess from
+    its neighbours, which makes the planner try it.
     """
 
-    def __init__(self, is_free_at_zero: bool) -> None:
+    def __init__(self) -> None:
         self._samples: dict[int, deque[float]] = {}
         self._timed_at: dict[int, int] = {}
-        self._least = {0: 0.0} if is_free_at_zero else {}
-        self._sizes = sorted(self._least)
+        self._least: dict[int, float] = {}
+        self._trusted: list[int] = []
         self._round = 0
 
     def _is_fresh(self, size: int) -> bool:
@@ -31,26 +32,24 @@ class CostCurve:
             self._samples[size] = deque(maxlen=_N_SAMPLES)
         self._samples[size].append(seconds)
         self._timed_at[size], self._least[size] = self._round, min(self._samples[size])
-        self._sizes = sorted(self._least)
+        self._trusted = sorted(size for size, own in self._samples.items() if len(own) > 1 and self._is_fresh(size))
 
-    def _guess(self, size: int) -> float:
-        least = self._least
-        below, above = self._sizes[: bisect_left(self._sizes, size)], self._sizes[bisect_right(self._sizes, size) :]
-        if not below:
-            return least[above[0]] * (size / above[0]) ** 0.5 if above else least[size]
-        low = below[-1]
-        if above:
-            slope, hope = (least[above[0]] - least[low]) / (above[0] - low), 0.5 if size <= _FINE_SIZES else 1
-        elif len(below) > 1:
-            slope, hope = (least[low] - least[below[0]]) / (low - below[0]), 0.7
-        elif low:
-            slope, hope = least[low] / low, 0.1
+    def _guess(self, size: int, known: list[int]) -> float:
+        least, place = self._least, bisect_left(known, size)
+        if place == 0:
+            return least[known[0]] * size / known[0]
+        low = known[place - 1]
+        if place < len(known):
+            slope = (least[known[place]] - least[low]) / (known[place] - low) * (0.5 if size <= _FINE_SIZES else 1)
+        elif place > 1:
+            slope = 0.7 * (least[low] - least[known[0]]) / (low - known[0])
         else:
-            return least[size]
-        return least[low] + hope * max(0, slope) * (size - low)
+            slope = 0.1 * least[low] / low
+        return least[low] + max(0, slope) * (size - low)
 
     def seconds(self, size: int) -> float:
         """Needs a sample of any size."""
-        if size == 0 or (self._is_fresh(size) and len(self._samples[size]) > 1):
+        if size in self._trusted:
             return self._least[size]
-        return min(self._guess(size), self._least.get(size, float("inf")))
+        guess = self._guess(size, self._trusted or [min(self._least, key=self._least.__getitem__)])
+        return min(guess, self._least.get(size, guess))

@@ -135,6 +135,8 @@ class LearnedDrafter(Drafter):
 class ChainDrafter(LearnedDrafter):
     """One pass for each token, with all slots in it."""
 
+    is_serial = True
+
     @abstractmethod
     def _run(self, spans: Mapping[Slot, Span], rules: Sequence[Rule]) -> list[Choice]: ...
 

@@ -58,17 +58,16 @@ class MeasuringPlanner(Planner):
         self._curves = self._regimes.setdefault((len(slots), depth), {})
 
     def add_cost(self, drafter: Drafter | None, size: int, seconds: float) -> None:
-        if drafter not in self._curves:
-            self._curves[drafter] = CostCurve(is_free_at_zero=drafter is not None)
-        self._curves[drafter].add(size, seconds)
+        n_passes = size if drafter and drafter.is_serial else 1
+        self._curves.setdefault(drafter, CostCurve()).add(size // n_passes, seconds / n_passes)
 
     def _seconds(self, n_slots: int, n_rows: int, depths: Mapping[Drafter, int]) -> float:
         if None not in self._curves:
             return 1 + _FIRST_ROW_COST * n_rows
         seconds = verify = self._curves[None].seconds(n_slots + n_rows)
         for drafter, depth in depths.items():
-            known = self._curves.get(drafter)
-            seconds += known.seconds(depth) if known else _FIRST_DRAFT_COST * verify
+            known, n_passes = self._curves.get(drafter), depth if drafter.is_serial else 1
+            seconds += n_passes * (known.seconds(depth // n_passes) if known else _FIRST_DRAFT_COST * verify)
         return seconds
 
     def _best(self, offers: Mapping[Slot, Offer], n_slots: int, max_rows: int) -> tuple[float, dict[Slot, Offer]]:

@@ -1,0 +1,36 @@
+"""`ggtool tune`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ggtool.cli.draft_bench import REPLY_TOKENS, PromptFiles, read_prompts
+from ggtool.cli.options import Json, print_json, takes_settings
+from ggtool.recipe.schema import Settings
+
+
+@takes_settings("Model", "Runtime", "Drafting", "Sampling")
+def tune(
+    settings: Settings,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The recipe to write.")],
+    prompt_files: PromptFiles = None,
+    decode_tokens: Annotated[int, typer.Option(min=2, max=4096, help="Tokens in each timed reply.")] = REPLY_TOKENS,
+    repeats: Annotated[int, typer.Option("--repeats", "-r", min=1, max=100, help="Runs to take the median of.")] = 3,
+    as_json: Json = False,
+) -> None:
+    """Measure threads, prefill width and drafters, and write the fastest as a recipe."""
+    from ggtool.formats.output import whole_or_nothing
+    from ggtool.workflows import tune as library
+    from ggtool.workflows.draft_bench import flags_of
+    from ggtool.workflows.model_file import open_draft_file, open_model_file
+
+    prompts, file, draft_file = read_prompts(prompt_files), open_model_file(settings), open_draft_file(settings)
+    inputs = [each.path for each in (file, draft_file) if each] + [path.expanduser() for path in prompt_files or ()]
+    # Opened first, so that a bad path shows before the measuring.
+    with whole_or_nothing(output.expanduser(), 0, inputs) as recipe:
+        best = library.tune(file, settings, prompts, decode_tokens, repeats)
+        recipe.write(library.recipe_text(settings, best).encode())
+    if as_json:
+        return print_json({"recipe": str(output), "settings": best})
+    print(flags_of(best))

@@ -1,0 +1,65 @@
+"""Engines over the tiny models, in this process."""
+
+from unittest import mock
+
+import numpy as np
+
+from ggtool.backends import check
+from ggtool.engine.loading import load_engine
+from ggtool.engine.request import Request
+from ggtool.engine.settings import EngineSettings, Sampling
+from ggtool.formats.gguf_read import read_gguf
+from ggtool.formats.tensors import F32
+from ggtool.weights.architecture import head_names
+from support.backends import target_of
+from support.files import DATA, TRUNK, float_tensor, raw_tensor, rewrite
+
+DFLASH2 = DATA / "bonsai-tiny-dflash2.gguf"
+SHORT, LONG = (np.load(DATA / "bonsai-tiny.npz")[f"{name}_tokens"].tolist() for name in ("short", "long"))
+GREEDY = Sampling(temperature=0)
+SAMPLED = Sampling(seed=7, temperature=0.7, repeat_penalty=1.2, frequency_penalty=0.1, logit_bias={100: 2.0})
+NANS = raw_tensor("", (256,), F32, np.full(256, np.nan, np.float32).tobytes())
+TURN_START, TURN_END = 507, 508
+
+
+def engine_for(path, draft=None, backend="cpu", **settings):
+    """It drafts with the head if there is one, at a fixed length: what `auto` drafts depends on timing."""
+    file = read_gguf(path)
+    settings = EngineSettings(**{"spec_type": "draft-mtp" if head_names(file) else "none"} | settings)
+    with mock.patch.object(check, "kernel_errors", return_value={}):  # tested apart
+        return load_engine(file, settings, target_of(backend), draft and read_gguf(draft))
+
+
+def generate(engine, prompt, sampling=GREEDY, max_tokens=48, **options):
+    *tokens, done = engine.generate(Request(prompt, sampling, max_tokens, n_probs=3, **options))
+    return tokens, done
+
+
+def generate_together(engine, requests):
+    replies = [[] for _ in requests]
+    jobs = [engine.submit(request, reply.append) for request, reply in zip(requests, replies, strict=True)]
+    while not all(job.is_over for job in jobs):
+        engine.step()
+    return [(reply[:-1], reply[-1]) for reply in replies]
+
+
+def ids(tokens):
+    return [token.id for token in tokens]
+
+
+def record_passes(model):
+    """The spans of each of its passes from now on."""
+    passes, run = [], model.run
+    model.run = lambda spans, rules: passes.append(list(spans)) or run(spans, rules)
+    return passes
+
+
+def write_cousin(path):
+    """The trunk with a disturbed norm: a recurrent draft model that is right about half of the time."""
+    norm = float_tensor("", np.random.default_rng(0).uniform(0.2, 1.8, 256))
+    return rewrite(TRUNK, path, tensors={"output_norm.weight": norm})
+
+
+def write_plain_dflash(source, path):
+    """DFlash2 without its convolutions and selector."""
+    return rewrite(source, path, tensors={n: None for n in read_gguf(source).tensors if "conv" in n or "selector" in n})
