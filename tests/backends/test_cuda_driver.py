@@ -208,9 +208,9 @@ def test_a_kernel_that_needs_too_much_shared_memory_is_refused(driver, unchecked
 
 
 def test_a_lost_device_fails_the_request_and_the_server(driver, unchecked, monkeypatch):
-    app, target, listener, replies = create_app(), open_target("cuda"), serve._listen("127.0.0.1", 0), []
-    monkeypatch.setattr(serve, "create_app", lambda: app)
-    monkeypatch.setattr(serve, "_listen", lambda host, port: listener)
+    target, listener, states, replies = open_target("cuda"), serve.listen("127.0.0.1", 0), [], []
+    monkeypatch.setattr(serve, "create_app", lambda state, keys: states.append(state) or create_app(state, keys))
+    monkeypatch.setattr(serve, "listen", lambda host, port: listener)
     monkeypatch.setattr(loading, "open_target", lambda name: target)
 
     def client():
@@ -229,5 +229,5 @@ def test_a_lost_device_fails_the_request_and_the_server(driver, unchecked, monke
     thread.join()
     driver.set(lost=0)
     target.close()
-    assert app.state.model is None  # which is what makes /health a 503
-    assert replies[0].status_code == 500 and "LAUNCH_TIMEOUT" in replies[0].text
+    assert states[0].is_stopping  # which is what makes /health a 503
+    assert replies[0].status_code == 503 and "LAUNCH_TIMEOUT" in replies[0].text

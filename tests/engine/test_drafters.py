@@ -289,13 +289,11 @@ def test_a_failed_draft_pass_costs_only_that_round_its_draft(grafted, draft_file
 
 def test_the_next_in_a_chain_steps_in_for_a_drafter_with_nothing(grafted, tmp_path, caplog):
     broken = rewrite(DFLASH2, tmp_path / "nan.gguf", tensors={"output_norm.weight": NANS})
-    tokens, done = generate(
-        engine_for(grafted, broken, spec_type="draft-dflash,draft-mtp", max_draft=2), LONG, max_tokens=60
+    chained = engine_for(grafted, broken, spec_type="draft-dflash,draft-mtp", max_draft=2)
+    (tokens, done), (expected, alone) = (
+        generate(each, LONG, max_tokens=120) for each in (chained, engine_for(grafted))
     )
-    assert (tokens, done.timings.n_accepted) == (
-        undrafted()[0],
-        generate(engine_for(grafted), LONG, max_tokens=60)[1].timings.n_accepted,
-    )
+    assert (tokens, done.timings.n_accepted) == (expected, alone.timings.n_accepted)
     assert caplog.text.count("draft-dflash: acceptance is near zero") == 1 and "draft-mtp" not in caplog.text
 
 

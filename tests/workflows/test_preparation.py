@@ -129,6 +129,15 @@ def test_a_27b_recipe_takes_a_file_with_its_own_head_as_it_is(hub, name, grafted
     assert hub.n_requests == 0 and list_cache() == []
 
 
+def test_a_local_model_runs_under_auto_when_the_recipes_head_is_not_to_be_had(hub, caplog):
+    settings = resolve_settings("cpu", {"model": str(TRUNK)})
+    assert open_model_file(settings).path == TRUNK
+    assert "no head is grafted: hf:ProCreations" in caplog.text
+    for insist in (plan_preparation, lambda given: open_model_file(replace(given, spec_type="draft-mtp"))):
+        with pytest.raises(GgtoolError, match="no such repository"):
+            insist(settings)
+
+
 def test_a_remote_file_is_served_from_the_hubs_cache_and_stays_at_its_commit(hub, grafted):
     hub.publish("me/model", grafted)
     hub.publish("me/drafter", DATA / "bonsai-tiny-dflash2.gguf")

@@ -1,16 +1,28 @@
 """The `ggtool` command. Commands import their libraries when they run, so that `--help` is instant."""
 
-import importlib
 import logging
 import os
-import pkgutil
 import signal
 import sys
 from typing import Annotated
 
 import typer
 
-from ggtool import __version__, cli
+from ggtool import __version__
+from ggtool.cli.bench import bench
+from ggtool.cli.cache import cache
+from ggtool.cli.chat import chat
+from ggtool.cli.doctor import doctor
+from ggtool.cli.eval import eval
+from ggtool.cli.graft import graft
+from ggtool.cli.inspect import inspect
+from ggtool.cli.plan import plan
+from ggtool.cli.pull import pull
+from ggtool.cli.quantize import quantize
+from ggtool.cli.recipes import recipes
+from ggtool.cli.run import run
+from ggtool.cli.serve import serve
+from ggtool.cli.tune import tune
 from ggtool.errors import GgtoolError
 
 app = typer.Typer(
@@ -20,13 +32,9 @@ app = typer.Typer(
     rich_markup_mode=None,  # importing rich would add a third to the time that --help takes
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-# A command is the function that has its module's name, or a Typer of that name if it has subcommands.
-for name in (module.name for module in pkgutil.iter_modules(cli.__path__)):
-    command = getattr(importlib.import_module(f"ggtool.cli.{name}"), name, None) if name != "app" else None
-    if isinstance(command, typer.Typer):
-        app.add_typer(command, name=name)
-    elif command:
-        app.command()(command)
+for command in (serve, chat, run, pull, recipes, inspect, graft, quantize, eval, plan, doctor, bench, tune):
+    app.command()(command)
+app.add_typer(cache, name="cache")
 
 
 def _print_version(asked: bool) -> None:

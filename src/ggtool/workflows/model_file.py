@@ -2,17 +2,18 @@
 
 import logging
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ggtool import system
 from ggtool.backends.panels import GPU_PANELS, PanelLayout
 from ggtool.backends.repack_cache import is_repacked, repacked_bytes, write_repacked
 from ggtool.errors import GgtoolError
+from ggtool.formats import hub
 from ggtool.formats.gguf_read import Gguf, read_gguf
 from ggtool.formats.output import existing_part, free_bytes, require_space
 from ggtool.progress import format_bytes
 from ggtool.recipe.schema import Settings
-from ggtool.workflows.model_forms import Form, Given, Step, draft_form, model_form
+from ggtool.workflows.model_forms import Form, Given, HeadError, Step, draft_form, model_form
 from ggtool.workflows.repack import layout_for
 
 log = logging.getLogger(__name__)
@@ -119,7 +120,15 @@ def plan_preparation(settings: Settings) -> Preparation:
 
 def open_model_file(settings: Settings, header_only: bool = False) -> Gguf:
     """With `header_only` nothing is prepared: it is the header that the file will have, with no weights behind it."""
-    return model_form(settings).plan(header_only)[0] if header_only else plan_preparation(settings).run()[0]
+    try:
+        return model_form(settings).plan(header_only)[0] if header_only else plan_preparation(settings).run()[0]
+    except HeadError as error:
+        # A recipe's remote head must not keep a local model from running, offline or not.
+        is_remote = [str(source).startswith(hub.PREFIX) for source in (settings.model, settings.head)]
+        if settings.spec_type != "auto" or is_remote != [False, True]:
+            raise
+        log.warning("no head is grafted: %s", error)
+        return open_model_file(replace(settings, head=None), header_only)
 
 
 def open_draft_file(settings: Settings, header_only: bool = False) -> Gguf | None:

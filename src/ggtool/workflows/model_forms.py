@@ -33,6 +33,10 @@ if TYPE_CHECKING:  # a warm start imports none of the tools
 log = logging.getLogger(__name__)
 
 
+class HeadError(GgtoolError):
+    """The head cannot be had, or does not fit the model."""
+
+
 @dataclass(frozen=True)
 class Step:
     action: str
@@ -187,7 +191,7 @@ class Grafted(_Cached):
         try:
             return read_head(self._head_path, trunk, self._head_form)
         except GgtoolError as error:
-            raise GgtoolError(f"{error}. `--spec-type none` runs without a head") from None
+            raise HeadError(f"{error}. `--spec-type none` runs without a head") from None
 
     def predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
         from ggtool.weights.graft import head_keys
@@ -209,7 +213,8 @@ class Grafted(_Cached):
 
 
 def _drafts_with_a_head(settings: Settings) -> bool:
-    return "draft-mtp" in settings.spec_type or (settings.spec_type == "auto" and not settings.model_draft)
+    is_asked = "draft-mtp" in settings.spec_type or (settings.spec_type == "auto" and not settings.model_draft)
+    return is_asked and (settings.spec_draft_n_max != 0 or settings.spec_type != "auto")
 
 
 def model_form(settings: Settings) -> Form:
