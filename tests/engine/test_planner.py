@@ -1,5 +1,6 @@
 """The choice of draft length, against simulated costs and acceptance."""
 
+import math
 import random
 
 import pytest
@@ -26,18 +27,23 @@ class Serial(Drafter):
         return self.n_behind
 
 
-def simulate(planner, verify, draft_cost, chance, n_rounds=600, slot=None):
-    """Tokens for each unit of time. The planner sees noisy times, and the first of each width is far too long."""
-    rng, slot, drafter, acceptance = random.Random(0), slot or Slot(0), Serial("serial", 8), Acceptance(8)
-    n_tokens, total, seen = 0, 0, set()
+def simulate(planner, verify, draft_cost, chance, n_rounds=600, slot=None, seed=0):
+    """Tokens for each unit of time. The planner sees noisy times under a load that comes and goes.
+
+    The first time of each width is far too long, as when a GPU records its program.
+    """
+    rng, slot, drafter, acceptance = random.Random(seed), slot or Slot(0), Serial("serial", 8), Acceptance(8)
+    n_tokens, total, seen, load = 0, 0, set(), 0
     for _ in range(n_rounds):
         planned = planner.plan({slot: [Offer(drafter, acceptance.odds())]}, 8)
         length = len(planned[slot].odds) if planned else 0
         n_accepted = next((index for index in range(length) if rng.random() > chance), length)
         acceptance.add(length, n_accepted)
+        load = 0.98 * load + rng.gauss(0, 0.03)
+        noises = [math.exp(load) * (1 + rng.expovariate(12)) for _ in range(2)]
         if length:
-            planner.add_cost(drafter, length, length * draft_cost * (1 + rng.expovariate(10)))
-        planner.add_cost(None, 1 + length, verify(1 + length) * (1 + rng.expovariate(10) + 3 * (length not in seen)))
+            planner.add_cost(drafter, length, length * draft_cost * noises[0])
+        planner.add_cost(None, 1 + length, verify(1 + length) * (noises[1] + 3 * (length not in seen)))
         seen.add(length)
         n_tokens += sum(chance**index for index in range(1 + length))
         total += verify(1 + length) + length * draft_cost
@@ -75,5 +81,5 @@ def test_a_weak_copy_does_not_displace_a_good_drafter_unless_that_is_far_behind(
     offers = {slot: [Offer(copy, [0.4, 0.1]), Offer(model, [0.8, 0.6])]}
     assert Planner().plan(offers, 32)[slot].drafter is copy
     assert (planner := MeasuringPlanner()).plan(offers, 32)[slot].drafter is model
-    model.n_behind = 49
+    model.n_behind = 89
     assert [planner.plan(offers, 32)[slot].drafter for _ in range(11)] == [copy] * 10 + [model]

@@ -52,7 +52,7 @@ def _learned_drafters(file: Gguf, settings: Settings) -> list[str]:
     return ["draft-mtp"] * bool(head_names(file)) + separate
 
 
-def _variants(drafters: Sequence[str]) -> Iterator[Variant]:
+def variants_of(drafters: Sequence[str]) -> Iterator[Variant]:
     yield from ({"spec_type": name} for name in ("none", "auto"))
     yield from ({"spec_type": "ngram-mod", "spec_ngram_mod_n_max": length} for length in _COPY_LENGTHS)
     for name in drafters:
@@ -70,6 +70,7 @@ def _engine_for(model: LoadedModel, settings: Settings) -> Engine:
 
 
 def _reply(engine: Engine, request: Request) -> tuple[list[Token], Timings]:
+    engine.erase_slot(0)  # another engine has written there since
     events = list(engine.generate(request))
     done = events[-1]
     assert isinstance(done, Done)
@@ -87,7 +88,7 @@ def compare_drafters(
     drafters, defaults = _learned_drafters(file, settings), Settings()
     settings = replace(settings, spec_draft_n_max=None, spec_ngram_mod_n_max=defaults.spec_ngram_mod_n_max)
     everything = replace(settings, spec_type=",".join(["ngram-mod", *drafters]), spec_draft_n_max=_LONGEST)
-    model, variants = load_model(file, everything), list(_variants(drafters))
+    model, variants = load_model(file, everything), list(variants_of(drafters))
     engines = [_engine_for(model, replace(settings, **variant)) for variant in variants]
     sampling = replace(model.sampling, seed=max(0, model.sampling.seed))
     must_agree = sampling.temperature == 0 or settings.spec_draft_sampling != "probabilistic"
@@ -95,7 +96,7 @@ def compare_drafters(
     results = []
     for workload, text in prompts.items():
         tokens = model.template.prompt([{"role": "user", "content": text}], {"enable_thinking": False}).tokens
-        request = Request(tokens, sampling, n_tokens, cache_prompt=False)
+        request = Request(tokens, sampling, n_tokens)
         runs: list[list[tuple[list[Token], Timings]]] = [[] for _ in variants]
         for repeat in range(n_repeats):
             log.info("%s: run %d of %d, with %d settings", workload, repeat + 1, n_repeats, len(variants))

@@ -1,9 +1,12 @@
 """How a drafter's tokens have been faring."""
 
+import math
+
 from ggtool.engine.drafting.base import cumulative_odds
 
 _START_TRIES, _START_HITS = 5, 3.3  # of a first token, as if seen
 _HOPE = 0.9  # one more first token is always taken to have this chance
+_OPTIMISM = 0.6  # standard errors, so that a few unlucky drafts do not end the drafting
 _BORROWED_TRIES = 10  # what a position takes from the one before it
 _DECAY = 0.99  # each round, used or not, so that a drafter that was given up is tried again
 _PATIENCE = {1: 2, 2: 4, 3: 10, 4: 6, 5: 3}  # whole drafts in a row before the length grows; else 2
@@ -18,10 +21,12 @@ class Acceptance:
     def odds(self) -> list[float]:
         """Call once a round."""
         self._tries, self._hits = ([_DECAY * count for count in counts] for counts in (self._tries, self._hits))
-        chances = [(self._hits[0] + _HOPE) / (self._tries[0] + 1)]
+        n_tries = self._tries[0] + 1
+        chances = [first := (self._hits[0] + _HOPE) / n_tries]
         for tries, hits in zip(self._tries[1:], self._hits[1:], strict=True):
             chances.append((hits + _BORROWED_TRIES * chances[-1]) / (tries + _BORROWED_TRIES))
-        return cumulative_odds(chances)
+        hopeful = min(1, first + _OPTIMISM * math.sqrt(first * (1 - first) / n_tries))
+        return [hopeful, *cumulative_odds(chances)[1:]]
 
     def add(self, n_asked: int, n_accepted: int) -> None:
         for position in range(min(n_asked, n_accepted + 1)):

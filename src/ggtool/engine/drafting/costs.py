@@ -1,55 +1,74 @@
 """What passes have cost lately."""
 
+import math
 from bisect import bisect_left
-from collections import deque
+from dataclasses import dataclass
 
-_N_SAMPLES = 4
-_LIFETIME = 512  # rounds, after which a size is worth timing again
 _FINE_SIZES = 8  # up to here each size is worth timing. Beyond, a line between two others is close enough
+_LARGEST_SURPRISE = 0.2  # as a logarithm, so that one stalled pass changes little
+_MOST_SAMPLES = 12  # that an estimate counts as, so that it can still move
+_HALF_LIFE = 100  # rounds, of the trust in a size that is not used
+_DOUBT = 0.07  # how much less than its estimate a size might cost, after one sample
+
+
+@dataclass(frozen=True)
+class _Estimate:
+    cost: float  # a running geometric mean
+    timed_at: int
+    n_samples: float
 
 
 class CostCurve:
     """Seconds by size: rows of a verify pass, or tokens of a draft.
 
-    Noise only ever adds time, so a size costs the least of its last few samples. A first sample may
-    include recording a GPU program, so only two are trusted. Any other size gets a hopeful guess from
-    its neighbours, which makes the planner try it.
+    A size's first sample may include recording a GPU program, so it is only a bound. A size with few or
+    old samples, or none, gets a hopeful figure, which makes the planner try it if it might win.
     """
 
     def __init__(self) -> None:
-        self._samples: dict[int, deque[float]] = {}
-        self._timed_at: dict[int, int] = {}
-        self._least: dict[int, float] = {}
-        self._trusted: list[int] = []
+        self._bounds: dict[int, float] = {}
+        self._estimates: dict[int, _Estimate] = {}
+        self._known: list[int] = []
         self._round = 0
 
-    def _is_fresh(self, size: int) -> bool:
-        return size in self._samples and self._round - self._timed_at[size] < _LIFETIME
+    def _trust(self, estimate: _Estimate) -> float:
+        return estimate.n_samples * math.exp2((estimate.timed_at - self._round) / _HALF_LIFE)
 
     def add(self, size: int, seconds: float) -> None:
         self._round += 1
-        if not self._is_fresh(size):
-            self._samples[size] = deque(maxlen=_N_SAMPLES)
-        self._samples[size].append(seconds)
-        self._timed_at[size], self._least[size] = self._round, min(self._samples[size])
-        self._trusted = sorted(size for size, own in self._samples.items() if len(own) > 1 and self._is_fresh(size))
-
-    def _guess(self, size: int, known: list[int]) -> float:
-        least, place = self._least, bisect_left(known, size)
-        if place == 0:
-            return least[known[0]] * size / known[0]
-        low = known[place - 1]
-        if place < len(known):
-            slope = (least[known[place]] - least[low]) / (known[place] - low) * (0.5 if size <= _FINE_SIZES else 1)
-        elif place > 1:
-            slope = 0.7 * (least[low] - least[known[0]]) / (low - known[0])
+        cost = max(seconds, 1e-9)
+        if size not in self._bounds:
+            self._bounds[size] = cost
+        elif estimate := self._estimates.get(size):
+            n_samples = min(_MOST_SAMPLES, self._trust(estimate) + 1)
+            surprise = min(_LARGEST_SURPRISE, math.log(cost / estimate.cost))
+            self._estimates[size] = _Estimate(estimate.cost * math.exp(surprise / n_samples), self._round, n_samples)
         else:
-            slope = 0.1 * least[low] / low
-        return least[low] + max(0, slope) * (size - low)
+            self._estimates[size] = _Estimate(min(cost, self._bounds[size]), self._round, 1)
+            self._known = sorted(self._estimates)
+
+    def _hope(self, size: int) -> float:
+        estimate = self._estimates[size]
+        return estimate.cost / (1 + _DOUBT / math.sqrt(self._trust(estimate) + 0.01))
+
+    def _guess(self, size: int) -> float:
+        if not self._known:
+            other = min(self._bounds, key=self._bounds.__getitem__)
+            return self._bounds[other] * (size / other if size < other else 1 + 0.1 * (size / other - 1))
+        known, place = self._known, bisect_left(self._known, size)
+        if place == 0:
+            return self._hope(known[0]) * size / known[0]
+        low, cost = known[place - 1], self._hope(known[place - 1])
+        if place < len(known):
+            slope = (self._hope(known[place]) - cost) / (known[place] - low) * (0.5 if size <= _FINE_SIZES else 1)
+        elif place > 1:
+            slope = 0.7 * (cost - self._hope(known[0])) / (low - known[0])
+        else:
+            slope = 0.1 * cost / low
+        return cost + max(0, slope) * (size - low)
 
     def seconds(self, size: int) -> float:
         """Needs a sample of any size."""
-        if size in self._trusted:
-            return self._least[size]
-        guess = self._guess(size, self._trusted or [min(self._least, key=self._least.__getitem__)])
-        return min(guess, self._least.get(size, guess))
+        if size in self._estimates:
+            return self._hope(size)
+        return min(self._guess(size), self._bounds.get(size, math.inf))

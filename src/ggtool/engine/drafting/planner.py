@@ -9,7 +9,7 @@ from ggtool.engine.drafting.base import LEAST_ODDS, Drafter
 from ggtool.engine.drafting.costs import CostCurve
 from ggtool.engine.slot import Slot
 
-_LAG_PER_ROUND = 4  # reading this many tokens costs a drafter about what one of its drafts gains
+_LAG_PER_ROUND = 8  # reading this many tokens costs a drafter about what one of its drafts gains
 # Before anything is timed, in passes of one row.
 _FIRST_ROW_COST = 0.15
 _FIRST_DRAFT_COST = 0.02
