@@ -50,14 +50,15 @@ def main() -> None:
     parser.add_argument("smaller")
     parser.add_argument("--tokens", type=int, default=300)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     options = parser.parse_args()
     # From the kernel-order cache, all the engines read the same memory.
     base = Settings(model=options.model, model_draft=options.smaller, backend="cpu", ctx_size=2048, repack_cache="on")
     file, variants = open_model_file(base), list(variants_of(["draft-simple"]))
     models = [load_model(file, replace(base, **variant)) for variant in variants]
     speed_ups = {}
-    for workload, text in WORKLOADS.items():
-        prompt = models[0].template.prompt([{"role": "user", "content": text}], {}).tokens
+    for workload in options.workloads:
+        prompt = models[0].template.prompt([{"role": "user", "content": WORKLOADS[workload]}], {}).tokens
         request = Request(prompt, Sampling(temperature=0), options.tokens)
         rounds = [race([model.engine for model in models], request) for _ in range(options.rounds)]
         totals = list(map(sum, zip(*rounds, strict=True)))

@@ -62,7 +62,7 @@ class Comparison:
 
     def speed(self) -> None:
         """Whole commands, in alternating runs."""
-        times = [(seconds(self.write_ours), seconds(self.write_theirs)) for _ in range(5)]
+        times = [(seconds(self.write_ours), seconds(self.write_theirs)) for _ in range(11)]
         show("seconds to write", *map(statistics.median, zip(*times, strict=True)))
         show("MB", *(path.stat().st_size / 1e6 for path in (self.ours, self.theirs)))
 

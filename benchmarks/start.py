@@ -26,6 +26,7 @@ def time_start(flags: list[str], cache: Path) -> dict[str, float]:
         port = probe.getsockname()[1]
     client = httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False)
     command = [*COMMAND, "serve", *flags, "--repack-cache", "off", "--port", str(port)]
+    command += ["--spec-draft-depth-max", "1"]  # the head is loaded, but random weights would make useless drafts
     start = time.perf_counter()
     with client, subprocess.Popen(command, env=os.environ | {"GGTOOL_CACHE": str(cache)}) as server:
         try:
@@ -37,8 +38,8 @@ def time_start(flags: list[str], cache: Path) -> dict[str, float]:
             ready = time.perf_counter() - start
             client.post("/completion", json={"prompt": "a", "n_predict": 1}).raise_for_status()
             answered = time.perf_counter() - start
-            undrafted = {"prompt": "a", "n_predict": 20, "ignore_eos": True, "speculative.n_max": 0}
-            rate = client.post("/completion", json=undrafted).json()["timings"]["predicted_per_second"]
+            longer = {"prompt": "a", "n_predict": 20, "ignore_eos": True}
+            rate = client.post("/completion", json=longer).json()["timings"]["predicted_per_second"]
         finally:
             server.terminate()
     return {"seconds_to_health": ready, "seconds_to_first_token": answered, "tokens_per_second": rate}

@@ -2,6 +2,7 @@ import json
 import os
 from pathlib import Path
 
+import fake_cuda
 import pytest
 from hypothesis import HealthCheck, settings
 from support.backends import OPEN_DEVICES
@@ -21,6 +22,12 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GGTOOL_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_fake_kernels(tmp_path_factory, worker_id):
+    own = tmp_path_factory.getbasetemp()
+    fake_cuda.folder = (own if worker_id == "master" else own.parent) / "fake-cuda"
 
 
 @pytest.fixture(autouse=True)

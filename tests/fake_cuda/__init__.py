@@ -4,13 +4,15 @@ It checks the host code, the indexing and the fragment layouts. It cannot show t
 """
 
 import ctypes
+import hashlib
 import os
 import re
 import subprocess
-import tempfile
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+
+from filelock import FileLock
 
 HERE = Path(__file__).parent
 DEFAULTS = {
@@ -21,23 +23,26 @@ DEFAULTS = {
 IS_SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
 _FLAGS = ["-std=c++20", "-fPIC", "-mfma", "-mf16c", "-ffp-contract=off", "-fno-strict-aliasing", f"-I{HERE}"]
 _FLAGS += ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"] if IS_SANITIZED else ["-O2"]
+folder = None  # for what is compiled. The processes of one run share it
 
 
-def _compile(*arguments):
-    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-    subprocess.run(["g++", *_FLAGS, *map(str, arguments)], check=True, env=environment)
+def _built(name, *arguments, source=None):
+    environment = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
+    with FileLock(folder / f"{name}.lock"):
+        if not (path := folder / name).exists():
+            command = ["g++", *_FLAGS, *map(str, arguments), "-o", path]
+            subprocess.run(command, input=source, text=True, check=True, env=environment)
+    return path
 
 
 class FakeDriver:
     """Once this is loaded, cuda-bindings finds it in place of a real driver for the rest of the process."""
 
     def __init__(self):
-        self._temporary = tempfile.TemporaryDirectory()
-        self._folder = Path(self._temporary.name)
         header = next(file for file in metadata.files("nvidia-cuda-runtime") if file.name == "cuda.h").locate()
-        path = self._folder / "libcuda.so.1"
-        _compile("-O0", "-shared", HERE / "driver.cpp", f"-I{header.parent}", f"-Wl,-soname,{path.name}", "-o", path)
-        _compile("-c", "-fvisibility=hidden", HERE / "fibers.cpp", "-o", self._folder / "fibers.o")
+        name = "libcuda.so.1"
+        path = _built(name, "-O0", "-shared", HERE / "driver.cpp", f"-I{header.parent}", f"-Wl,-soname,{name}")
+        self._fibers = _built("fibers.o", "-c", "-fvisibility=hidden", HERE / "fibers.cpp")
         self._library = ctypes.CDLL(path)
         self._library.fake_get.restype = ctypes.c_longlong
         self._images = {}
@@ -61,18 +66,10 @@ class FakeDriver:
             exports = "".join(
                 f"EXPORT({name})\n" for name in re.findall(r"^KERNEL\(THREADS\)\s+(\w+)", text, re.MULTILINE)
             )
-            path = Path(tempfile.mkdtemp(dir=self._folder)) / "kernels.cpp"
-            path.write_text(f'#include "device.h"\n{text}\n{exports}')
-            library = path.with_suffix(".so")
-            _compile(
-                "-shared",
-                "-fvisibility=hidden",
-                f"-D__CUDA_ARCH__={arch}",
-                path,
-                self._folder / "fibers.o",
-                "-o",
-                library,
-            )
+            text = f'#include "device.h"\n{text}\n{exports}'
+            name = f"{hashlib.sha256(text.encode()).hexdigest()[:16]}-{arch}.so"
+            flags = ("-shared", "-fvisibility=hidden", f"-D__CUDA_ARCH__={arch}")
+            library = _built(name, *flags, self._fibers, "-xc++", "-", source=text)
             self._images[source, arch] = bytes(library) + b"\0"
         return self._images[source, arch]
 

@@ -321,6 +321,9 @@ def test_limits_are_refused_before_any_stream(http):
     error = response.json()["error"]
     assert (response.status_code, error["type"]) == (400, "exceed_context_size_error")
     assert (error["n_prompt_tokens"], error["n_ctx"]) == (200_000, 200_000)
+    huge = "~" * (4 << 20)
+    for path, body in (("/completion", {"prompt": huge}), (CHAT, {"messages": [{"role": "user", "content": huge}]})):
+        assert http.post(path, json=body).json()["error"]["n_prompt_tokens"] == pytest.approx(len(huge), rel=0.001)
     assert http.post("/tokenize", content=bytes(33 << 20)).status_code == 413
     at_limit, past = (
         http.post(

@@ -62,6 +62,15 @@ def test_control_tokens_are_matched_only_where_allowed():
     assert TINY.end_ids == {506, IM_END}
 
 
+def test_a_huge_text_is_judged_by_its_start(monkeypatch):
+    tokenizer, text = TINY, "The mill is north of the river. " * 100_000
+    n_tokens, encode, lengths = len(tokenizer.encode(text)), tokenizer.encode, []
+    assert tokenizer.estimate_if_over(text, n_tokens) is None
+    monkeypatch.setattr(tokenizer, "encode", lambda piece: lengths.append(len(piece)) or encode(piece))
+    assert tokenizer.estimate_if_over(text, 4096) == pytest.approx(n_tokens, rel=0.001)
+    assert sum(lengths) < len(text) / 10
+
+
 def test_bos_is_added_once_and_only_for_models_that_want_it():
     wanting = variant(add_bos_token=boolean(True))
     assert TINY.encode("a", add_bos=True) == wanting.encode("a") == [97]

@@ -71,6 +71,11 @@ class Engine:
             if not 0 <= token < self.arch.n_vocab:
                 raise RequestError(field, f"token id {token} is outside the vocabulary of {self.arch.n_vocab}")
 
+    def check_prompt_text(self, text: str) -> None:
+        """Before it is tokenized, which for megabytes would take seconds and gigabytes."""
+        if n_tokens := self.tokenizer.estimate_if_over(text, self.capacity.n_positions):
+            raise ContextExceededError(n_tokens, self.capacity.n_positions)
+
     def _slot(self, index: int) -> Slot:
         if not 0 <= index < len(self._slots):
             raise RequestError("id_slot", f"there is no slot {index}; they are 0 to {len(self._slots) - 1}")

@@ -23,6 +23,7 @@ from ggtool.workflows.loaded_model import LoadedModel
 class PromptBody(GenerationBody):
     def completing(self, model: LoadedModel, parts: Sequence[int | str], n_probs: int) -> Request:
         """No template applies, and a grammar holds from the first token."""
+        model.engine.check_prompt_text("".join(part for part in parts if isinstance(part, str)))
         tokens: list[int] = []
         for index, part in enumerate(parts):
             tokens += model.engine.tokenizer.encode(part, add_bos=index == 0) if isinstance(part, str) else [part]

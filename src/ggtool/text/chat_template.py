@@ -34,8 +34,12 @@ _EFFORTS = {"minimal": "low", "high": "xhigh", "max": "xhigh"}
 @dataclass(frozen=True)
 class ChatPrompt:
     text: str  # with the marks of `Tokenizer.as_text`
-    tokens: list[int]
+    tokenizer: Tokenizer
     is_continued: bool = False  # it ends inside an answer
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        return self.tokenizer.encode(self.text, add_bos=True)
 
     @property
     def starts_in_thought(self) -> bool:
@@ -160,4 +164,4 @@ class ChatTemplate:
         return self.prompt_of(self._render_history(history, context, tools) + continued, bool(continued))
 
     def prompt_of(self, text: str, is_continued: bool = False) -> ChatPrompt:
-        return ChatPrompt(text, self._tokenizer.encode(text, add_bos=True), is_continued)
+        return ChatPrompt(text, self._tokenizer, is_continued)

@@ -14,6 +14,7 @@ from ggtool.formats.vocabulary import SPLIT_PATTERNS, TokenKind
 _END_MARKERS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 # Put inside a control token's text to keep it text. A lone surrogate is in no valid input.
 _BREAK = "\udfff"
+_PIECE_CHARACTERS = 1 << 18
 
 
 def _alphabet() -> str:
@@ -96,6 +97,15 @@ class Tokenizer:
         if add_bos and self.adds_bos and self.bos is not None and tokens[:1] != [self.bos]:
             tokens.insert(0, self.bos)
         return tokens
+
+    def estimate_if_over(self, text: str, n_tokens: int) -> int | None:
+        """A very long text's tokens, judged from its start, if that alone has well over `n_tokens`."""
+        n_counted = 0
+        for end in range(_PIECE_CHARACTERS, len(text) // 2, _PIECE_CHARACTERS):
+            n_counted += len(self.encode(text[end - _PIECE_CHARACTERS : end]))
+            if n_counted > 1.25 * n_tokens + 1024:  # each cut may add a few
+                return n_counted * len(text) // end
+        return None
 
     def piece(self, token: int, show_control: bool = True) -> bytes:
         # An embedding may have more rows than there are tokens.

@@ -98,6 +98,7 @@ def constrained(model: LoadedModel, request: Request, thought: ThoughtRule | Non
 def plan_turn(model: LoadedModel, chat: Chat, request: Request) -> tuple[Request, ReplyParser]:
     """`request` has the sampling and limits, and no prompt yet."""
     prompt, max_tokens, thought = chat_prompt(model, chat), request.max_tokens, None
+    model.engine.check_prompt_text(prompt.text)
     n_room = model.engine.capacity.n_positions - len(prompt.tokens)
     if n_room <= 0:  # before any grammar is built
         raise ContextExceededError(len(prompt.tokens), model.engine.capacity.n_positions)
