@@ -25,7 +25,7 @@ TURN_START, TURN_END = 507, 508
 def engine_for(path, draft=None, backend="cpu", **settings):
     """It drafts with the head if there is one, at a fixed length: what `auto` drafts depends on timing."""
     file = read_gguf(path)
-    settings = EngineSettings(**{"spec_type": "draft-mtp" if head_names(file) else "none"} | settings)
+    settings = EngineSettings(**{"spec_type": "draft-mtp" if head_names(file) else "none", "n_threads": 1} | settings)
     with mock.patch.object(check, "kernel_errors", return_value={}):  # tested apart
         return load_engine(file, settings, target_of(backend), draft and read_gguf(draft))
 
