@@ -56,10 +56,19 @@ def test_each_recipe_plans_its_whole_window(plan, backend, recipe, gib, n_ctx, n
 
 
 def test_auto_takes_every_position_that_fits(plan):
-    found = plan("12gb-262k-q8")
+    found = plan("12gb-262k-q8", spec_type="draft-mtp")
     assert found.host_bytes > (262_144 - found.kv_vram_cells) * 34_816
     with pytest.raises(GgtoolError, match=f"it fits with --kv-vram-cells {found.kv_vram_cells}$"):
-        plan("12gb-262k-q8", kv_vram_cells=found.kv_vram_cells + 256)
+        plan("12gb-262k-q8", spec_type="draft-mtp", kv_vram_cells=found.kv_vram_cells + 256)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "n_fast"), [("12gb-262k", 262_144), ("12gb-262k-q8", 130_048), ("8gb", 36_352), ("16gb-262k", 262_144)]
+)
+def test_drafts_get_shorter_so_that_what_version_0_1_planned_still_fits(plan, recipe, n_fast):
+    free, pinned = plan(recipe), plan(recipe, kv_vram_cells=n_fast)
+    assert free.kv_vram_cells < pinned.kv_vram_cells == n_fast
+    assert 2 <= max(pinned.layout.drafts.values()) < max(free.layout.drafts.values())
 
 
 def test_a_draft_window_keeps_the_heads_cache_small(plan):

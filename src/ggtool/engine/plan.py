@@ -17,6 +17,7 @@ from ggtool.rounding import ceil_div
 
 PROCESS_BYTES = 512 << 20  # an allowance for Python, the tokenizer and the libraries
 _CELL_STEP = 256  # `auto` finds the boundary to this many positions
+_SHORTER_DRAFTS = ((7, 7), (0, 2))  # the longest copy, and the longest other draft
 _FAST_ITEMS: tuple[Item, ...] = ("weights", "head", "kv", "recurrent", "scratch")
 
 
@@ -161,15 +162,25 @@ class _Planner:
         return "no context is short enough; quantize the model further"
 
 
+def _with_ever_shorter_drafts(settings: EngineSettings) -> Iterator[EngineSettings]:
+    """Long drafts take memory. Those of `auto` give way before a model is refused."""
+    yield settings
+    for max_copy, max_draft in _SHORTER_DRAFTS if settings.spec_type == "auto" else ():
+        asked = max_draft if settings.max_draft is None else settings.max_draft
+        yield replace(settings, max_copy=min(settings.max_copy, max_copy), max_draft=min(asked, max_draft))
+
+
 def plan_memory(file: Gguf, settings: EngineSettings, target: Target, draft_file: Gguf | None = None) -> Plan:
     """Needs only the file's header. A GPU target needs a device, or else `vram_bytes`."""
     planner = _Planner(file, draft_file, target, _budget(target, settings))
-    plan = planner.plan(settings)
-    if not plan.fits:
+    for attempt in _with_ever_shorter_drafts(settings):
+        if (plan := planner.plan(attempt)).fits:
+            break
+    else:
         uses = ", ".join(f"{item} {format_gib(n_bytes)}" for item, n_bytes in plan.items.items() if n_bytes)
         raise GgtoolError(
             f"{file.path.name} does not fit on {target.name} with {plan.n_ctx} positions, {plan.kv_vram_cells} of them "
-            f"in the fast tier: {next(plan.shortfalls())} ({uses}); {planner.advice(settings, plan)}"
+            f"in the fast tier: {next(plan.shortfalls())} ({uses}); {planner.advice(attempt, plan)}"
         )
     # Half of what is left, since the rest of the machine needs memory too.
     spare = (plan.budget.host_bytes - plan.host_bytes) // 2
