@@ -1,6 +1,7 @@
 """`ggtool eval`, against figures worked out from llama.cpp's recorded logits."""
 
 import json
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -111,5 +112,6 @@ def test_the_command_reads_a_text_however_it_was_saved(tmp_path):
     arguments = ("eval", "-m", TRUNK, "--base", TRUNK, "--backend", "cpu", "-ctk", "q4_0", "--text")
     report = json.loads(ggtool(*arguments, tmp_path / "windows.txt", "--json").stdout)
     assert (report["perplexity"], report["base"]["kl_divergence"]) == (expected.perplexity, expected.base.kl_divergence)
-    assert f"KL divergence    {expected.base.kl_divergence:.6f}" in ggtool(*arguments, "-", input=text).stdout
+    table = ggtool(*arguments, "-", input=text, env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
+    assert f"KL divergence    {expected.base.kl_divergence:.6f} ± " in table
     assert "save the file as UTF-8" in ggtool(*arguments, tmp_path / "utf-16.txt", expect=1).stderr

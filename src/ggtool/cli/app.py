@@ -1,5 +1,6 @@
 """The `ggtool` command. Commands import their libraries when they run, so that `--help` is instant."""
 
+import io
 import logging
 import os
 import signal
@@ -60,6 +61,8 @@ class _Formatter(logging.Formatter):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale or a Windows pipe may lack the model's characters
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     log = logging.getLogger("ggtool")
