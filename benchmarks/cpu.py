@@ -98,14 +98,14 @@ def speed_rows(timings: Timings) -> Iterator[str]:
 
 def remarks(timings: Timings) -> Iterator[str]:
     if ours := timings.get("ours"):
-        step, peer_step, roof = ours["decode"], timings["peer"]["decode"], ours["bytes a second"]
+        step, peer_step = ours["decode"], timings["peer"]["decode"]
         for width in WIDTHS:
             cost = ours[f"verify {width}"]
             yield f"verify of {width} rows: {cost / step:.2f} of our steps, {cost / peer_step:.2f} of llama.cpp's"
         yield f"{N_SLOTS} slots: {N_SLOTS * step / ours['every slot']:.2f} times the throughput of one"
         yield f"time outside native code: {ours['share outside native code']:.2%}"
-        yield f"decode moves {ours['bytes of a step'] / step / 1e9:.1f} GB/s, and the read roof is {roof / 1e9:.1f}"
-        yield f"integer roof: {ours['multiply-adds a second'] / 1e9:.0f} G multiply-adds a second"
+        yield f"decode: {ours['bytes a second'] / 1e9:.1f} GB/s, {ours['share of the read roof']:.0%} of the read roof"
+        yield f"integer roof: {ours['integer roof'] / 1e9:.0f} G multiply-adds a second"
     if f"ours at {SCALING_DEPTHS[0]}" in timings:
         near, far = (timings[f"ours at {depth}"] for depth in SCALING_DEPTHS)
         for key in ("attention", "KV bytes"):

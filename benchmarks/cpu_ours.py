@@ -74,6 +74,7 @@ def run(work: Work) -> Timing:
         next(events)
         served = time_by_op(executor, partial(next, events), work.n_steps)
         timing["share outside native code"] = served.outside_native_ms / served.ms
-        timing["bytes of a step"] = sum(op.bytes_per_second * op.ms / 1e3 for op in served.ops.values())
-        timing["bytes a second"], timing["multiply-adds a second"] = executor.measure_roofs()
+        timing["bytes a second"] = sum(op.bytes_per_second * op.ms for op in served.ops.values()) / served.ms
+        timing["share of the read roof"] = timing["bytes a second"] / served.roof_bytes_per_second
+        timing["integer roof"] = served.roof_multiply_adds_per_second
     return timing

@@ -14,17 +14,17 @@ def test_the_counts_are_those_of_the_file_and_the_times_add_up():
     n_weights = 2 * sum(gate.n_rows * gate.n_columns for gate in gates)
     n_bytes = 2 * sum(gate.n_rows // 16 * _native.panel_bytes(gate.type.ggml_id, gate.n_columns) for gate in gates)
     for label, n_rows in {"prefill 64": 64, "decode": 1, "verify 4 rows": 4}.items():
-        timed = profile["passes"][label]
+        timed = profile[label]
         op = timed["ops"]["SwiGlu"]
         assert op["multiply_adds_per_second"] * op["ms"] / 1000 == pytest.approx(n_rows * n_weights)
         assert op["bytes_per_second"] * op["ms"] / 1000 == pytest.approx(n_bytes)
         assert {"Attention", "DeltaNet", "MatMul", "Prepare", "Choose"} < timed["ops"].keys()
         assert 0 < timed["outside_native_ms"] < timed["ms"]
-    assert min(profile["roof_bytes_per_second"], profile["roof_multiply_adds_per_second"]) > 0
+        assert min(timed["roof_bytes_per_second"], timed["roof_multiply_adds_per_second"]) > 0
 
 
 def test_the_table_names_the_roofs_and_another_back_end_is_refused():
     table = ggtool("bench", "-m", TRUNK, "-r", 1, "--profile").stdout
-    assert "GB/s read" in table and table.count("outside native code") == 3
+    assert table.count("GB/s read") == table.count("outside native code") == 3
     refusal = ggtool("bench", "-m", TRUNK, "--profile", "--backend", "reference", expect=1).stderr
     assert "--profile times the ops of the cpu back end" in refusal

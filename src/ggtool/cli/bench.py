@@ -11,17 +11,15 @@ from ggtool.recipe.schema import Settings
 from ggtool.recipe.values import TYPES
 
 if TYPE_CHECKING:
-    from ggtool.workflows.profile import Profile
+    from ggtool.workflows.profile import PassTime
 
 
-def _print_profile(profile: "Profile") -> None:
-    byte_roof, work_roof = profile.roof_bytes_per_second, profile.roof_multiply_adds_per_second
-
+def _print_profile(passes: "dict[str, PassTime]") -> None:
     def rate(value: float, roof: float) -> str:
         return f"{value / 1e9:>9.1f}{value / roof:>9.0%}" if value else " " * 18
 
-    print(f"\nroofs: {byte_roof / 1e9:.1f} GB/s read, {work_roof / 1e9:.0f} G int8 multiply-adds a second")
-    for label, timed in profile.passes.items():
+    for label, timed in passes.items():
+        byte_roof, work_roof = timed.roof_bytes_per_second, timed.roof_multiply_adds_per_second
         print(f"\n{label:<21}{'ms':>10}{'share':>8}{'GB/s':>9}{'of roof':>9}{'G ops/s':>9}{'of roof':>9}")
         for name, op in timed.ops.items():
             rates = rate(op.bytes_per_second, byte_roof) + rate(op.multiply_adds_per_second, work_roof)
@@ -29,6 +27,7 @@ def _print_profile(profile: "Profile") -> None:
         print(
             f"  {'outside native code':<19}{timed.outside_native_ms:>10.2f}{timed.outside_native_ms / timed.ms:>8.1%}"
         )
+        print(f"  roofs: {byte_roof / 1e9:.1f} GB/s read, {work_roof / 1e9:.0f} G int8 multiply-adds a second")
 
 
 @takes_settings("Model", "Runtime", "Drafting")

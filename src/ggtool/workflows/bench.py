@@ -16,7 +16,7 @@ from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Rule
-from ggtool.workflows.profile import Profile, time_by_op
+from ggtool.workflows.profile import PassTime, time_by_op
 
 VERIFY_WIDTHS = (2, 3, 4, 8)
 PROFILED_WIDTH = 4
@@ -34,7 +34,7 @@ class Report:
     decode_tokens_per_second: float
     verify_ms: dict[int, float]  # by rows in the pass; 1 is plain decoding
     draft_ms: float | None  # for one token from the MTP head
-    profile: Profile | None = None
+    profile: dict[str, PassTime] | None = None
 
 
 def _seconds(action: Callable[[], object]) -> float:
@@ -106,7 +106,7 @@ def time_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repe
     )
 
 
-def profile_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> Profile:
+def profile_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> dict[str, PassTime]:
     """The passes of `time_engine` again, with every op timed."""
     assert isinstance(engine.backend, CpuBackend)
     executor = engine.backend.executor
@@ -115,7 +115,7 @@ def profile_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_r
     sequence.prefill(depth)
     passes["decode"] = time_by_op(executor, partial(sequence.verify, 1), n_repeats * n_decode)
     passes[f"verify {PROFILED_WIDTH} rows"] = time_by_op(executor, partial(sequence.verify, PROFILED_WIDTH), n_repeats)
-    return Profile(*executor.measure_roofs(), passes)
+    return passes
 
 
 def bench(

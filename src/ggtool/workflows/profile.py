@@ -18,18 +18,16 @@ class OpTime:
 
 @dataclass(frozen=True)
 class PassTime:
+    """Means over the repeats. The roofs are the best of several runs on the same threads.
+
+    A shared machine's bandwidth can change by half within a minute, so each pass has the roofs measured just after it.
+    """
+
     ms: float
     outside_native_ms: float
     ops: dict[str, OpTime]  # the slowest first
-
-
-@dataclass(frozen=True)
-class Profile:
-    """Means over the repeats. The roofs are the best of several runs on the same threads."""
-
     roof_bytes_per_second: float
     roof_multiply_adds_per_second: float  # of int8
-    passes: dict[str, PassTime]
 
 
 def time_by_op(executor: _native.Executor, action: Callable[[], object], n_repeats: int) -> PassTime:
@@ -46,4 +44,4 @@ def time_by_op(executor: _native.Executor, action: Callable[[], object], n_repea
         if seconds > 0
     }
     ms = 1000 * wall_seconds / n_repeats
-    return PassTime(ms, ms - sum(op.ms for op in ops.values()), ops)
+    return PassTime(ms, ms - sum(op.ms for op in ops.values()), ops, *executor.measure_roofs())
