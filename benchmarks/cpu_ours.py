@@ -15,10 +15,10 @@ from ggtool.engine.loading import load_engine
 from ggtool.engine.request import Request
 from ggtool.engine.settings import EngineSettings, Sampling
 from ggtool.formats.gguf_read import read_gguf
+from ggtool.measure.bench import Sequence
+from ggtool.measure.profile import time_by_op
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Rule
-from ggtool.workflows.bench import Sequence
-from ggtool.workflows.profile import time_by_op
 
 
 def _repeat_cache(engine: Engine, n_positions: int) -> int:

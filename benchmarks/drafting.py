@@ -16,11 +16,11 @@ from synthetic import seconds
 from ggtool.engine.engine import Engine
 from ggtool.engine.request import Request
 from ggtool.engine.settings import Sampling
+from ggtool.measure.draft_bench import flags_of, variants_of
+from ggtool.measure.workloads import WORKLOADS
+from ggtool.prepare.loaded_model import load_model
+from ggtool.prepare.model_file import open_model_file
 from ggtool.recipe.schema import Settings
-from ggtool.workflows.draft_bench import flags_of, variants_of
-from ggtool.workflows.loaded_model import load_model
-from ggtool.workflows.model_file import open_model_file
-from ggtool.workflows.workloads import WORKLOADS
 
 TURN_TOKENS = 4
 SETTLING_SECONDS = 0.002  # until the last engine's threads stop spinning

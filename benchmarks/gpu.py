@@ -22,10 +22,10 @@ from ggtool.engine.engine import Engine
 from ggtool.engine.loading import load_engine
 from ggtool.engine.settings import EngineSettings
 from ggtool.formats.gguf_read import read_gguf
+from ggtool.measure.bench import VERIFY_WIDTHS, time_engine
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Rule
 from ggtool.recipe.files import resolve_settings
-from ggtool.workflows.bench import VERIFY_WIDTHS, time_engine
 
 DATA = Path(__file__).parent.parent / "tests" / "data"
 

@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 from serving import post, server
 
-from ggtool.weights.graft import graft
+from ggtool.rewrite.graft.job import graft
 
 DATA = Path(__file__).parents[1] / "tests/data"
 CHAT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/messages", "/v1/responses"

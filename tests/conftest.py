@@ -9,7 +9,7 @@ from support.backends import OPEN_DEVICES
 from support.files import HEAD, TRUNK
 from support.mock_hub import mock_hub
 
-from ggtool.weights.graft import graft
+from ggtool.rewrite.graft.job import graft
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -14,10 +14,10 @@ from support.files import TRUNK, split
 from ggtool import _native
 from ggtool.backends.panels import CPU_PANELS, GPU_PANELS, PanelLayout
 from ggtool.backends.repack_cache import is_repacked, write_repacked
-from ggtool.formats.cache import entries
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import StoredTensor, type_by_id
-from ggtool.workflows.repack import repack
+from ggtool.hub.cache import entries
+from ggtool.prepare.repack import repack
 
 TOKENS = [40, 41, 42]
 

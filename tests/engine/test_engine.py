@@ -13,7 +13,7 @@ from ggtool.engine.settings import Sampling
 from ggtool.errors import GgtoolError
 from ggtool.formats.metadata import u32
 from ggtool.models.chooser import Adjustment
-from ggtool.weights.quantize import quantize
+from ggtool.rewrite.quantize.job import quantize
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, SAMPLED], ids=["greedy", "sampled"])

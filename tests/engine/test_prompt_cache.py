@@ -13,7 +13,7 @@ from support.files import TRUNK
 from ggtool.engine.cache.spacing import checkpoint_lengths, least_useful
 from ggtool.engine.request import Progress, QueueFullError, Request
 from ggtool.errors import RequestError
-from ggtool.weights.quantize import quantize
+from ggtool.rewrite.quantize.job import quantize
 
 OPEN_REPLY = [TURN_START, *b"assistant\n", 510, 10]
 

@@ -30,7 +30,7 @@ SPARSE_BYTES = 4 << 20  # room for the tiny models' tensors, so that a header al
 
 
 def gguf_seeds(scratch):
-    from ggtool.weights.graft import graft  # here, so that it is not instrumented
+    from ggtool.rewrite.graft.job import graft  # here, so that it is not instrumented
 
     graft(DATA / "bonsai-tiny.gguf", DATA / "bonsai-tiny-head.gguf", scratch / "grafted.gguf")
     for path in (scratch / "grafted.gguf", *DATA.glob("*.gguf")):

@@ -6,8 +6,8 @@ from support.backends import Model, relative_error
 from support.files import DATA, tied_variant
 
 from ggtool.formats.gguf_read import read_gguf
+from ggtool.rewrite.quantize.job import quantize
 from ggtool.text.tokenizer import Tokenizer
-from ggtool.weights.quantize import quantize
 
 llama_cpp = pytest.importorskip("llama_cpp")
 TEXT = "Paris is big.  In 1889, 2,000,000 people didn't climb its tower—naïve!\n\n\tdef f(x): return x  12 \n"

@@ -9,9 +9,9 @@ from support.backends import Model, relative_error
 from support.files import DATA, TRUNK
 
 from ggtool.formats.gguf_read import read_gguf
+from ggtool.rewrite.quantize.job import Options, dry_run, quantize
 from ggtool.text.tokenizer import Tokenizer
 from ggtool.weights.codecs import read_floats
-from ggtool.weights.quantize import Options, dry_run, quantize
 
 pytestmark = pytest.mark.skipif(not shutil.which("llama-results"), reason="llama.cpp's programs are not on the PATH")
 GOLDEN = np.load(DATA / "bonsai-tiny.npz")

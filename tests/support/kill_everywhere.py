@@ -11,9 +11,9 @@ from pathlib import Path
 
 import huggingface_hub
 
-import ggtool.weights.graft  # noqa: F401
+import ggtool.rewrite.graft.job  # noqa: F401
+from ggtool.prepare.model_file import open_model_file
 from ggtool.recipe.files import resolve_settings
-from ggtool.workflows.model_file import open_model_file
 
 
 def prepare(settings, fatal_point=None):

@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ggtool.formats.gguf_read import read_gguf
+from ggtool.prepare.loaded_model import load_model
 from ggtool.recipe.schema import Settings
 from ggtool.server.app import create_app
 from ggtool.server.serve import http_thread, listen
 from ggtool.server.state import ServerState
-from ggtool.workflows.loaded_model import load_model
 
 from .chats import Script
 from .files import TRUNK

@@ -26,10 +26,10 @@ from ggtool.formats.tensors import (
     TQ1_0,
     TQ2_0,
 )
+from ggtool.rewrite.type_choice import SEARCHED_TYPES
 from ggtool.weights import codecs, ternary
 from ggtool.weights.hadamard import hadamard, swap_head_axes
 from ggtool.weights.random_blocks import random_blocks
-from ggtool.weights.type_choice import SEARCHED_TYPES
 
 seeds = st.integers(0, 2**32)
 ternary_types = st.sampled_from(TERNARY_TYPES)

@@ -19,13 +19,13 @@ import numpy as np
 from ggtool import _native, system
 from ggtool.backends.panels import PanelLayout, Panels, row_runs
 from ggtool.errors import GgtoolError
-from ggtool.formats.cache import Entry, entries
 from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.output import whole_or_nothing
 from ggtool.formats.tensors import RUNNABLE_TYPES, StoredTensor
+from ggtool.hub.cache import Entry, entries
 from ggtool.progress import byte_progress
+from ggtool.rewrite.type_choice import is_matrix
 from ggtool.rounding import round_up
-from ggtool.weights.type_choice import is_matrix
 
 _PAGE_BYTES = 4096
 

@@ -11,7 +11,7 @@ from ggtool.recipe.schema import Settings
 from ggtool.recipe.values import TYPES
 
 if TYPE_CHECKING:
-    from ggtool.workflows.profile import PassTime
+    from ggtool.measure.profile import PassTime
 
 
 def _print_profile(passes: "dict[str, PassTime]") -> None:
@@ -61,8 +61,8 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time prefill, decoding and the verification of drafts."""
-    from ggtool.workflows import bench as library
-    from ggtool.workflows.model_file import open_model_file
+    from ggtool.measure import bench as library
+    from ggtool.prepare.model_file import open_model_file
 
     if spec and (profile or depth):
         raise typer.BadParameter("it does not go with --profile or --depth", param_hint="--spec")

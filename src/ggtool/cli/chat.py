@@ -20,15 +20,15 @@ def _user_lines() -> Iterator[str]:
 @takes_settings("Model", "Runtime", "Drafting", "Sampling", "Chat")
 def chat(settings: Settings) -> None:
     """Chat with a model in the terminal, a line for each message."""
-    from ggtool.workflows.conversation import Conversation
-    from ggtool.workflows.loaded_model import load_model
-    from ggtool.workflows.model_file import open_model_file
+    from ggtool.chat.conversation import Conversation
+    from ggtool.prepare.loaded_model import load_model
+    from ggtool.prepare.model_file import open_model_file
 
     conversation = Conversation(load_model(open_model_file(settings), settings))
     if sys.stdin.isatty() and sys.stdout.isatty():
         from rich.console import Console
 
-        from ggtool.workflows.terminal_chat import run_in_terminal
+        from ggtool.chat.terminal import run_in_terminal
 
         return run_in_terminal(conversation, Console())
     for line in _user_lines():

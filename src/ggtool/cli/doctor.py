@@ -9,7 +9,7 @@ from ggtool.cli.options import Json, print_json
 
 def doctor(as_json: Json = False) -> None:
     """List devices and drivers, say what is missing, and check each device's kernels. Exits 1 if any is wrong."""
-    from ggtool.workflows import doctor as library
+    from ggtool.measure import doctor as library
 
     found = []
     for finding in library.findings():

@@ -21,7 +21,7 @@ PromptFiles = Annotated[
 
 
 def read_prompts(paths: list[Path] | None) -> dict[str, str]:
-    from ggtool.workflows.workloads import WORKLOADS
+    from ggtool.measure.workloads import WORKLOADS
 
     prompts = {}
     for path in paths or ():
@@ -39,8 +39,8 @@ def read_prompts(paths: list[Path] | None) -> dict[str, str]:
 def print_comparison(
     settings: Settings, paths: list[Path] | None, n_tokens: int, n_repeats: int, as_json: bool
 ) -> None:
-    from ggtool.workflows.draft_bench import compare_drafters, flags_of
-    from ggtool.workflows.model_file import open_model_file
+    from ggtool.measure.draft_bench import compare_drafters, flags_of
+    from ggtool.prepare.model_file import open_model_file
 
     prompts = read_prompts(paths)
     results = compare_drafters(open_model_file(settings), settings, prompts, n_tokens, n_repeats)

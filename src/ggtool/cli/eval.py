@@ -13,9 +13,9 @@ from ggtool.recipe.schema import Settings
 
 def _read_text(name: str) -> str:
     """Line ends read as \\n, so that a text scores the same however it was saved."""
-    from ggtool.formats import hub
+    from ggtool.hub import sources
 
-    source = sys.stdin.fileno() if name == "-" else hub.local_path(name)
+    source = sys.stdin.fileno() if name == "-" else sources.local_path(name)
     try:
         with open(source, encoding="utf-8-sig", closefd=name != "-") as file:
             return file.read()
@@ -36,8 +36,8 @@ def eval(
     as_json: Json = False,
 ) -> None:
     """Measure perplexity, and divergence from a base model. -c is the window, by default 512."""
-    from ggtool.workflows.evaluate import evaluate
-    from ggtool.workflows.model_file import open_model_file
+    from ggtool.measure.evaluate import evaluate
+    from ggtool.prepare.model_file import open_model_file
 
     # Nothing drafts, and a file that is only being judged gets no copy in kernel order unasked.
     settings = replace(settings, spec_type="none", repack_cache="on" if settings.repack_cache == "on" else "off")

@@ -38,7 +38,7 @@ def _hash_verdict(is_verified: bool) -> str:
 
 
 def _verify(path: Path, backend: str, result: dict[str, Any], as_json: bool) -> None:
-    from ggtool.workflows.verify import LEAST_ACCEPTANCE, verify
+    from ggtool.measure.verify import LEAST_ACCEPTANCE, verify
 
     verdict = verify(path, backend)
     if as_json:
@@ -90,19 +90,19 @@ def graft(
     )
     head_type = head_type and parse_flag("--head-type", DenseType, head_type)
     backend = parse_flag("--backend", TYPES["backend"], backend or "auto")
-    from ggtool.formats import hub
+    from ggtool.hub import sources
 
     if output is None:
-        return _verify(hub.local_path(file), backend, {}, as_json)
-    from ggtool.weights import graft as library
-    from ggtool.weights.head_form import HeadForm
+        return _verify(sources.local_path(file), backend, {}, as_json)
+    from ggtool.rewrite.graft import job as library
+    from ggtool.rewrite.graft.head_form import HeadForm
 
-    path, output, form = hub.locate(file), output.expanduser(), HeadForm(head_norms, head_type, embed_copy)
+    path, output, form = sources.locate(file), output.expanduser(), HeadForm(head_norms, head_type, embed_copy)
     if extract:
-        result = asdict(library.extract(path, output, hub.locate(head) if head else None, form))
+        result = asdict(library.extract(path, output, sources.locate(head) if head else None, form))
         detail = f"{result['head_tensors']} head tensors"
     elif head:
-        result = asdict(library.graft(path, hub.locate(head), output, form, swap=replace))
+        result = asdict(library.graft(path, sources.locate(head), output, form, swap=replace))
         detail = f"{result['head_tensors']} head tensors on the trunk {result['trunk_sha256']}"
     else:
         result = asdict(library.strip(path, output))

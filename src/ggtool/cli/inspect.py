@@ -52,7 +52,7 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """Show a model's architecture, tensor types, rotation and draft head."""
-    from ggtool.formats.hub import locate
+    from ggtool.hub.sources import locate
     from ggtool.weights.summary import summarize
 
     summary = summarize(locate(file))

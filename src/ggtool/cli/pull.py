@@ -16,7 +16,7 @@ def pull(
     as_json: Json = False,
 ) -> None:
     """Download, graft and repack a model without serving it, and print the path of its file."""
-    from ggtool.workflows.model_file import plan_preparation
+    from ggtool.prepare.model_file import plan_preparation
 
     preparation = plan_preparation(settings if settings.repack_cache == "off" else replace(settings, repack_cache="on"))
     paths = [] if dry_run else [str(model.path) for model in preparation.run()]

@@ -13,7 +13,7 @@ from ggtool.recipe.values import choices_of
 from ggtool.weights.weight_types import SingleType, WeightType
 
 if TYPE_CHECKING:
-    from ggtool.weights.quantize import Quantized
+    from ggtool.rewrite.quantize.job import Quantized
 
 _Backend = Literal["auto", "cpu", "cuda", "opencl"]
 
@@ -45,7 +45,7 @@ def _print_result(result: "Quantized") -> None:
 
 
 def _repack(path: Path, backend: str, is_quiet: bool) -> dict[str, object]:
-    from ggtool.workflows.repack import repack
+    from ggtool.prepare.repack import repack
 
     repacked = repack(path, backend)
     if not is_quiet:
@@ -102,14 +102,14 @@ def quantize(
     if not (type_name or rules or unrotate):
         if not backend or output or imatrix or trunk or dry_run:
             raise typer.BadParameter("say what the weights should become", param_hint="--type")
-        from ggtool.formats import hub
+        from ggtool.hub import sources
 
-        repacked = _repack(hub.local_path(source), backend, as_json)
+        repacked = _repack(sources.local_path(source), backend, as_json)
         return print_json({"repacked": repacked}) if as_json else None
     if output is None and not dry_run:
         raise typer.BadParameter("name the file to write, or pass --dry-run", param_hint="--output")
-    from ggtool.weights import quantize as library
-    from ggtool.weights.type_choice import TypeRule
+    from ggtool.rewrite.quantize import job as library
+    from ggtool.rewrite.type_choice import TypeRule
 
     options = library.Options([TypeRule(*rule) for rule in rules], imatrix, unrotate, trunk, head_norms)
     if output is None or dry_run:

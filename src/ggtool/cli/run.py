@@ -22,8 +22,8 @@ def run(
 ) -> None:
     """Print a completion of some text."""
     from ggtool.engine.request import Request, Token
-    from ggtool.workflows.loaded_model import load_model
-    from ggtool.workflows.model_file import open_model_file
+    from ggtool.prepare.loaded_model import load_model
+    from ggtool.prepare.model_file import open_model_file
 
     try:
         prompt = (sys.stdin.buffer.read() if prompt == "-" else os.fsencode(prompt)).decode("utf-8-sig")

@@ -21,9 +21,9 @@ def tune(
 ) -> None:
     """Measure threads, prefill width and drafters, and write the fastest as a recipe."""
     from ggtool.formats.output import whole_or_nothing
-    from ggtool.workflows import tune as library
-    from ggtool.workflows.draft_bench import flags_of
-    from ggtool.workflows.model_file import open_draft_file, open_model_file
+    from ggtool.measure import tune as library
+    from ggtool.measure.draft_bench import flags_of
+    from ggtool.prepare.model_file import open_draft_file, open_model_file
 
     prompts, file, draft_file = read_prompts(prompt_files), open_model_file(settings), open_draft_file(settings)
     inputs = [each.path for each in (file, draft_file) if each] + [path.expanduser() for path in prompt_files or ()]

@@ -8,7 +8,7 @@ from importlib.resources.abc import Traversable
 from typing import Any
 
 from ggtool.errors import GgtoolError, nearest
-from ggtool.formats import hub
+from ggtool.hub import sources
 from ggtool.recipe.schema import Settings
 from ggtool.recipe.values import TYPES, parse_value
 
@@ -81,14 +81,14 @@ def load_recipe(name: str) -> Recipe:
     bundled = _bundled()
     if name in bundled:
         return _parse(name, bundled[name].read_bytes())
-    path = hub.expand_home(name)
+    path = sources.expand_home(name)
     if not path.exists() or path.is_dir():
         raise GgtoolError(f"{name}: no such recipe file; the nearest bundled recipe is {nearest(name, bundled)!r}")
     with path.open("rb") as file:
         recipe = _parse(name, file.read(MAX_BYTES + 1))
     for key in _PATHS & recipe.settings.keys():
-        if not (value := recipe.settings[key]).startswith(hub.PREFIX):
-            recipe.settings[key] = str(path.parent / hub.expand_home(value))
+        if not (value := recipe.settings[key]).startswith(sources.PREFIX):
+            recipe.settings[key] = str(path.parent / sources.expand_home(value))
     return recipe
 
 

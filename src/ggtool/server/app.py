@@ -11,20 +11,12 @@ from starlette.routing import Route
 from starlette.types import ASGIApp
 
 from ggtool.errors import GgtoolError
-from ggtool.server import (
-    anthropic_messages,
-    chat_page,
-    llama_completion,
-    metrics,
-    openai_chat,
-    openai_completions,
-    openai_responses,
-    slots,
-    status,
-    tokens,
-)
+from ggtool.server import chat_page, status
+from ggtool.server.anthropic import messages
 from ggtool.server.errors import error_response
 from ggtool.server.guard import KeyGuard
+from ggtool.server.llama import completion, metrics, slots, tokens
+from ggtool.server.openai import chat, completions, responses
 from ggtool.server.state import ServerState
 
 _HEALTH = {"/health": status.health, "/v1/health": status.health}
@@ -37,16 +29,16 @@ _GET = {
     "/metrics": metrics.metrics,
 }
 _POST = {
-    "/v1/chat/completions": openai_chat.chat_completions,
-    "/chat/completions": openai_chat.chat_completions,
-    "/v1/completions": openai_completions.completions,
-    "/v1/responses": openai_responses.responses,
-    "/responses": openai_responses.responses,
-    "/v1/messages": anthropic_messages.messages,
-    "/v1/messages/count_tokens": anthropic_messages.count_tokens,
-    "/completion": llama_completion.completion,
-    "/completions": llama_completion.completion,
-    "/apply-template": openai_chat.apply_template,
+    "/v1/chat/completions": chat.chat_completions,
+    "/chat/completions": chat.chat_completions,
+    "/v1/completions": completions.completions,
+    "/v1/responses": responses.responses,
+    "/responses": responses.responses,
+    "/v1/messages": messages.messages,
+    "/v1/messages/count_tokens": messages.count_tokens,
+    "/completion": completion.completion,
+    "/completions": completion.completion,
+    "/apply-template": chat.apply_template,
     "/tokenize": tokens.tokenize,
     "/detokenize": tokens.detokenize,
     "/slots/{slot}": slots.act_on_slot,

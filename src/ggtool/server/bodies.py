@@ -10,14 +10,14 @@ from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 
+from ggtool.chat.turn import notice
 from ggtool.engine.request import Request
 from ggtool.engine.settings import Count, Penalty, Probability, RepeatPenalty, Sampling, Seed, Temperature, TopK
 from ggtool.errors import RequestError
 from ggtool.models.chooser import MAX_TOP
+from ggtool.prepare.loaded_model import LoadedModel
 from ggtool.server.wire import Json
 from ggtool.text.grammar import Grammar
-from ggtool.workflows.chat_turn import notice
-from ggtool.workflows.loaded_model import LoadedModel
 
 MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 200  # where pydantic's parser stops

@@ -6,9 +6,11 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
+from ggtool.chat.turn import Chat, notice, plan_turn
 from ggtool.engine.request import Request
 from ggtool.engine.settings import Count
 from ggtool.errors import RequestError
+from ggtool.prepare.loaded_model import LoadedModel
 from ggtool.recipe.server_keys import Effort
 from ggtool.server.bodies import Body, GenerationBody, needed, schema_grammar
 from ggtool.server.transcript import Transcript
@@ -16,8 +18,6 @@ from ggtool.server.wire import Json
 from ggtool.text.grammar import Grammar
 from ggtool.text.history import Message, with_one_leading_system
 from ggtool.text.tools import Toolbox
-from ggtool.workflows.chat_turn import Chat, notice, plan_turn
-from ggtool.workflows.loaded_model import LoadedModel
 
 Verbosity = Literal["low", "medium", "high"]
 _VERBOSITY_LINES = {"low": "Keep your answers brief.", "high": "Give detailed answers."}

@@ -10,9 +10,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ggtool.errors import GgtoolError
+from ggtool.prepare.loaded_model import read_typed_file
 from ggtool.recipe.schema import Settings
 from ggtool.server.errors import error_response
-from ggtool.workflows.loaded_model import read_typed_file
 
 
 def api_keys(settings: Settings) -> list[str]:

@@ -18,13 +18,13 @@ from starlette.types import ASGIApp
 from ggtool.backends.select import GPU_APIS
 from ggtool.engine.engine import Engine
 from ggtool.errors import GgtoolError
+from ggtool.prepare.loaded_model import LoadedModel, load_model
+from ggtool.prepare.model_file import open_model_file
 from ggtool.progress import format_gib
 from ggtool.recipe.schema import Settings
 from ggtool.server.app import create_app
 from ggtool.server.guard import api_keys
 from ggtool.server.state import SHUTTING_DOWN, ServerState
-from ggtool.workflows.loaded_model import LoadedModel, load_model
-from ggtool.workflows.model_file import open_model_file
 
 log = logging.getLogger(__name__)
 

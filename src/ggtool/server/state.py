@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 
+from ggtool.prepare.loaded_model import LoadedModel
 from ggtool.recipe.schema import Settings
-from ggtool.workflows.loaded_model import LoadedModel
 
 SHUTTING_DOWN = "the server is shutting down"
 

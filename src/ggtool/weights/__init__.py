@@ -1,1 +1,1 @@
-"""What is in a model file, and the jobs that rewrite one: graft, convert, quantize."""
+"""What running a model needs too: architectures, rotation, codecs."""

@@ -1,0 +1,1 @@
+"""A turn, a conversation, the terminal."""

@@ -1,0 +1,1 @@
+"""Remote files and the download cache."""

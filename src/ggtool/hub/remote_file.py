@@ -1,0 +1,210 @@
+"""One file of a hub repository: parts of it in our cache, or all of it in the hub's.
+
+huggingface-hub's own download starts again from zero after an interruption and accepts corrupt bytes. So a file
+is fetched here, and enters the hub's cache, in its documented layout, once its hash is right:
+
+    models--OWNER--REPO/blobs/ETAG                the content
+    models--OWNER--REPO/snapshots/COMMIT/NAME     a link to it, or the content itself where there are no links
+    models--OWNER--REPO/refs/REVISION             the commit
+"""
+
+import hashlib
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggtool.errors import GgtoolError
+from ggtool.formats.output import require_space
+from ggtool.formats.tensors import read_chunks, read_exactly
+from ggtool.hub.cache import Entry, exclusive
+from ggtool.hub.client import Blob, read_spans
+from ggtool.progress import Advance, byte_progress
+
+_LARGEST_PADDING = 4096  # spans closer than this are one request
+_MOST = 0.95  # with this share of a file wanted, all is fetched, since only all of it has a hash
+
+
+def hub_cache() -> Path:
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE).absolute()
+
+
+def hub_folder(repository: str) -> Path:
+    return hub_cache() / f"models--{repository.replace('/', '--')}"
+
+
+def _partial(blob: Path) -> Path:
+    return blob.with_name(blob.name + ".ggtool.incomplete")
+
+
+def _download_notes(entry: Entry) -> list[dict[str, str]]:
+    return [note for path in entry.folder.glob("download-*.json") if (note := entry.read_note(path.stem))]
+
+
+def downloads_of(entry: Entry) -> list[Path]:
+    """The files in the hub's cache that ggtool put there for `entry`. Those that it found there are not its own."""
+    paths = []
+    for note in _download_notes(entry):
+        blob = Path(note["blob"])
+        snapshots = blob.parent.with_name("snapshots").rglob("*")
+        links = [path for path in snapshots if path.is_symlink() and path.readlink().name == blob.name]
+        paths += [*links, Path(note["snapshot"]), blob, _partial(blob)]
+    return [path for path in dict.fromkeys(paths) if os.path.lexists(path)]
+
+
+def remove_downloads(entry: Entry) -> None:
+    """A repository with nothing left goes too, or the hub's client would take its empty snapshot for a whole one."""
+    repositories = {Path(note["blob"]).parents[1] for note in _download_notes(entry)}
+    for path in downloads_of(entry):
+        path.unlink()
+    for folder in repositories:
+        if all(path.is_dir() for name in ("blobs", "snapshots") for path in (folder / name).rglob("*")):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _merged(spans: Iterable[range]) -> list[range]:
+    merged: list[range] = []
+    for span in sorted(spans, key=lambda span: span.start):
+        if merged and span.start - merged[-1].stop < _LARGEST_PADDING:
+            merged[-1] = range(merged[-1].start, max(merged[-1].stop, span.stop))
+        else:
+            merged.append(span)
+    return merged
+
+
+@dataclass(frozen=True)
+class HubFile:
+    """A part is the file ETAG.OFFSET in `entry`. Parts and downloads only grow, so a kill loses nothing."""
+
+    label: str
+    repository: str
+    commit: str
+    name: str
+    blob: Blob
+    entry: Entry
+    source: str  # as the user named it, which is what `entry` is for
+
+    @property
+    def _snapshot_path(self) -> Path:
+        return hub_folder(self.repository) / "snapshots" / self.commit / self.name
+
+    @property
+    def _blob_path(self) -> Path:
+        return hub_folder(self.repository) / "blobs" / self.blob.etag
+
+    def _whole(self) -> Path | None:
+        copies = (self._snapshot_path, self._blob_path)
+        return next((path for path in copies if path.exists() and path.stat().st_size == self.blob.n_bytes), None)
+
+    def _parts(self) -> list[tuple[range, Path]]:
+        starts = sorted((int(path.suffix[1:]), path) for path in self.entry.folder.glob(f"{self.blob.etag}.*"))
+        return [(range(start, start + path.stat().st_size), path) for start, path in starts]
+
+    def _missing(self, spans: Iterable[range]) -> list[range]:
+        gaps = _merged(spans)
+        for held, _ in self._parts():
+            before = (range(gap.start, min(gap.stop, held.start)) for gap in gaps)
+            after = (range(max(gap.start, held.stop), gap.stop) for gap in gaps)
+            gaps = [gap for gap in (*before, *after) if gap]
+        return gaps
+
+    def _is_most(self, spans: list[range]) -> bool:
+        """Counting the header, which is the part at offset 0."""
+        header = [held for held, _ in self._parts() if held.start == 0]
+        return sum(map(len, _merged([*header, *spans]))) >= _MOST * self.blob.n_bytes
+
+    def _request(self, spans: list[range]) -> Iterator[tuple[int, bytes]]:
+        return read_spans(self.label, self.repository, self.commit, self.name, spans)
+
+    def _fetch_parts(self, spans: list[range], advance: Advance) -> None:
+        with self.entry.writing(self.source):
+            ends = {held.stop: path for held, path in self._parts()}
+            for offset, chunk in self._request(self._missing(spans)):
+                path = ends.pop(offset, self.entry.folder / f"{self.blob.etag}.{offset}")
+                with path.open("ab") as file:
+                    advance(file.write(chunk))
+                ends[offset + len(chunk)] = path
+
+    def read(self, span: range) -> bytes:
+        if whole := self._whole():
+            return read_exactly(whole, span.start, len(span))
+        if self._missing([span]):
+            self._fetch_parts([span], lambda _: None)
+        shares = []
+        for held, path in self._parts():
+            if shared := range(max(held.start, span.start), min(held.stop, span.stop)):
+                shares.append(read_exactly(path, shared.start - held.start, len(shared)))
+        return b"".join(shares)
+
+    def bytes_to_fetch(self, spans: list[range]) -> int:
+        if self._whole():
+            return 0
+        if not self._is_most(spans):
+            return sum(map(len, self._missing(spans)))
+        partial = _partial(self._blob_path)
+        return self.blob.n_bytes - (partial.stat().st_size if partial.exists() else 0)
+
+    def fetch(self, spans: list[range]) -> None:
+        """Ahead of reading them, in one request for each run of bytes."""
+        if self._is_most(spans):
+            self.download()
+        elif n_bytes := self.bytes_to_fetch(spans):
+            require_space(self.label, self.entry.folder, n_bytes)
+            with byte_progress(self.name, n_bytes) as advance:
+                self._fetch_parts(spans, advance)
+
+    def _is_intact(self, path: Path) -> bool:
+        if len(self.blob.etag) not in (40, 64):  # a mirror's own kind of ETag
+            return True
+        digest = hashlib.sha256() if len(self.blob.etag) == 64 else hashlib.sha1(b"blob %d\0" % self.blob.n_bytes)
+        with byte_progress(f"checking {self.name}", self.blob.n_bytes) as advance:
+            for chunk in read_chunks(path, 0, self.blob.n_bytes):
+                digest.update(chunk)
+                advance(len(chunk))
+        return digest.hexdigest() == self.blob.etag
+
+    def _download_blob(self) -> None:
+        partial = _partial(self._blob_path)
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        paths = {"blob": str(self._blob_path), "snapshot": str(self._snapshot_path)}
+        self.entry.write_note(f"download-{self.blob.etag}", paths)
+        with partial.open("ab") as file, byte_progress(self.name, self.blob.n_bytes) as advance:
+            require_space(self.label, partial.parent, self.blob.n_bytes - file.tell())
+            for held, path in self._parts():
+                if file.tell() in held:
+                    file.writelines(read_chunks(path, file.tell() - held.start, held.stop - file.tell()))
+            advance(file.tell())
+            for _, chunk in self._request([range(file.tell(), self.blob.n_bytes)]):
+                advance(file.write(chunk))
+            file.flush()
+            os.fsync(file.fileno())
+        if not self._is_intact(partial):
+            for path in (partial, *(path for _, path in self._parts())):
+                path.unlink()
+            raise GgtoolError(f"{self.label}: the download is corrupt: its hash is not the hub's; try again")
+        partial.replace(self._blob_path)
+
+    def _link(self) -> None:
+        link = self._snapshot_path
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        try:
+            link.symlink_to(os.path.relpath(self._blob_path, link.parent))
+        except OSError:  # Windows allows links only in developer mode
+            self._blob_path.replace(link)
+
+    def download(self) -> Path:
+        """The whole file. A copy that another tool downloaded is checked once, and replaced if it is corrupt."""
+        checked = f"checked-{self.blob.etag}"
+        with self.entry.writing(self.source), exclusive(f"blob-{self.blob.etag}", self.label):
+            whole = self._whole()
+            if not whole or not (self.entry.read_note(checked) or self._is_intact(whole)):
+                self._download_blob()
+                whole = self._blob_path
+            if whole != self._snapshot_path:
+                self._link()
+            self.entry.write_note(checked, {"name": self.name})
+        return self._snapshot_path

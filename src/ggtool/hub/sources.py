@@ -1,0 +1,160 @@
+"""Sources: a path, or `hf:OWNER/REPO[/FILE][@REV]` for a file or folder on the Hugging Face hub."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from ggtool.errors import GgtoolError, nearest
+from ggtool.formats.gguf_read import shard_paths
+from ggtool.formats.output import whole_or_nothing
+from ggtool.formats.tensors import StoredTensor
+from ggtool.hub import client
+from ggtool.hub.remote_file import hub_folder
+from ggtool.hub.remote_path import HubPath, Repository
+
+PREFIX = "hf:"
+_SOURCE = re.compile(r"hf:(\w[\w.-]*/[\w.-]+)(?:/(.*?))?/?(?:@([^@]+))?")
+_CHECKPOINT_FILES = ("*.safetensors", "*.json", "chat_template.jinja")
+
+
+@dataclass(frozen=True)
+class _Address:
+    source: str
+    repository: str
+    name: str  # of a file or folder in it, or empty
+    revision: str
+
+
+def _parse(source: str) -> _Address:
+    match = _SOURCE.fullmatch(source)
+    if not match or not all(client.is_plain_name(part) for part in match.groups() if part):
+        raise GgtoolError(f"{source}: a hub source is written hf:OWNER/REPO[/FILE][@REV]")
+    return _Address(source, match[1], match[2] or "", match[3] or "main")
+
+
+def _ask_hub(address: _Address) -> Repository:
+    source, name = address.source, address.name
+    if PurePosixPath(name).suffix and (found := client.find_file(source, address.repository, address.revision, name)):
+        return Repository(source, address.repository, found[0], blobs={name: found[1]})
+    commit, listing = client.list_files(source, address.repository, address.revision)
+    repository = Repository(source, address.repository, commit, listing)
+    if not listing:
+        raise GgtoolError(f"{source}: the repository is empty")
+    if not repository.path(name).exists():
+        raise GgtoolError(f"{source}: the repository has no such file; the nearest is {nearest(name, listing)}")
+    return repository
+
+
+def _in_hub_cache(address: _Address) -> Path | None:
+    """What any tool has downloaded."""
+    folder, commit = hub_folder(address.repository), address.revision
+    with suppress(FileNotFoundError):
+        commit = (folder / "refs" / address.revision).read_text()
+    path = folder / "snapshots" / commit / address.name
+    return path if path.exists() else None
+
+
+def _model_in(path: Path, source: str) -> Path:
+    """A folder stands for its checkpoint, or else for its only GGUF model."""
+    if not path.is_dir() or any(path.glob("*.safetensors")):
+        return path
+    models = sorted({shard_paths(file)[0] for file in path.glob("*.gguf")})
+    if len(models) == 1:
+        return models[0]
+    if not models:
+        raise GgtoolError(f"{source}: it holds no GGUF or safetensors file; if they are in a folder, name that")
+    names = ", ".join(model.name for model in models)
+    raise GgtoolError(f"{source}: it holds {len(models)} models, so name one as hf:OWNER/REPO/FILE: {names}")
+
+
+def expand_home(text: str) -> Path:
+    """A name such as `~old.gguf`, which is nobody's home, stays as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def locate(source: str) -> Path:
+    """A path to read `source` by. Nothing is downloaded: a remote path fetches the bytes that are read."""
+    if not source.startswith(PREFIX):
+        return expand_home(source)
+    address = _parse(source)
+    known = Repository.recall(source, address.repository)
+    try:
+        repository = _ask_hub(address)
+    except client.UnreachableError:
+        if path := downloaded(source) or (known.path(address.name) if known else _in_hub_cache(address)):
+            return _model_in(path, source)
+        raise
+    if known and known.commit == repository.commit:
+        repository = known
+    else:
+        repository.remember()
+    return _model_in(repository.path(address.name), source)
+
+
+def _files_of(path: HubPath) -> list[HubPath]:
+    """All that it takes to use `path`."""
+    from ggtool.formats.safetensors import safetensors_paths
+
+    paths: list[Path]
+    if path.is_dir():
+        paths = [file for pattern in _CHECKPOINT_FILES for file in path.glob(pattern)]
+    elif path.name.endswith((".safetensors", ".safetensors.index.json")):
+        paths = [path, *safetensors_paths(path), path.with_name("config.json")]
+    else:
+        paths = shard_paths(path)
+    return [file for file in dict.fromkeys(paths) if isinstance(file, HubPath) and file.exists()]
+
+
+def download(path: Path) -> Path:
+    """A path from `locate` as a local one. A remote file is downloaded into the hub's cache, and checked."""
+    if not isinstance(path, HubPath):
+        return path
+    repository, address = path.repository, _parse(path.repository.source)
+    files = [str(file.hub_file.download()) for file in _files_of(path)]
+    folder, entry = hub_folder(repository.name), Repository.entry_of(address.source)
+    local = folder / "snapshots" / repository.commit / path.name_in_repository
+    if address.revision != repository.commit:
+        reference = folder / "refs" / address.revision
+        reference.parent.mkdir(parents=True, exist_ok=True)
+        with whole_or_nothing(reference, 0, ()) as file:
+            file.write(repository.commit.encode())
+    with entry.writing(address.source):
+        entry.write_note("downloaded", {"path": str(local), "files": files})
+    return local
+
+
+def downloaded(source: str) -> Path | None:
+    """Where `download` last put a source, if all of it is still there. This asks the hub nothing."""
+    note = Repository.entry_of(source).read_note("downloaded")
+    return Path(note["path"]) if note and all(Path(file).exists() for file in note["files"]) else None
+
+
+def local_path(source: str) -> Path:
+    return download(locate(source))
+
+
+def bytes_to_download(path: Path) -> int:
+    files = [file.hub_file for file in _files_of(path)] if isinstance(path, HubPath) else []
+    return sum(file.bytes_to_fetch([range(file.blob.n_bytes)]) for file in files)
+
+
+def _remote_spans(tensors: Iterable[StoredTensor]) -> dict[HubPath, list[range]]:
+    spans = defaultdict(list)
+    for tensor in tensors:
+        if isinstance(tensor.path, HubPath):
+            spans[tensor.path].append(range(tensor.offset, tensor.offset + tensor.n_bytes))
+    return spans
+
+
+def bytes_to_fetch(tensors: Iterable[StoredTensor]) -> int:
+    return sum(path.hub_file.bytes_to_fetch(spans) for path, spans in _remote_spans(tensors).items())
+
+
+def fetch(tensors: Iterable[StoredTensor]) -> None:
+    """Get the bytes of those that are remote, so that reading them makes no more requests."""
+    for path, spans in _remote_spans(tensors).items():
+        path.hub_file.fetch(spans)

@@ -1,0 +1,1 @@
+"""Timing, tuning and checking a model or a machine."""

@@ -1,0 +1,141 @@
+"""Time a model's passes: prefill, one-row decode, verification of a draft, and drafting."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from ggtool.backends.cpu.backend import CpuBackend
+from ggtool.engine.engine import Engine
+from ggtool.engine.loading import load_engine
+from ggtool.engine.settings import EngineSettings
+from ggtool.errors import GgtoolError
+from ggtool.formats.gguf_read import Gguf
+from ggtool.measure.profile import PassTime, time_by_op
+from ggtool.models.batch import Span
+from ggtool.models.chooser import Rule
+
+VERIFY_WIDTHS = (2, 3, 4, 8)
+PROFILED_WIDTH = 4
+
+
+@dataclass(frozen=True)
+class Report:
+    """Medians over the repeats. Every pass includes its logits and a greedy choice."""
+
+    model: str
+    backend: str
+    depth: int
+    prefill_tokens: int
+    prefill_tokens_per_second: float
+    decode_tokens_per_second: float
+    verify_ms: dict[int, float]  # by rows in the pass; 1 is plain decoding
+    draft_ms: float | None  # for one token from the MTP head
+    profile: dict[str, PassTime] | None = None
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+class Sequence:
+    """Random tokens through a trunk, with every draft accepted so that each pass pays for a replay."""
+
+    def __init__(self, engine: Engine, n_positions: int) -> None:
+        self.engine = engine
+        self._chunk = self.engine.plan.layout.prefill_rows
+        self._tokens = np.random.default_rng(0).integers(self.engine.arch.n_vocab, size=n_positions).tolist()
+        self.position = self._n_kept = 0
+
+    def restart(self) -> None:
+        self.position = self._n_kept = 0
+
+    def _run(self, n_rows: int, n_outputs: int, n_tentative: int) -> None:
+        tokens = self._tokens[self.position : self.position + n_rows]
+        self.engine.trunk.run(
+            [Span(0, self.position, tokens, n_outputs, self._n_kept, n_tentative)], [Rule()] * n_outputs
+        )
+        self.position += n_rows
+        self._n_kept = n_tentative
+
+    def prefill(self, n_tokens: int) -> None:
+        for done in range(0, n_tokens, self._chunk):
+            self._run(min(self._chunk, n_tokens - done), int(done + self._chunk >= n_tokens), 0)
+
+    def verify(self, width: int) -> None:
+        self._run(width, width, width - 1)
+
+    def draft(self) -> None:
+        assert self.engine.models.head is not None
+        self.engine.models.head.run([Span(0, self.position, self._tokens[:1], n_outputs=1)], [Rule()])
+
+
+def _positions_needed(n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> int:
+    return n_prompt + depth + n_repeats * (n_decode + sum(VERIFY_WIDTHS)) + 2
+
+
+def time_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> Report:
+    """Prefill is timed from position 0, and the rest after `depth` further tokens."""
+    sequence = Sequence(engine, _positions_needed(n_prompt, n_decode, depth, n_repeats))
+    sequence.verify(1)  # touches the recurrent state's pages
+    prefills = []
+    for _ in range(n_repeats):
+        sequence.restart()
+        prefills.append(_seconds(partial(sequence.prefill, n_prompt)))
+    sequence.prefill(depth)
+
+    passes: dict[int, list[float]] = {width: [] for width in (1, *VERIFY_WIDTHS)}
+    for _ in range(n_repeats):
+        for width in [1] * n_decode + list(VERIFY_WIDTHS):
+            passes[width].append(_seconds(partial(sequence.verify, width)))
+    drafts = [_seconds(sequence.draft) for _ in range(n_repeats * n_decode)] if engine.models.head else []
+    return Report(
+        model=str(engine.trunk.recorder.weights.file.path),
+        backend=engine.backend.description,
+        depth=depth,
+        prefill_tokens=n_prompt,
+        prefill_tokens_per_second=n_prompt / statistics.median(prefills),
+        decode_tokens_per_second=1 / statistics.median(passes[1]),
+        verify_ms={width: 1000 * statistics.median(times) for width, times in passes.items()},
+        draft_ms=1000 * statistics.median(drafts) if drafts else None,
+    )
+
+
+def profile_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> dict[str, PassTime]:
+    """The passes of `time_engine` again, with every op timed."""
+    assert isinstance(engine.backend, CpuBackend)
+    executor = engine.backend.executor
+    sequence = Sequence(engine, _positions_needed(n_prompt, n_decode, depth, n_repeats))
+    passes = {f"prefill {n_prompt}": time_by_op(executor, partial(sequence.prefill, n_prompt), 1)}
+    sequence.prefill(depth)
+    passes["decode"] = time_by_op(executor, partial(sequence.verify, 1), n_repeats * n_decode)
+    passes[f"verify {PROFILED_WIDTH} rows"] = time_by_op(executor, partial(sequence.verify, PROFILED_WIDTH), n_repeats)
+    return passes
+
+
+def bench(
+    file: Gguf,
+    settings: EngineSettings,
+    n_prompt: int,
+    n_decode: int,
+    depth: int,
+    n_repeats: int,
+    with_profile: bool = False,
+) -> Report:
+    if with_profile and settings.backend not in ("auto", "cpu"):
+        raise GgtoolError(f"--profile times the ops of the cpu back end, not of {settings.backend}")
+    sizes = (n_prompt, n_decode, depth, n_repeats)
+    settings = replace(
+        settings,
+        backend="cpu" if with_profile else settings.backend,
+        n_ctx=max(settings.n_ctx or 0, _positions_needed(*sizes)),
+        n_slots=1,
+        min_verify_rows=max(VERIFY_WIDTHS),
+    )
+    engine = load_engine(file, settings)
+    return replace(time_engine(engine, *sizes), profile=profile_engine(engine, *sizes) if with_profile else None)

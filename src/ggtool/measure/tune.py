@@ -1,0 +1,95 @@
+"""Find the fastest settings for this machine, and write them as a recipe."""
+
+import logging
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from ggtool import system
+from ggtool.backends.select import open_target
+from ggtool.engine.plan import plan_memory
+from ggtool.engine.settings import EngineSettings
+from ggtool.errors import GgtoolError
+from ggtool.formats.gguf_read import Gguf
+from ggtool.hub import sources
+from ggtool.measure.bench import bench
+from ggtool.measure.draft_bench import Result, Variant, compare_drafters, flags_of
+from ggtool.prepare.model_file import open_draft_file
+from ggtool.recipe.files import VERSION
+from ggtool.recipe.schema import Settings
+
+log = logging.getLogger(__name__)
+
+_MARGIN = 1.03  # a setting must beat the default by more than noise does
+_SIZES = ("vram", "vram_reserve")
+
+
+def _fastest(candidates: Sequence[Variant], speed_of: Callable[[Variant], float]) -> Variant:
+    """The first is the default."""
+    if len(candidates) == 1:
+        return candidates[0]
+    speeds = [speed_of(candidate) for candidate in candidates]
+    for candidate, speed in zip(candidates, speeds, strict=True):
+        log.info("%s: %.2f times the default's speed", flags_of(candidate), speed / speeds[0])
+    return candidates[speeds.index(max(speeds)) if max(speeds) > _MARGIN * speeds[0] else 0]
+
+
+def _runtime_candidates(file: Gguf, settings: Settings) -> tuple[list[Variant], list[Variant]]:
+    """Thread counts and prefill widths, unless they are set. A width must leave the fast tier as large."""
+    target, draft_file = open_target(settings.backend), open_draft_file(settings, header_only=True)
+    try:
+        plan = plan_memory(file, settings.engine(), target, draft_file)
+        widths = [plan.layout.prefill_rows]
+        for width in () if settings.ubatch_size else (widths[0] // 2, widths[0] * 2):
+            try:
+                other = plan_memory(file, replace(settings, ubatch_size=width).engine(), target, draft_file)
+            except GgtoolError:
+                continue
+            widths += [width] * (other.kv_vram_cells >= plan.kv_vram_cells)
+    finally:
+        target.close()
+    n_cores = system.physical_cores()
+    counts = [settings.threads] if settings.threads else [n_cores, max(1, n_cores * 3 // 4), max(1, n_cores // 2)]
+    threads: list[Variant] = [{"threads": n} for n in dict.fromkeys(counts)] if target.name == "cpu" else [{}]
+    return threads, [{"ubatch_size": width} for width in widths]
+
+
+def _fastest_drafting(results: Sequence[Result]) -> Variant:
+    if differing := next((result for result in results if result.same_text is False), None):
+        raise GgtoolError(f"the text differs with {flags_of(differing.settings)}; run `ggtool doctor`")
+    variants = [result.settings for result in results if result.workload == results[0].workload]
+    return _fastest(
+        sorted(variants, key=lambda variant: variant["spec_type"] != "auto"),
+        lambda variant: statistics.geometric_mean(each.speed_up for each in results if each.settings == variant),
+    )
+
+
+def tune(file: Gguf, settings: Settings, prompts: Mapping[str, str], n_tokens: int, n_repeats: int) -> Variant:
+    """The settings that won."""
+    threads, widths = _runtime_candidates(file, settings)
+    n_prompt = max(width["ubatch_size"] for width in widths)
+
+    def engine_with(variant: Variant) -> EngineSettings:
+        return replace(settings, spec_type="none", **best | variant).engine()
+
+    best: Variant = {}
+    best |= _fastest(threads, lambda v: bench(file, engine_with(v), 1, 8, 0, n_repeats).decode_tokens_per_second)
+    best |= _fastest(widths, lambda v: bench(file, engine_with(v), n_prompt, 1, 0, n_repeats).prefill_tokens_per_second)
+    return best | _fastest_drafting(compare_drafters(file, replace(settings, **best), prompts, n_tokens, n_repeats))
+
+
+def recipe_text(settings: Settings, best: Variant) -> str:
+    """What won, and every other setting that is not at its default. Paths are made absolute."""
+    document: dict[str, Any] = {"version": VERSION, "description": "Tuned for this machine by ggtool tune"}
+    for setting in fields(Settings):
+        key, value = setting.name, getattr(settings, setting.name)
+        if value == setting.default or key in ("spec_type", "spec_draft_n_max", "spec_ngram_mod_n_max"):
+            continue
+        if setting.metadata["about"].is_path and not value.startswith(sources.PREFIX):
+            value = str(Path(value).expanduser().absolute())
+        document[key] = f"{value / 2**20:f}MiB" if key in _SIZES else value
+    return tomli_w.dumps(document | best)

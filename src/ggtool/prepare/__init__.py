@@ -1,0 +1,1 @@
+"""From a recipe to a loaded model: fetch, graft, plan, load."""

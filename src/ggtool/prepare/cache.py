@@ -1,0 +1,65 @@
+"""What the cache holds, and freeing it."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggtool.backends.repack_cache import orphans
+from ggtool.errors import GgtoolError
+from ggtool.hub.cache import KINDS, Entry, entries
+from ggtool.hub.remote_file import downloads_of, remove_downloads
+
+
+@dataclass(frozen=True)
+class Listed:
+    id: str
+    kind: str
+    source: str
+    bytes: int
+    files: list[str]
+
+
+def _describe(entry: Entry) -> Listed:
+    paths = [path for path in (*entry.folder.iterdir(), *downloads_of(entry)) if not path.is_symlink()]
+    n_bytes = sum(path.stat().st_size for path in paths)
+    return Listed(entry.key, entry.kind, entry.source, n_bytes, sorted(map(str, paths)))
+
+
+def _all_entries() -> list[Entry]:
+    return [entry for kind in KINDS for entry in sorted(entries(kind), key=lambda entry: entry.source)]
+
+
+def list_cache() -> list[Listed]:
+    return list(map(_describe, _all_entries()))
+
+
+def _matches(entry: Entry, name: str) -> bool:
+    return name == entry.kind if name in KINDS else name == entry.key or name.lower() in entry.source.lower()
+
+
+def _remove(entry: Entry) -> Listed | None:
+    try:
+        with entry.locked(entry.source, wait=False):
+            listed = _describe(entry)
+            remove_downloads(entry)
+            shutil.rmtree(entry.folder)
+    except TimeoutError:
+        return None
+    return listed
+
+
+def clean_cache(names: Sequence[str] = (), dry_run: bool = False) -> tuple[list[Listed], list[str]]:
+    """Remove the entries that `names` match, or all. A model's kernel-order copies go with it.
+
+    Returns them, and the sources of those that stay because they are being written.
+    """
+    chosen = _all_entries()
+    for name in names:
+        if name not in KINDS and not (name and any(_matches(entry, name) for entry in chosen)):
+            raise GgtoolError(f"nothing in the cache matches {name!r}; `ggtool cache list` shows what it holds")
+    chosen = [entry for entry in chosen if not names or any(_matches(entry, name) for name in names)]
+    going = {Path(file).resolve() for entry in chosen for file in _describe(entry).files}
+    chosen += [entry for entry in orphans(going) if entry not in chosen]
+    outcomes = {entry: _describe(entry) if dry_run else _remove(entry) for entry in chosen}
+    return list(filter(None, outcomes.values())), [entry.source for entry in chosen if not outcomes[entry]]

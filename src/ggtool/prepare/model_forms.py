@@ -1,0 +1,240 @@
+"""The forms that a model takes on its way to being served: as given, converted, and grafted.
+
+A form that is made is kept in the cache, under a key that is known without asking the hub. So once it
+exists, nothing that it was made from is needed.
+"""
+
+import logging
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ggtool.errors import GgtoolError
+from ggtool.formats.gguf_read import Gguf, read_gguf, shard_paths
+from ggtool.formats.gguf_write import encode_header, place
+from ggtool.formats.metadata import Metadata, Value
+from ggtool.formats.sniff import is_safetensors
+from ggtool.formats.tensors import StoredTensor, TensorSpec
+from ggtool.hub import sources
+from ggtool.hub.cache import Entry
+from ggtool.hub.remote_file import hub_cache
+from ggtool.recipe.schema import Settings
+from ggtool.rounding import round_up
+from ggtool.weights.architecture import head_names
+from ggtool.weights.weight_types import FILE_TYPES
+
+if TYPE_CHECKING:  # a warm start imports none of the tools
+    from ggtool.rewrite.graft.donor import Head
+    from ggtool.rewrite.graft.head_form import HeadForm
+
+log = logging.getLogger(__name__)
+
+
+class HeadError(GgtoolError):
+    """The head cannot be had, or does not fit the model."""
+
+
+@dataclass(frozen=True)
+class Step:
+    action: str
+    n_bytes: int  # that it adds to the disk
+    folder: Path
+    is_download: bool = False
+
+
+class Form(ABC):
+    name: str  # of its file, less `.gguf`
+
+    @property
+    @abstractmethod
+    def ready(self) -> Path | None:
+        """Its file, if that exists."""
+
+    @abstractmethod
+    def predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
+        """The header that it will have, and what it takes to make it. Only headers are fetched."""
+
+    @abstractmethod
+    def make(self) -> Path: ...
+
+    def plan(self, header_only: bool = False) -> tuple[Gguf, list[Step]]:
+        """With `header_only`, a file that is used as it is, or as a trunk, may end after its header."""
+        return (read_gguf(path, header_only), []) if (path := self.ready) else self.predict(header_only)
+
+    def prepare(self) -> Path:
+        return self.ready or self.make()
+
+
+def _identity(source: str) -> str:
+    """A remote source is its name. A local one is its files, so that it is made again when they change."""
+    if source.startswith(sources.PREFIX):
+        return source
+    path = sources.locate(source)
+    folder = path.parent if path.suffix == ".json" else path
+    members = folder.iterdir() if folder.is_dir() else shard_paths(path)
+    files = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in members if file.is_file()]
+    return repr((path.resolve(), sorted(files)))
+
+
+def _header(path: Path, values: dict[str, Value], specs: list[TensorSpec]) -> Gguf:
+    table, data_bytes = place(specs, 32)
+    start = round_up(header_bytes := len(encode_header(values, table)), 32)
+    tensors = {spec.name: StoredTensor(spec.name, spec.shape, spec.type, path, start + at) for spec, at in table}
+    return Gguf((path,), 3, Metadata(path.name, values), tensors, header_bytes, start + data_bytes)
+
+
+class Given(Form):
+    def __init__(self, source: str) -> None:
+        self.source = source
+        self.is_remote = source.startswith(sources.PREFIX)
+        path = Path(source.partition("@")[0]) if self.is_remote else sources.locate(source)
+        self.name = re.sub(r"[^\w.-]", "_", (path.resolve() if path.is_dir() else path).name.removesuffix(".gguf"))
+
+    @property
+    def ready(self) -> Path | None:
+        return sources.downloaded(self.source) if self.is_remote else sources.locate(self.source)
+
+    @cached_property
+    def path(self) -> Path:
+        return self.ready or sources.locate(self.source)
+
+    def steps(self) -> list[Step]:
+        n_bytes = sources.bytes_to_download(self.path)
+        return [Step(f"download {self.source}", n_bytes, hub_cache(), is_download=True)] if n_bytes else []
+
+    def predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
+        return read_gguf(self.path, header_only), self.steps()
+
+    def make(self) -> Path:
+        return sources.download(self.path)
+
+
+class _Cached(Form):
+    def __init__(self, name: str, identity: str, source: str) -> None:
+        self.name, self._source = name, source
+        self._entry = Entry.of("models", identity)
+        self._output = self._entry.folder / f"{name}.gguf"
+
+    @property
+    def ready(self) -> Path | None:
+        return self._output if self._output.exists() else None
+
+    @abstractmethod
+    def _write(self) -> None: ...
+
+    def make(self) -> Path:
+        with self._entry.writing(self._source):
+            if not self.ready:
+                self._write()
+        return self._output
+
+
+class Converted(_Cached):
+    def __init__(self, given: Given, type_name: str) -> None:
+        super().__init__(f"{given.name}-{type_name}", _identity(given.source), given.source)
+        self._given, self._type_name = given, type_name
+
+    def predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
+        from ggtool.rewrite.quantize.job import plan_output
+
+        header = _header(self._output, *plan_output(self._given.source, self._type_name))
+        return header, [*self._given.steps(), Step(f"convert to {self._type_name}", header.file_bytes, self._output)]
+
+    def _write(self) -> None:
+        from ggtool.rewrite.quantize.job import quantize
+
+        self._given.prepare()
+        log.info("converting %s to %s", self._given.source, self._output)
+        quantize(self._given.source, self._type_name, self._output)
+
+
+def _typed(given: Given, type_name: str | None, checkpoint_type: str) -> Form:
+    converted = Converted(given, type_name or checkpoint_type)
+    if (type_name or not given.source.partition("@")[0].endswith(".gguf")) and converted.ready:
+        return converted
+    if is_safetensors(given.path):
+        return converted
+    if type_name is None:
+        return given
+    file_type = read_gguf(given.path, header_only=True).metadata.optional("general.file_type", int)
+    return given if file_type == FILE_TYPES[type_name] else converted
+
+
+class Grafted(_Cached):
+    def __init__(self, given: Given, head_source: str, settings: Settings) -> None:
+        choices = (settings.model_type, settings.convert_type, settings.head_type, settings.head_norms)
+        name = given.name + (f"-{settings.model_type}" if settings.model_type else "") + "-mtp"
+        identity = repr((_identity(given.source), _identity(head_source), *choices))
+        super().__init__(name, identity, f"{given.source} with the head of {head_source}")
+        self._given, self._head_source, self._settings = given, head_source, settings
+
+    @cached_property
+    def trunk(self) -> Form:
+        return _typed(self._given, self._settings.model_type, self._settings.convert_type)
+
+    @cached_property
+    def _head_path(self) -> Path:
+        return sources.locate(self._head_source)
+
+    @property
+    def _head_form(self) -> "HeadForm":
+        from ggtool.rewrite.graft.head_form import HeadForm
+
+        return HeadForm(self._settings.head_norms, self._settings.head_type)
+
+    def _read_head(self, trunk: Gguf) -> "Head":
+        from ggtool.rewrite.graft.head_form import read_head
+
+        try:
+            return read_head(self._head_path, trunk, self._head_form)
+        except GgtoolError as error:
+            raise HeadError(f"{error}. `--spec-type none` runs without a head") from None
+
+    def predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
+        from ggtool.rewrite.graft.job import head_keys
+
+        trunk, steps = self.trunk.plan(header_only)
+        head = self._read_head(trunk)
+        values = trunk.metadata.values | head_keys(trunk, head)
+        header = _header(self._output, values, [*trunk.tensors.values(), *head.tensors])
+        if n_bytes := sources.bytes_to_fetch(head.stored):
+            steps.append(Step(f"download the head of {self._head_source}", n_bytes, self._output, is_download=True))
+        return header, [*steps, Step("graft the head", header.file_bytes, self._output)]
+
+    def _write(self) -> None:
+        from ggtool.rewrite.graft.job import graft
+
+        trunk_path = self.trunk.prepare()
+        log.info("grafting the head of %s into %s", self._head_source, self._output)
+        graft(trunk_path, self._head_path, self._output, self._head_form)
+
+
+def _drafts_with_a_head(settings: Settings) -> bool:
+    is_asked = "draft-mtp" in settings.spec_type or (settings.spec_type == "auto" and not settings.model_draft)
+    return is_asked and (settings.spec_draft_n_max != 0 or settings.spec_type != "auto")
+
+
+def model_form(settings: Settings) -> Form:
+    if settings.model is None:
+        raise GgtoolError("no model is named: pass -m FILE, or try --recipe demo")
+    given = Given(settings.model)
+    if settings.head is None:
+        return _typed(given, settings.model_type, settings.convert_type)
+    grafted = Grafted(given, settings.head, settings)
+    if grafted.ready:
+        return grafted
+    if not _drafts_with_a_head(settings):
+        return grafted.trunk
+    if head_names(grafted.trunk.plan(header_only=True)[0]):
+        log.info("%s has a head of its own, so %s is not used", settings.model, settings.head)
+        return grafted.trunk
+    return grafted
+
+
+def draft_form(settings: Settings) -> Form | None:
+    if settings.model_draft is None or settings.spec_type == "none":
+        return None
+    return _typed(Given(settings.model_draft), settings.draft_type, settings.convert_type)

@@ -1,0 +1,1 @@
+"""Jobs that write a model file, and what they share."""

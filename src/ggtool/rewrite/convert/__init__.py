@@ -1,0 +1,1 @@
+"""Reading a Hugging Face checkpoint as a GGUF."""

@@ -1,0 +1,1 @@
+"""Putting an MTP head on a trunk, and taking it off."""

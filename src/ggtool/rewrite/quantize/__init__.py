@@ -1,0 +1,1 @@
+"""Writing a model in other tensor types."""

@@ -1,0 +1,167 @@
+"""The request of Anthropic's `/v1/messages`."""
+
+import base64
+from contextlib import suppress
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from annotated_types import MinLen
+
+from ggtool.chat.turn import Chat
+from ggtool.engine.request import Request
+from ggtool.engine.settings import Count
+from ggtool.prepare.loaded_model import LoadedModel
+from ggtool.server.bodies import Body, Many, Stops, needed, refuse_unsupported
+from ggtool.server.chat_bodies import ChatBody, ContentPart, OutputFormat, leave_out_hosted, located, message_of
+from ggtool.server.wire import Json
+from ggtool.text.history import Message
+from ggtool.text.tools import Tool, Toolbox, past_call, to_json
+
+_SIGNATURE = "ggtool1:"  # then base64 of the thought, if the block does not show it
+
+
+def signature(hidden_thought: str) -> str:
+    return _SIGNATURE + base64.b64encode(hidden_thought.encode()).decode()
+
+
+def _hidden_thought(signed: str) -> str:
+    with suppress(ValueError):
+        if signed.startswith(_SIGNATURE):
+            return base64.b64decode(signed.removeprefix(_SIGNATURE)).decode()
+    return ""
+
+
+class _Source(Body):
+    type: str
+    data: str | None = None
+    content: str | Many[ContentPart] | None = None
+
+
+class _Block(ContentPart):
+    thinking: str | None = None
+    signature: str | None = None
+    id: str | None = None
+    name: str | None = None
+    input: Json | None = None
+    tool_use_id: str | None = None
+    content: "str | Many[_Block] | Json | None" = None
+    is_error: bool | None = None
+    title: str | None = None
+    source: _Source | str | None = None
+    citations: Any = None
+    tool_name: str | None = None
+
+    def inner(self, field: str) -> Message:
+        content = None if isinstance(self.content, dict) else self.content
+        return message_of("tool", located(f"{field}.content", content), tool_call_id=self.tool_use_id)
+
+    def read(self, field: str) -> str | None:
+        refuse_unsupported(**{f"{field}.citations": isinstance(self.citations, dict) and self.citations.get("enabled")})
+        source = self.source
+        if self.type == "search_result":
+            return "\n".join(filter(None, [self.title, str(source or ""), self.inner(field)["content"]]))
+        if self.type == "document" and isinstance(source, _Source) and source.type in ("text", "content"):
+            text = message_of("user", source.data or located(f"{field}.source.content", source.content))["content"]
+            return "\n".join(filter(None, [self.title, text]))
+        return self.tool_name if self.type == "tool_reference" else super().read(field)
+
+
+class _Message(Body):
+    role: Literal["user", "assistant", "system"]
+    content: str | Many[_Block]
+
+    def for_template(self, field: str) -> list[Message]:
+        """Each tool result is a message of its own, before the rest."""
+        if isinstance(self.content, str):
+            return [message_of(self.role, self.content)]
+        results, calls, thoughts, parts = [], [], [], []
+        for index, block in enumerate(self.content):
+            place = f"{field}.content.{index}"
+            if block.type == "tool_result":
+                result = block.inner(place)
+                results.append(result | {"content": "Error: " * bool(block.is_error) + result["content"]})
+            elif block.type == "tool_use":
+                calls.append(past_call(needed(block.name, f"{place}.name"), block.input or {}, block.id))
+            elif block.type in ("thinking", "redacted_thinking"):
+                thoughts.append(block.thinking or _hidden_thought(block.signature or ""))
+            else:
+                parts.append((place, block))
+        rest = message_of(self.role, parts, reasoning_content="\n".join(thoughts), tool_calls=calls)
+        return results + [rest] * bool(parts or calls or not results)
+
+
+class _Tool(Body):
+    type: str | None = None
+    name: str | None = None
+    description: str | None = None
+    input_schema: Json | None = None
+    input_examples: Many[Json] | None = None
+    strict: bool | None = None
+
+    def tool(self, field: str) -> Tool:
+        examples = [f"Example input: {to_json(example)}" for example in self.input_examples or ()]
+        description = "\n".join(filter(None, [self.description, *examples])) or None
+        schema = needed(self.input_schema, f"{field}.input_schema")
+        return Tool(field, needed(self.name, f"{field}.name"), description, schema, bool(self.strict))
+
+
+class _ToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Body):
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    budget_tokens: Count | None = None
+    display: str | None = None
+
+
+class MessagesBody(ChatBody):
+    messages: Annotated[Many[_Message], MinLen(1)]
+    system: str | Many[ContentPart] | None = None
+    stop_sequences: Stops | None = None
+    thinking: _Thinking | None = None
+    tools: Many[_Tool] | None = None
+    tool_choice: _ToolChoice | None = None
+    output_format: OutputFormat | None = None
+    container: Any = None
+    mcp_servers: Any = None
+
+    @property
+    def hides_thought(self) -> bool:
+        return self.thinking is not None and self.thinking.display == "omitted"
+
+    def _toolbox(self) -> Toolbox:
+        given = {f"tools.{index}": tool for index, tool in enumerate(self.tools or ())}
+        hosted = [field for field, tool in given.items() if tool.type not in (None, "custom")]
+        leave_out_hosted(hosted, len(given) - len(hosted))
+        choice = self.tool_choice or _ToolChoice()
+        return Toolbox(
+            [tool.tool(field) for field, tool in given.items() if tool.type in (None, "custom")],
+            choice.type if choice.type in ("auto", "none") else "required",
+            [needed(choice.name, "tool_choice.name")] if choice.type == "tool" else None,
+            not choice.disable_parallel_tool_use,
+        )
+
+    def chat(self, model: LoadedModel) -> Chat:
+        refuse_unsupported(container=self.container, mcp_servers=self.mcp_servers)
+        messages = [message_of("system", located("system", self.system))] if self.system else []
+        for index, message in enumerate(self.messages):
+            messages += message.for_template(f"messages.{index}")
+        if self.output_config and self.output_config.format:
+            grammar = self.output_config.format.grammar("output_config.format")
+        else:
+            grammar = self.output_format.grammar("output_format") if self.output_format else None
+        chat = self.chat_of(model, messages, self._toolbox(), grammar)
+        if not (thinking := self.thinking):
+            return chat
+        # Adaptive thinking leaves the choice to the server.
+        switch = {} if thinking.type == "adaptive" else {"enable_thinking": thinking.type == "enabled"}
+        budget = chat.budget if thinking.budget_tokens is None else thinking.budget_tokens
+        return replace(chat, variables={**chat.variables, **switch}, budget=budget)
+
+    def base_request(self, model: LoadedModel) -> Request:
+        request = self.request(model, [], 0)
+        # A stream's first event has the count of cached tokens, which comes with the first progress.
+        return replace(request, stop=[*request.stop, *(self.stop_sequences or ())], report_progress=bool(self.stream))

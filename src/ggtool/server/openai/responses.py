@@ -1,0 +1,162 @@
+"""OpenAI's `/v1/responses`: its reply and its events."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import count
+
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from ggtool.engine.request import Done, Progress, Request, Token
+from ggtool.prepare.loaded_model import LoadedModel
+from ggtool.server.bodies import read_body
+from ggtool.server.errors import describe
+from ggtool.server.generation import Reply, Update, respond
+from ggtool.server.openai.responses_request import ResponsesBody
+from ggtool.server.state import loaded_model
+from ggtool.server.transcript import Change, Part, Transcript
+from ggtool.server.wire import Json, logprob_entry, new_id, was_cut
+
+_ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "text", "tool_choice", "tools"}
+_DEFAULTS: Json = {"metadata": {}, "parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
+# For each type of item: its id's prefix, the name of its events, and the field that they fill.
+_ITEMS = {
+    "reasoning": ("rs_", "reasoning_text", "text"),
+    "message": ("msg_", "output_text", "text"),
+    "function_call": ("fc_", "function_call_arguments", "arguments"),
+    "custom_tool_call": ("ctc_", "custom_tool_call_input", "input"),
+}
+
+
+def _item_type(part: Part) -> str:
+    call = "custom_tool_call" if part.is_custom else "function_call"
+    return {"thought": "reasoning", "text": "message", "call": call}[part.kind]
+
+
+def _item_text(part: Part) -> str:
+    return part.raw_input if part.is_custom else part.text
+
+
+class _Reply(Reply):
+    names_events = True
+
+    def __init__(self, model: LoadedModel, body: ResponsesBody, request: Request, transcript: Transcript) -> None:
+        self._transcript, self._tokenizer = transcript, model.engine.tokenizer
+        self._namespaced, self._wants_logprobs = body.namespaced(), body.wants_logprobs
+        self._numbers = count()
+        self._items: list[Json] = []  # those that have closed
+        self._n_input_sent = 0  # characters of the open custom call
+        self._unsent_logprobs: list[Json] = []  # of tokens whose text is still held back
+        self._logprobs: defaultdict[int, list[Json]] = defaultdict(list)  # by part
+        self._header = {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": model.alias,
+            "temperature": request.sampling.temperature,
+            "top_p": request.sampling.top_p,
+            "store": False,
+            **_DEFAULTS,
+            **body.model_dump(include=_ECHOED, by_alias=True, exclude_none=True),
+        }
+
+    def _content(self, part: Part) -> Json:
+        if part.kind == "thought":
+            return {"type": "reasoning_text", "text": part.text}
+        return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": [*self._logprobs[part.index]]}
+
+    def _item(self, part: Part, status: str) -> Json:
+        kind = _item_type(part)
+        prefix, _, key = _ITEMS[kind]
+        item: Json = {"id": prefix + part.id, "type": kind, "status": status}
+        if part.kind == "call":
+            name = self._namespaced.get(part.name, {"name": part.name})
+            return item | {"call_id": f"call_{part.id}", **name, key: _item_text(part)}
+        content = [self._content(part)] if part.pieces else []
+        own: Json = {"role": "assistant"} if part.kind == "text" else {"summary": []}
+        return item | {"content": content} | own
+
+    def _response(self, status: str) -> Json:
+        return self._header | {"status": status, "output": [*self._items], "error": None, "incomplete_details": None}
+
+    def _finished(self, done: Done) -> Json:
+        timings = done.timings
+        n_input = timings.n_cached + timings.n_prompt
+        usage = {
+            "input_tokens": n_input,
+            "input_tokens_details": {"cached_tokens": timings.n_cached, "cache_write_tokens": 0},
+            "output_tokens": timings.n_predicted,
+            "output_tokens_details": {"reasoning_tokens": self._transcript.parser.n_thought_tokens},
+            "total_tokens": n_input + timings.n_predicted,
+        }
+        if was_cut(done):
+            response = self._response("incomplete") | {"incomplete_details": {"reason": "max_output_tokens"}}
+        else:
+            response = self._response("completed") | {"completed_at": int(time.time())}
+        return response | {"usage": usage, "timings": timings.report()}
+
+    def _event(self, name: str, **fields: object) -> Json:
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+
+    def _events(self, change: Change) -> Iterator[Json]:
+        action, part, text = change
+        prefix, name, key = _ITEMS[_item_type(part)]
+        has_content = part.kind != "call"
+        place = {"item_id": prefix + part.id, "output_index": part.index} | (
+            {"content_index": 0} if has_content else {}
+        )
+        if action == "open":
+            self._n_input_sent = 0
+            yield self._event("output_item.added", output_index=part.index, item=self._item(part, "in_progress"))
+            if has_content:
+                yield self._event("content_part.added", **place, part=self._content(part))
+        elif action == "grow":
+            if part.is_custom:
+                text = part.raw_input[self._n_input_sent :]
+                self._n_input_sent += len(text)
+            if part.kind == "text":
+                self._logprobs[part.index] += self._unsent_logprobs
+                place["logprobs"] = self._unsent_logprobs
+            self._unsent_logprobs = []
+            if text:
+                yield self._event(f"{name}.delta", **place, delta=text)
+        else:
+            logprobs = {"logprobs": self._logprobs[part.index]} if part.kind == "text" else {}
+            yield self._event(f"{name}.done", **place, **logprobs, **{key: _item_text(part)})
+            if has_content:
+                yield self._event("content_part.done", **place, part=self._content(part))
+            self._items.append(self._item(part, "completed" if part.is_complete else "incomplete"))
+            yield self._event("output_item.done", output_index=part.index, item=self._items[-1])
+
+    def start(self) -> list[Json]:
+        return [self._event(name, response=self._response("in_progress")) for name in ("created", "in_progress")]
+
+    def chunks(self, event: Update) -> Iterator[Json]:
+        if isinstance(event, Progress):
+            return
+        if isinstance(event, Token) and self._wants_logprobs and not self._transcript.parser.is_thinking:
+            self._unsent_logprobs.append(logprob_entry(event, self._tokenizer))
+        for change in self._transcript.take(event):
+            yield from self._events(change)
+        if isinstance(event, Done):
+            response = self._finished(event)
+            yield self._event(response["status"], response=response)
+
+    def whole(self, tokens: Sequence[Token], done: Done) -> Json:
+        for token in tokens:
+            list(self.chunks(token))
+        list(self.chunks(done))
+        return self._finished(done)
+
+    def failure(self, error: Exception) -> Json:
+        body = describe(error)
+        problem = {"code": "invalid_prompt" if body["code"] == 400 else "server_error", "message": body["message"]}
+        return self._event("failed", response=self._response("failed") | {"error": problem})
+
+
+async def responses(http: HttpRequest) -> Response:
+    model, body = loaded_model(http), await read_body(http, ResponsesBody)
+    request, transcript = await run_in_threadpool(body.turn, model)
+    return await respond(http, request, _Reply(model, body, request, transcript), body)
