@@ -1,12 +1,13 @@
 import anthropic
 import openai
 import pytest
+from support.files import CHAT_TEMPLATE
 from support.scripted import scripted_server
 
 
 @pytest.fixture(scope="session")
-def flagship_template(shared):
-    return str(shared / "templates/Qwen3.8-27B.jinja")
+def flagship_template():
+    return str(CHAT_TEMPLATE)
 
 
 @pytest.fixture(scope="module")

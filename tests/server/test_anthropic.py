@@ -75,7 +75,7 @@ def test_thinking_can_be_disabled_or_given_a_budget(http, claude):
     assert (thought.thinking, text.text) == ("~~", "~~~")
 
 
-def test_a_changing_billing_header_keeps_the_cache(http, claude):  # fault 8
+def test_a_changing_billing_header_keeps_the_cache(http, claude):
     def ask(code):
         texts = [f"x-anthropic-billing-header: cc_version=2.1.{code}; cch={code};", "You are an agent. " * 20]
         with claude.messages.stream(**ASK, system=[{"type": "text", "text": text} for text in texts]) as stream:
@@ -86,7 +86,7 @@ def test_a_changing_billing_header_keeps_the_cache(http, claude):  # fault 8
     assert at_start.input_tokens == at_end.input_tokens <= 32 and at_end.cache_read_input_tokens > 100
 
 
-def test_an_image_from_a_tool_is_a_placeholder_and_one_from_the_user_is_refused(http, claude, caplog):  # fault 20
+def test_an_image_from_a_tool_is_a_placeholder_and_one_from_the_user_is_refused(http, claude, caplog):
     image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
     call = {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "weather", "input": {}}]}
     result = user([{"type": "tool_result", "tool_use_id": "1", "content": [image], "is_error": True}])

@@ -1,4 +1,4 @@
-"""Chat completions under the 27B's template, through the official SDK."""
+"""Chat completions in the 27B's chat format, through the official SDK."""
 
 import json
 
@@ -33,7 +33,7 @@ def calls_of(choice):
     return [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or ()]
 
 
-def test_parallel_calls_make_a_round_trip(http, sdk):  # faults 5 and 17
+def test_parallel_calls_make_a_round_trip(http, sdk):
     code = "  a </parameter> b\n\tsecond\nthird\n"
     http.script = f"Hm.\n</think>\n\nLooking.\n\n{xml_call(days=30, city='02134')}\n{xml_call(city=code)}"
     reply = sdk.chat.completions.create(**ASK, tools=TOOLS)
@@ -55,7 +55,7 @@ def test_parallel_calls_make_a_round_trip(http, sdk):  # faults 5 and 17
 
 
 @pytest.mark.parametrize("choice", ["required", {"type": "function", "function": {"name": "weather"}}])
-def test_a_required_call_keeps_three_lines(http, sdk, choice):  # fault 17
+def test_a_required_call_keeps_three_lines(http, sdk, choice):
     http.script = "Hm.\n</think>\n\n" + xml_call(city="one\ntwo\nthree")
     reply = streamed(sdk, **ASK, tools=TOOLS, tool_choice=choice)
     assert calls_of(reply) == [("weather", {"city": "one\ntwo\nthree"})] and not reply.message.content
@@ -73,14 +73,14 @@ def test_the_choice_overrules_the_model_and_keeps_the_prompt(http, sdk):
     assert (names[0], set(names[1]), names[2:], len(prompts)) == ([], {"now"}, [["weather"], ["weather"] * 2], 1)
 
 
-def test_a_call_in_a_thought_is_returned(http, sdk):  # fault 6
+def test_a_call_in_a_thought_is_returned(http, sdk):
     http.script = f"I will look.\n{PARIS}"
     choice = streamed(sdk, **ASK, tools=TOOLS)
     assert (choice.finish_reason, choice.message.reasoning_content) == ("tool_calls", "I will look.")
     assert calls_of(choice) == [("weather", {"city": "Paris"})]
 
 
-def test_a_cut_call_ends_with_length_and_can_be_sent_back(http, sdk):  # fault 4
+def test_a_cut_call_ends_with_length_and_can_be_sent_back(http, sdk):
     http.script = "</think>" + xml_call(city="Par" * 100)
     (choice,) = sdk.chat.completions.create(**ASK, tools=TOOLS, max_tokens=80).choices
     arguments = choice.message.tool_calls[0].function.arguments
@@ -93,7 +93,7 @@ def test_a_cut_call_ends_with_length_and_can_be_sent_back(http, sdk):  # fault 4
 @pytest.mark.parametrize(
     ("effort", "expected"), [(None, []), ("medium", []), ("high", [XHIGH]), ("max", [XHIGH]), ("minimal", [LOW])]
 )
-def test_every_place_for_an_effort_has_one_mapping(http, effort, expected):  # fault 1
+def test_every_place_for_an_effort_has_one_mapping(http, effort, expected):
     for body in (
         {"reasoning_effort": effort},
         {"reasoning": {"effort": effort}},
@@ -108,13 +108,13 @@ def test_every_place_for_an_effort_has_one_mapping(http, effort, expected):  # f
 
 
 @pytest.mark.parametrize("cap", [1, 4, 12, 16, 60])
-def test_a_small_cap_leaves_room_for_an_answer(http, cap):  # fault 2
+def test_a_small_cap_leaves_room_for_an_answer(http, cap):
     http.script = "~" * 100
     reply = post(http, CHAT, **ASK, max_tokens=cap)
     assert len(reply["choices"][0]["message"]["content"]) >= cap / 2 and reply["usage"]["completion_tokens"] == cap
 
 
-def test_a_full_context_leaves_room_too(http):  # fault 2
+def test_a_nearly_full_context_leaves_room_for_an_answer(http):
     http.script = "~" * 200
     (choice,) = post(http, CHAT, messages=[user("~" * 4000)])["choices"]
     assert (
@@ -131,7 +131,7 @@ def test_a_request_sets_a_budget_and_its_stops_spare_the_thought(http):
     assert (message["reasoning_content"], message["content"]) == ("a\nb", "c")
 
 
-def test_the_reasoning_flags(flagship_template):
+def test_the_servers_reasoning_settings_bound_what_a_request_asks(flagship_template):
     settings = {"reasoning_budget": 4, "reasoning_budget_message": "Enough.", "reasoning_max_tokens_floor": 50}
     settings |= {"reasoning_effort": "high", "reasoning_effort_allow": ["high"], "reasoning_effort_fallback": "low"}
     with scripted_server(chat_template_file=flagship_template, **settings) as http:
@@ -142,7 +142,7 @@ def test_the_reasoning_flags(flagship_template):
             assert expected in post(http, "/apply-template", **ASK, reasoning_effort=effort)["prompt"]
 
 
-def test_awkward_histories_are_served(http):  # faults 3, 19 and 20
+def test_late_system_messages_an_old_image_and_no_query_are_served(http):
     call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "weather", "arguments": "{}"}}]}
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
     result = {"role": "tool", "tool_call_id": "1", "content": [{"type": "text", "text": "A map:"}, image]}
@@ -165,7 +165,7 @@ def test_a_schema_holds_after_the_thought_or_gives_way_to_a_call(http, sdk):
     assert calls_of(streamed(sdk, **ASK, tools=TOOLS, response_format=shape)) == [("weather", {"city": "Paris"})]
 
 
-def test_a_custom_tool(http, sdk):
+def test_a_custom_tool_is_called_with_raw_input(http, sdk):
     http.script = "</think>" + xml_call("run", input='print("a")\n')
     (choice,) = sdk.chat.completions.create(**ASK, tools=[{"type": "custom", "custom": {"name": "run"}}]).choices
     assert (choice.message.tool_calls[0].type, choice.message.tool_calls[0].custom.input) == ("custom", 'print("a")\n')

@@ -1,4 +1,4 @@
-"""The prompt cache and saved slots as a client sees them: the grafted model, the 27B's template and one slot."""
+"""The prompt cache and saved slots as a client sees them: the grafted model, the 27B's chat format and one slot."""
 
 import json
 import random
@@ -42,7 +42,7 @@ def n_tokens(http, messages):
 
 
 @pytest.mark.parametrize("sends_thought", [True, False])
-def test_the_next_turn_and_an_edit_read_little(http, sends_thought):  # fault 7
+def test_the_next_turn_and_an_edit_read_little(http, sends_thought):
     first = [user(words(3000, 0))]
     message = ask(http, first)[0]["message"]
     assert message["reasoning_content"]
@@ -60,7 +60,7 @@ def test_the_next_turn_and_an_edit_read_little(http, sends_thought):  # fault 7
         assert (cold, timings["cache_n"]) == (warm, 0)
 
 
-def test_a_retry_keeps_the_work_that_was_done(http):  # fault 16
+def test_a_retry_keeps_the_work_that_was_done(http):
     body = {"prompt": words(20_000, 3), "n_predict": 1, "stream": True, "return_progress": True}
 
     def progress_once(is_far_enough):
@@ -72,7 +72,7 @@ def test_a_retry_keeps_the_work_that_was_done(http):  # fault 16
     assert progress_once(lambda _: True)["cache"] >= 2000
 
 
-def test_no_unsent_token_stays_in_the_slot(http):  # fault 10
+def test_no_unsent_token_stays_in_the_slot(http):
     text = post(http, "/completion", prompt="The river", n_predict=30)["content"]
     for start in range(8, 14):
         reply = post(http, "/completion", prompt="The river", n_predict=30, stop=[text[start : start + 6]])
@@ -80,7 +80,7 @@ def test_no_unsent_token_stays_in_the_slot(http):  # fault 10
         assert (reply["stop_type"], n_held) == ("word", reply["tokens_evaluated"] + reply["tokens_predicted"] - 1)
 
 
-def test_a_saved_slot_continues_after_a_restart(http, flags):  # fault 9
+def test_a_saved_slot_continues_after_a_restart(http, flags):
     first = [user(words(300, 4))]
     history = [*first, ask(http, first)[0]["message"], user("And?")]
     saved = post(http, "/slots/0?action=save", filename="é 1.bin")

@@ -50,7 +50,7 @@ def test_reasoning_text_and_a_call_make_a_round_trip(http, sdk):
     assert http.prompt.startswith(written + "<|im_end|>\n<|im_start|>user\n<tool_response>\n20\n")
 
 
-def test_a_custom_tool_has_raw_input(http, sdk):  # fault 18
+def test_a_custom_tool_has_raw_input(http, sdk):
     http.script = "</think>" + xml_call("apply_patch", input=PATCH)
     events, response = stream_of(sdk, input="Fix it.", tools=[PATCH_TOOL])
     (call,) = response.output

@@ -113,7 +113,7 @@ def test_drafts_run_under_a_grammar_and_change_nothing(http, undrafted, body, te
     assert re.fullmatch(r"[a-z ]{30}\.", texts[0]) if "grammar" in body else list(json.loads(texts[0])) == ["a", "b"]
 
 
-def test_served_with_drafts_equals_served_without(http, undrafted):  # fault 10
+def test_served_with_drafts_equals_served_without(http, undrafted):
     body = {"prompt": PROMPT, "n_predict": 64, "n_probs": 4, "return_tokens": True}
     drafted, plain = post(http, "/completion", **body), post(undrafted, "/completion", **body)
     for field in ("tokens", "content", "completion_probabilities"):

@@ -41,14 +41,14 @@ def unread(http, body):
 
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize("body", [ENDLESS, LONG_PROMPT], ids=["decode", "prefill"])
-def test_a_client_that_leaves_frees_its_slot(http, body, stream):  # fault 15
+def test_a_client_that_leaves_frees_its_slot(http, body, stream):
     with unread(http, body | {"stream": stream}):
         (slot,) = wait_until(lambda: [slot for slot in http.get("/slots").json() if slot["is_processing"]])
         assert slot["next_token"][0]["n_remain"] > 0 and http.get("/health").status_code == 200
     assert post(http, "/completion", prompt="b", n_predict=2)["tokens_predicted"] == 2
 
 
-def test_a_waiting_stream_gets_comments_and_a_full_queue_is_a_503(http):  # fault 15
+def test_a_waiting_stream_gets_comments_and_a_full_queue_is_a_503(http):
     body = {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2, "stream": True}
     with ExitStack() as busy:
         busy.enter_context(unread(http, ENDLESS))

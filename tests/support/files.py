@@ -16,6 +16,7 @@ from ggtool.weights import codecs
 
 DATA = Path(__file__).parent.parent / "data"
 TRUNK, HEAD = DATA / "bonsai-tiny.gguf", DATA / "bonsai-tiny-head.gguf"
+CHAT_TEMPLATE = DATA / "chat-template.jinja"
 HF_NAMES = {
     "nextn.eh_proj": "fc",
     "nextn.enorm": "pre_fc_norm_embedding",

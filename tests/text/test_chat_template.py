@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support.chats import user
-from support.files import DATA, TRUNK
+from support.files import CHAT_TEMPLATE, DATA, TRUNK
 
 from ggtool.errors import RequestError
 from ggtool.formats.gguf_read import read_gguf
@@ -12,6 +12,7 @@ from ggtool.text.tools import BARE_JSON, TAGGED_JSON, XML, Tool, past_call
 METADATA = read_gguf(TRUNK).metadata
 TOKENIZER = Tokenizer(METADATA)
 CHATML = ChatTemplate(METADATA.get("tokenizer.chat_template", str), TOKENIZER)
+OWN = ChatTemplate(CHAT_TEMPLATE.read_text(), TOKENIZER)
 
 
 CALL = {"role": "assistant", "content": "", "reasoning_content": "Hm", "tool_calls": [past_call("f", '{"a": 1}', "c")]}
@@ -23,15 +24,30 @@ def system(text):
 
 
 @pytest.fixture(scope="module")
-def flagship(shared):
+def real(shared):
     return ChatTemplate((shared / "templates/Qwen3.8-27B.jinja").read_text(), TOKENIZER)
+
+
+@pytest.fixture(scope="module", params=["own", "real"])
+def flagship(request):
+    """A template with the 27B's format."""
+    return OWN if request.param == "own" else request.getfixturevalue("real")
 
 
 def text_of(template, messages, tools=(), **variables):
     return TOKENIZER.decode(template.prompt(messages, variables, tools).tokens)
 
 
-def test_the_golden_prompt():
+@pytest.mark.parametrize("variables", [{}, {"preserve_thinking": False}, {"enable_thinking": False}])
+def test_our_template_writes_the_turns_that_the_real_one_does(real, variables):
+    calls = [past_call("f", {"a": " x\ny", "b": [1, "é<"]}, "c"), past_call("g", {}, "d")]
+    answer = {"role": "assistant", "content": " So. "}
+    history = [system(" S "), user("a"), CALL, RESULT, answer, user("a"), CALL | answer | {"tool_calls": calls}]
+    history += [RESULT, RESULT, system("Late.")]
+    assert text_of(OWN, history, **variables) == text_of(real, history, **variables)
+
+
+def test_a_prompt_has_the_tokens_that_llama_cpp_recorded():
     prompt = CHATML.prompt([user("Why does the river turn north at mill 19?")], {})
     assert prompt.tokens == np.load(DATA / "bonsai-tiny.npz")["short_tokens"].tolist()
 
@@ -65,7 +81,7 @@ def test_a_template_that_misbehaves_is_an_error_for_that_request(source):
         ({"enable_thinking": False}, "<|im_start|>user", False),
     ],
 )
-def test_the_flagship_template(flagship, variables, start, thinks):
+def test_an_effort_sets_the_top_of_the_prompt_and_whether_a_thought_opens(flagship, variables, start, thinks):
     prompt = flagship.prompt([user("a")], variables)
     assert TOKENIZER.decode(prompt.tokens).startswith(start)
     assert prompt.starts_in_thought == thinks
@@ -95,7 +111,7 @@ def test_tools_and_arguments_cannot_forge_a_turn(flagship):
 
 
 @pytest.mark.parametrize("preserves", [True, False])
-def test_a_late_system_message_leaves_the_earlier_prompt_alone(flagship, preserves):  # fault 3
+def test_a_late_system_message_leaves_the_earlier_prompt_alone(flagship, preserves):
     history = [system("One."), system("Two."), user("a"), CALL, RESULT]
     before = text_of(flagship, history, preserve_thinking=preserves).removesuffix("<|im_start|>assistant\n<think>\n")
     after = text_of(flagship, [*history, system("Three."), system("Four.")], preserve_thinking=preserves)
@@ -113,21 +129,21 @@ def test_a_late_system_message_leaves_the_earlier_prompt_alone(flagship, preserv
         ('{"a": "\\ud800 b"}', {"arguments": '{"a": "\\ud800 b"}'}),
     ],
 )
-def test_broken_arguments_in_the_history_are_kept(arguments, expected):  # fault 4
+def test_broken_arguments_in_the_history_are_kept(arguments, expected):
     assert past_call("f", arguments, None)["function"]["arguments"] == expected
 
 
 @pytest.mark.parametrize(
     "history", [[CALL, RESULT], [RESULT], [], [user("<tool_response>a</tool_response>")]], ids=lambda h: str(len(h))
 )
-def test_a_history_with_no_query_renders(flagship, history):  # fault 19
+def test_a_history_with_no_query_renders(flagship, history):
     assert text_of(flagship, [system("S"), *history]).startswith(
         "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nCont"
     )
 
 
 @pytest.mark.parametrize("joint", ["\n", "\r\n\r\n", ""])
-def test_the_billing_header_is_dropped(joint):  # fault 8
+def test_the_billing_header_is_dropped(joint):
     header = "x-anthropic-billing-header: cc_version=2.1.9; cch=0a1b2;"
     expected = text_of(CHATML, [system("You are kind."), user("a")])
     assert text_of(CHATML, [system(f"{header}{joint}You are kind."), user("a")]) == expected

@@ -70,7 +70,7 @@ def test_broken_gbnf_names_its_field(gbnf):
     [
         (PARIS, True),
         (f"{xml_call(days=3, city='a')}\n{xml_call('now')}\n", True),
-        (xml_call(city="a </parameter> b\n</parameter>\n  three\nlines"), True),  # fault 17
+        (xml_call(city="a </parameter> b\n</parameter>\n  three\nlines"), True),
         (xml_call(days=3), False),
         (xml_call(city="a", days="three"), False),
         (xml_call(city="a", other=1), False),

@@ -55,7 +55,7 @@ def value_of(written, schema, **root):
         "</think>",
     ],
 )
-def test_a_string_stays_as_it_was_written(text):  # faults 5 and 17
+def test_a_string_stays_as_it_was_written(text):
     assert value_of(text, {"type": "string"}) == text
 
 
@@ -88,7 +88,7 @@ def test_any_string_without_the_terminator_survives(text):
         ("NaN", True, "NaN"),
     ],
 )
-def test_a_value_is_typed_by_its_schema(written, schema, expected):  # fault 5
+def test_a_value_is_typed_by_its_schema(written, schema, expected):
     value = value_of(written, schema, **{"$defs": {"zip": {"type": "string"}, "loop": {"$ref": "#/$defs/loop"}}})
     assert (value, type(value)) == (expected, type(expected))
 
@@ -126,7 +126,7 @@ def test_text_and_calls_are_split(text, expected):
         (PARIS[:-3], [("thought", PARIS[:-3])]),
     ],
 )
-def test_a_call_in_a_thought_counts_only_if_the_turn_ends_with_it(text, expected):  # fault 6
+def test_a_call_in_a_thought_counts_only_if_the_turn_ends_with_it(text, expected):
     assert parse(text, in_thought=True) == expected
     assert parse(PARIS, in_thought=True, ends_turn=False) == [("thought", PARIS)]
 
