@@ -46,7 +46,7 @@ def test_a_changed_text_is_reported_and_fails(grafted, prompt, monkeypatch, caps
     assert "DIFFERS  --spec-type draft-mtp --spec-draft-n-max 2" in capsys.readouterr().out
 
 
-def test_prompt_files(prompt):
+def test_a_prompt_file_is_read_as_utf8_and_replaces_the_default_prompts(prompt):
     assert read_prompts([prompt]) == {str(prompt): "Why does the river\nturn north?"}
     assert list(read_prompts(None)) == ["prose", "code", "edit"]
     prompt.write_bytes(b"\xff\xfeW\0")

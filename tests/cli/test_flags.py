@@ -104,7 +104,7 @@ def test_a_flag_beats_a_variable_which_beats_a_recipe(tmp_path):
     assert settings == Settings(port=3, seed=2, webui=False, chat_template_kwargs={"a": 1})
 
 
-def test_flags_that_set_others():
+def test_llama_servers_flags_set_the_backend_batch_and_window():
     assert [settings_of(f"-ngl {n}").backend for n in (0, 99, "all", -1)] == ["cpu", "auto", "auto", "auto"]
     assert [settings_of(line).ubatch_size for line in ("-b 64", "-b 2048", "-b 600 -ub 1024")] == [64, None, 600]
     assert [settings_of(line).ctx_size for line in ("--fit off", "--fit off -c 9", "--fit on")] == [0, 9, None]

@@ -59,7 +59,7 @@ def test_thinking_text_and_calls_make_a_round_trip(http, claude, display):
     assert http.prompt.startswith(written + "<|im_end|>\n<|im_start|>user\n<tool_response>\n20\n")
 
 
-def test_stop_reasons(http, claude):
+def test_a_reply_says_whether_a_stop_sequence_or_the_cap_ended_it(http, claude):
     message = claude.messages.create(**ASK, stop_sequences=[" Warm"])
     assert (message.content[1].text, message.stop_reason, message.stop_sequence) == ("Sunny.", "stop_sequence", " Warm")
     http.script = "</think>" + xml_call(city="Par" * 100)

@@ -30,7 +30,7 @@ def browser(tmp_path):
         yield chrome
 
 
-def test_a_conversation_on_the_page(browser):
+def test_the_page_holds_a_conversation(browser):
     def find(selector):
         return browser.find_element(By.CSS_SELECTOR, selector)
 

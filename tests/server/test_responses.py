@@ -66,7 +66,7 @@ def test_a_custom_tool_has_raw_input(http, sdk):
     assert xml_call("apply_patch", input=PATCH) in http.prompt
 
 
-def test_a_tool_in_a_namespace(http, sdk):
+def test_a_call_names_its_tools_namespace(http, sdk):
     http.script = "</think>" + xml_call("met.weather", city="Oslo")
     tools = [{"type": "namespace", "name": "met", "description": "", "tools": [WEATHER_TOOL]}]
     (call,) = sdk.responses.create(model="any", input="a", tools=tools).output

@@ -40,7 +40,7 @@ def http(grafted):
         yield client
 
 
-def test_status_routes(http):
+def test_the_status_routes_describe_the_model_and_its_settings(http):
     assert http.get("/health").json() == http.get("/v1/health").json() == {"status": "ok"}
     (model,) = http.get("/v1/models").json()["data"]
     assert (model["id"], model["meta"]["n_ctx_train"], model["meta"]["n_vocab"]) == ("tiny", 4096, 512)
@@ -52,7 +52,7 @@ def test_status_routes(http):
     assert http.get("/completion").status_code == 405
 
 
-def test_tokenize_and_detokenize(http):
+def test_text_becomes_tokens_and_comes_back(http):
     assert post(http, "/tokenize", content="é<|im_end|>") == {"tokens": [195, 169, 508]}
     assert 508 not in post(http, "/tokenize", content="<|im_end|>", parse_special=False)["tokens"]
     pieces = post(http, "/tokenize", content="aé", with_pieces=True)["tokens"]
@@ -142,7 +142,7 @@ def test_a_streamed_completion_equals_a_whole_one_and_stops_at_a_word(http):
     }
 
 
-def test_chat_through_the_openai_client(http, sdk):
+def test_the_openai_client_reads_a_chat_reply(http, sdk):
     options = {
         "model": "anything",
         "messages": MESSAGES,
@@ -184,7 +184,7 @@ def test_both_sdks_list_the_model(sdk, claude):
     assert names == ["tiny"] * 3
 
 
-def test_progress_and_live_timings(http):
+def test_a_stream_reports_progress_and_live_timings(http):
     body = {"messages": [{"role": "user", "content": "~" * 300}], "max_tokens": 3, "cache_prompt": False}
     _, *chunks, _ = events(
         http.post(CHAT, json=body | {"stream": True, "return_progress": True, "timings_per_token": True})

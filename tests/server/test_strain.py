@@ -78,7 +78,7 @@ def test_a_waiting_stream_gets_comments_and_a_full_queue_is_a_503(http):
         ({"Authorization": "", "x-api-key": b"\xff"}, 401),
     ],
 )
-def test_the_key(http, headers, status):
+def test_a_key_is_needed_except_for_health_and_the_page(http, headers, status):
     assert [http.get(path, headers=headers).status_code for path in ("/props", "/health", "/")] == [status, 200, 200]
     if status == 401:
         assert http.post("/v1/messages", headers=headers).json()["error"]["type"] == "authentication_error"

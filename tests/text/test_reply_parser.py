@@ -138,7 +138,7 @@ def test_a_call_in_a_thought_obeys_the_choice():
 
 
 @pytest.mark.parametrize("syntax", [TAGGED_JSON, BARE_JSON])
-def test_json_calls(syntax):
+def test_a_json_call_keeps_its_arguments_as_written(syntax):
     arguments = json.dumps({"city": 'a"}\\', "more": {"b": "}\n</tool_call>"}})
     call = syntax.header("weather") + arguments + syntax.footer
     assert parse(call, syntax=syntax) == [("call", "weather"), ("arguments", arguments), ("end", "")]

@@ -18,7 +18,7 @@ def variant(**keys):
     )
 
 
-def test_the_cases_of_llama_cpp(shared):
+def test_tokens_match_llama_cpps_recorded_cases(shared):
     path = shared / "golden/ggml-vocab-qwen35.gguf"
     tokenizer = Tokenizer(read_gguf(path).metadata)
     texts = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]

@@ -84,7 +84,7 @@ def test_the_transform_reproduces_the_real_digests(real_vectors):
         ([-1] * 128, "00" * 26 + "0038"),
     ],
 )
-def test_worked_ptq1_0_blocks(trits, expected):
+def test_ptq1_0_blocks_match_their_worked_examples(trits, expected):
     values = np.array(trits, np.float32) / 2
     assert codecs.encode(values, PTQ1_0).hex() == expected
     assert codecs.decode(bytes.fromhex(expected), PTQ1_0).tolist() == values.tolist()
@@ -136,7 +136,7 @@ def test_a_block_of_zeros_merges_under_its_neighbours_scale():
     assert codecs.decode(merged, TQ1_0).tolist() == ([0] * 64 + [0.5] * 64) * 2
 
 
-def test_a_worked_q1_0_block():
+def test_a_q1_0_block_matches_its_worked_example():
     block = bytes.fromhex("0038" + "03" + "00" * 14 + "80")  # d = 0.5; elements 0, 1 and 127 are set
     assert codecs.decode(block, Q1_0).tolist() == [0.5] * 2 + [-0.5] * 125 + [0.5]
 
