@@ -1,7 +1,7 @@
 """ggtool against llama.cpp on the CPU, as medians of alternating runs.
 
     pip install ".[peer]"
-    python benchmarks/cpu.py --synth ../shared/tools/synth27b.py --folder /big/disk --plot docs/cpu-speed.svg
+    python benchmarks/cpu.py --folder /big/disk --plot docs/cpu-speed.svg
 
 The 27B's files hold random weights: PTQ1_0 with its rotation for ggtool; for llama.cpp TQ2_0, its
 fastest ternary type, and the rotated Q2_0 that its users run. They take 23 GB, and are kept in the

@@ -1,6 +1,6 @@
 """Seconds until `/health` answers, and decoding speed, with and without the kernel-order cache.
 
-    python benchmarks/start.py --synth ../shared/tools/synth27b.py --folder /big/disk
+    python benchmarks/start.py --folder /big/disk
 
 The model has the 27B's shapes, a Q8_0 head and random weights. It and its cache take 14 GB in the folder.
 """

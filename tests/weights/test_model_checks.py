@@ -1,7 +1,5 @@
 """A model that would give nonsense is refused, with its tensor or key named."""
 
-import json
-
 import numpy as np
 import pytest
 from support.files import TRUNK, float_tensor, raw_tensor, rewrite
@@ -10,10 +8,8 @@ from ggtool.engine.loading import load_engine
 from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
-from ggtool.formats.gguf_write import place
-from ggtool.formats.metadata import Metadata, Value, ValueType, boolean, f32, string, u32
-from ggtool.formats.tensors import RUNNABLE_TYPES, TensorSpec, type_by_id
-from ggtool.weights.architecture import head_tensors, read_architecture, trunk_tensors
+from ggtool.formats.metadata import Value, ValueType, boolean, string, u32
+from ggtool.formats.tensors import type_by_id
 
 
 def strings(*items):
@@ -62,19 +58,3 @@ def strings(*items):
 def test_a_wrong_model_is_refused_at_load(keys, tensors, message, tmp_path):
     with pytest.raises(GgtoolError, match=message):
         load_engine(read_gguf(rewrite(TRUNK, tmp_path / "model.gguf", keys, tensors)), EngineSettings(backend="cpu"))
-
-
-def test_the_real_27b_header_has_the_tensors_and_offsets_that_we_expect(shared):
-    header = json.loads((shared / "spec/bonsai2-27b.json").read_text())
-    makers = {int: u32, float: f32, str: string, list: lambda items: Value.array(ValueType.I32, items)}
-    values = {k: makers[type(v)](v) for k, v in header["metadata"].items() if k.startswith(("qwen35.", "general.arch"))}
-    arch = read_architecture(Metadata("27B", values), 248320)
-    for expected, listed in ((trunk_tensors(arch), "tensors"), (head_tensors(arch), "mtp_tensors")):
-        assert expected.problem({t["name"]: tuple(t["shape"][::-1]) for t in header[listed]}) is None
-
-    types = {kind.name: kind for kind in RUNNABLE_TYPES}
-    table, end = place(
-        [TensorSpec(t["name"], tuple(t["shape"][::-1]), types[t["type"]]) for t in header["tensors"]], 32
-    )
-    assert [offset for _, offset in table] == [t["offset"] for t in header["tensors"]]
-    assert header["file"]["data_start"] + end == header["file"]["bytes"]
