@@ -6,10 +6,10 @@ import fake_cuda
 import pytest
 from hypothesis import HealthCheck, settings
 from support.backends import OPEN_DEVICES
-from support.files import HEAD, TRUNK
+from support.files import DATA, HEAD, TRUNK
 from support.mock_hub import mock_hub
 
-from ggtool.rewrite.graft.job import graft
+from ggtool.rewrite.graft.job import graft, strip
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -46,7 +46,7 @@ def hub(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def shared():
-    """The folder of larger golden files and other people's test data."""
+    """The folder of other people's test data."""
     if "GGTOOL_TEST_DATA" not in os.environ:
         pytest.skip("GGTOOL_TEST_DATA is not set")
     return Path(os.environ["GGTOOL_TEST_DATA"]).resolve()
@@ -61,4 +61,11 @@ def real_vectors(shared):
 def grafted(tmp_path_factory):
     path = tmp_path_factory.mktemp("grafted") / "bonsai-tiny-mtp.gguf"
     graft(TRUNK, HEAD, path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def plain_trunk(tmp_path_factory):
+    path = tmp_path_factory.mktemp("plain") / "qwen35-tiny.gguf"
+    strip(DATA / "qwen35-tiny-mtp.gguf", path)
     return path

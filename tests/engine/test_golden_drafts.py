@@ -17,9 +17,8 @@ EXACT = {"key_type": "f32", "value_type": "f32", "n_ctx": 512}
 def files(request):
     """The trunk, the trunk with its head, and the DFlash2 drafter; each with its arrays."""
     if request.param == "plain":
-        folder = request.getfixturevalue("shared") / "golden"
-        paths = [folder / f"{name}.gguf" for name in ("qwen35-tiny", "qwen35-tiny-mtp", "dflash2-tiny")]
-        return [(path, np.load(path.with_suffix(".npz"))) for path in paths]
+        paths = [request.getfixturevalue("plain_trunk"), DATA / "qwen35-tiny-mtp.gguf", DATA / "dflash2-tiny.gguf"]
+        return [(path, np.load(DATA / f"{path.stem}.npz")) for path in paths]
     head = (request.getfixturevalue("grafted"), np.load(DATA / "bonsai-tiny-head.npz"))
     return [(TRUNK, np.load(TRUNK.with_suffix(".npz"))), head, (DFLASH2, np.load(DFLASH2.with_suffix(".npz")))]
 

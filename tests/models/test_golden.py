@@ -35,8 +35,7 @@ class Case:
 def case(request):
     family, backend, prefix = request.param
     if family == "plain":
-        golden = request.getfixturevalue("shared") / "golden"
-        path, records = golden / "qwen35-tiny-mtp.gguf", [golden / "qwen35-tiny.npz", golden / "qwen35-tiny-mtp.npz"]
+        path, records = DATA / "qwen35-tiny-mtp.gguf", [DATA / "qwen35-tiny.npz", DATA / "qwen35-tiny-mtp.npz"]
     else:
         path, records = request.getfixturevalue("grafted"), [DATA / "bonsai-tiny.npz", DATA / "bonsai-tiny-head.npz"]
     arrays = {
@@ -97,9 +96,9 @@ def test_trunk_and_head(case):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_the_default_f16_cache_is_within_the_f16_tolerance(shared, backend):
-    golden = np.load(shared / "golden/qwen35-tiny.npz")
-    logits = Model(shared / "golden/qwen35-tiny.gguf", backend, kv_type=F16).logits(golden["long_tokens"])
+def test_the_default_f16_cache_is_within_the_f16_tolerance(plain_trunk, backend):
+    golden = np.load(DATA / "qwen35-tiny.npz")
+    logits = Model(plain_trunk, backend, kv_type=F16).logits(golden["long_tokens"])
     assert np.abs(logits - golden["long_logits"]).max() < 3e-2
 
 
