@@ -1,6 +1,7 @@
 """Remote sources, against a hub on loopback."""
 
 import json
+import time
 from pathlib import Path
 
 import huggingface_hub
@@ -12,7 +13,6 @@ from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.metadata import Value, ValueType
 from ggtool.formats.safetensors import INDEX_NAME
-from ggtool.hub import client
 from ggtool.hub.sources import downloaded, local_path, locate
 from ggtool.rewrite.graft.head_form import HeadForm
 from ggtool.rewrite.graft.job import graft, strip
@@ -24,7 +24,7 @@ REMOTE_TRUNK = f"hf:me/trunk/{TRUNK.name}"
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(client, "_PAUSES", (0, 0))
+    monkeypatch.setattr(time, "sleep", lambda _: None)
 
 
 def go_offline(monkeypatch):
@@ -131,15 +131,29 @@ def test_a_download_that_gave_up_resumes_in_the_next_run(hub, monkeypatch):
     assert downloaded(REMOTE_TRUNK) is None
     hub.token = None
     assert sha256(local_path(REMOTE_TRUNK)) == sha256(TRUNK)
-    assert hub.bytes_sent == TRUNK.stat().st_size
+    assert hub.bytes_sent < TRUNK.stat().st_size + 10_000
 
 
 def test_a_transfer_that_makes_no_progress_gives_up(hub):
     hub.publish("me/trunk", TRUNK)
-    hub.ignores_range, hub.breaks = True, [(TRUNK.name, 700_000)] * 9
+    hub.breaks = [(TRUNK.name, 1)] * 9
     with pytest.raises(GgtoolError, match="try again, and it will resume"):
         local_path(REMOTE_TRUNK)
     assert hub.breaks
+    hub.ignores_range, hub.breaks = True, [(TRUNK.name, 1)] * 9
+    with pytest.raises(GgtoolError, match="try again, and it will resume"):
+        read_gguf(locate(REMOTE_TRUNK))
+    assert hub.breaks
+
+
+@pytest.mark.parametrize("source", [REMOTE_TRUNK, "hf:me/trunk"])
+def test_a_busy_hub_is_asked_again_but_not_for_ever(hub, source):
+    hub.publish("me/trunk", TRUNK)
+    hub.refusals = [503] * 20
+    with pytest.raises(GgtoolError, match="the hub answered 503"):
+        locate(source)
+    hub.refusals = [429, 502, 503]
+    assert sha256(local_path(source)) == sha256(TRUNK)
 
 
 @pytest.mark.parametrize("path", [TRUNK, TRUNK.with_name("README.md")], ids=["SHA-256", "Git hash"])

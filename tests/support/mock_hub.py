@@ -60,6 +60,8 @@ class Handler(BaseHTTPRequestHandler):
             commit, name = map(unquote, path[1:].split("/", 1))
             return self.send_content(name, hub.commits[commit][name], {})
         hub.n_requests += 1
+        if hub.refusals:
+            return self.reply(hub.refusals.pop(0))
         pattern = r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?()|/([^/]+/[^/]+)/resolve/([^/]+)/(.+)"
         if not (route := re.fullmatch(pattern, path)):
             return self.reply(404)
@@ -94,6 +96,7 @@ class MockHub:
         self.ignores_range = self.storage_saw_a_token = False
         self.token = None  # if set, every repository is gated
         self.breaks = []  # (file, offset): the next reply that passes it ends there
+        self.refusals = []  # the statuses of the next replies
         self.on_break = lambda: None
         self.corrupt = {}  # by file: the bytes to send instead
         self.front, self.storage = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))

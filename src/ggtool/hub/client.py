@@ -1,17 +1,15 @@
-"""Requests to the hub, through huggingface-hub's client and so with its endpoint, token and offline mode."""
+"""Requests to the hub, through huggingface-hub's client and so with its token, proxies, retries and offline mode."""
 
-import logging
 import re
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import BinaryIO, TypeVar
 
 from ggtool.errors import GgtoolError
 
-log = logging.getLogger(__name__)
-
-_PAUSES = (0, 1, 2, 4)  # seconds before each new try, for as long as no byte arrives
+T = TypeVar("T")
+_MAX_FRUITLESS = 5  # replies in a row that bring no new byte
 
 
 class UnreachableError(GgtoolError):
@@ -45,14 +43,36 @@ def _explained(label: str) -> Iterator[None]:
         raise UnreachableError(f"{label}: download failed: it is not in the cache, and HF_HUB_OFFLINE is set") from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        kind = UnreachableError if status == 429 or status >= 500 else GgtoolError
+        kind = UnreachableError if _is_busy(status) else GgtoolError
         advice = f"; {login}" if status in (401, 403) else ""
         reason = error.server_message or error.response.reason_phrase
         raise kind(f"{label}: download failed: the hub answered {status} {reason}{advice}") from None
-    except errors.HFValidationError as error:
+    except (errors.HFValidationError, ImportError) as error:  # a SOCKS proxy needs a package, which the error names
         raise GgtoolError(f"{label}: {error}") from None
     except httpx2.HTTPError as error:
         raise UnreachableError(f"{label}: download failed: {error}; try again, and it will resume") from None
+
+
+def _patiently(ask: Callable[[], T]) -> T:
+    """The library's backoff waits out a busy hub. Its own switch for that would also wait out having no network."""
+    import httpx2
+    from huggingface_hub.errors import HfHubHTTPError
+    from huggingface_hub.utils import http_backoff  # type: ignore[attr-defined]
+
+    try:
+        return ask()
+    except httpx2.ReadTimeout as error:
+        request = error.request
+    except HfHubHTTPError as error:
+        if not _is_busy(error.response.status_code):
+            raise
+        request = error.response.request
+    http_backoff("HEAD", str(request.url), headers=request.headers, follow_redirects=False, timeout=10)
+    return ask()
+
+
+def _is_busy(status: int) -> bool:
+    return status == 429 or status >= 500
 
 
 def _checked(label: str, what: str, value: str | None) -> str:
@@ -67,7 +87,8 @@ def list_files(label: str, repository: str, revision: str) -> tuple[str, list[st
     from huggingface_hub import HfApi, constants
 
     with _explained(label):
-        info = HfApi().model_info(repository, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        timeout = constants.HF_HUB_ETAG_TIMEOUT
+        info = _patiently(lambda: HfApi().model_info(repository, revision=revision, timeout=timeout))
     names = [sibling.rfilename for sibling in info.siblings or ()]
     return _checked(label, "commit", info.sha), [name for name in names if is_plain_name(name)]
 
@@ -83,7 +104,7 @@ def find_file(label: str, repository: str, revision: str, name: str) -> tuple[st
 
     with _explained(label):
         try:
-            found = get_hf_file_metadata(hf_hub_url(repository, name, revision=revision))
+            found = _patiently(lambda: get_hf_file_metadata(hf_hub_url(repository, name, revision=revision)))
         except errors.HfHubHTTPError as error:
             # Mirrors answer a bare 404, without the hub's word on what is missing.
             is_vague = type(error) is errors.HfHubHTTPError and error.response.status_code == 404
@@ -94,50 +115,37 @@ def find_file(label: str, repository: str, revision: str, name: str) -> tuple[st
     return commit, Blob(etag, int(_checked(label, "size", None if found.size is None else str(found.size))))
 
 
-def _request(label: str, url: str, span: range) -> Iterator[tuple[int, bytes]]:
-    """What the server sends for `span`, with the offset of each chunk. One that ignores Range sends it all."""
+def read_span(label: str, url: str, span: range) -> Iterator[bytes]:
+    """Exactly the bytes of `span`, even from a server that ignores Range. A transfer that breaks resumes."""
+    import httpx2
     from huggingface_hub import constants
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
 
-    headers = build_hf_headers() | {"Range": f"bytes={span.start}-{span.stop - 1}", "Accept-Encoding": "identity"}
-    with http_stream_backoff(
-        "GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT, retry_on_exceptions=()
-    ) as response:
-        hf_raise_for_status(response)
-        offset = 0
-        if response.status_code == 206:
-            if not (sent := re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))):
+    n_fruitless = 0
+    while span:
+        if (n_fruitless := n_fruitless + 1) > _MAX_FRUITLESS:
+            raise UnreachableError(f"{label}: download failed: no more bytes arrive; try again, and it will resume")
+        headers = build_hf_headers() | {"Range": f"bytes={span.start}-{span.stop - 1}", "Accept-Encoding": "identity"}
+        request = http_stream_backoff("GET", url, headers=headers, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+        with _explained(label), request as response, suppress(httpx2.TransportError):
+            hf_raise_for_status(response)
+            sent = re.match(r"bytes (\d+)-", response.headers.get("Content-Range", ""))
+            if not sent and response.status_code == 206:
                 raise GgtoolError(f"{label}: download failed: the server did not say which bytes it sent")
-            offset = int(sent[1])
-        for chunk in response.iter_bytes():
-            yield offset, chunk
-            offset += len(chunk)
+            offset, stop = int(sent[1]) if sent else 0, span.stop
+            for chunk in response.iter_bytes():
+                if span and offset <= span.start < offset + len(chunk):
+                    yield (part := chunk[span.start - offset : stop - offset])
+                    span, n_fruitless = span[len(part) :], 0
+                if (offset := offset + len(chunk)) > stop:
+                    break
 
 
-def read_spans(label: str, repository: str, commit: str, name: str, spans: list[range]) -> Iterator[tuple[int, bytes]]:
-    """Exactly the bytes of `spans`, which are in order, as chunks with their offsets. A broken transfer resumes."""
-    import httpx2
-    from huggingface_hub import hf_hub_url
+def read_rest(label: str, url: str, file: BinaryIO) -> None:
+    """Complete `file`. This is `hf_hub_download`'s transfer, without its starting afresh after a kill."""
+    from huggingface_hub import constants, file_download
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-    wanted, n_failures = [span for span in spans if span], 0
+    constants.DOWNLOAD_CHUNK_SIZE = 8 << 10  # a break loses the chunk in hand, and only a whole one counts as progress
     with _explained(label):
-        url = hf_hub_url(repository, name, revision=commit)
-        while wanted:
-            asked, problem = wanted[0], "the server sent other bytes than were asked for"
-            try:
-                for offset, chunk in _request(label, url, asked):
-                    while wanted and offset <= wanted[0].start < offset + len(chunk):
-                        part = chunk[wanted[0].start - offset : wanted[0].stop - offset]
-                        yield wanted[0].start, part
-                        rest = wanted[0][len(part) :]
-                        wanted[:1], n_failures = [rest] if rest else [], 0
-                    if not wanted and offset + len(chunk) > asked.stop:
-                        break  # the rest of the file is on its way
-            except httpx2.TransportError as error:
-                problem = str(error)
-                log.info("%s: the transfer broke (%s); resuming", label, problem)
-            if wanted[:1] == [asked]:
-                if n_failures == len(_PAUSES):
-                    raise UnreachableError(f"{label}: download failed: {problem}; try again, and it will resume")
-                time.sleep(_PAUSES[n_failures])
-                n_failures += 1
+        file_download.http_get(url, file, resume_size=file.tell(), headers=build_hf_headers(), displayed_filename=label)

@@ -1,7 +1,7 @@
 """One file of a hub repository: parts of it in our cache, or all of it in the hub's.
 
-huggingface-hub's own download starts again from zero after an interruption and accepts corrupt bytes. So a file
-is fetched here, and enters the hub's cache, in its documented layout, once its hash is right:
+`hf_hub_download` starts again from zero after a kill, and accepts corrupt bytes. So the library only transfers a
+file. It enters the hub's cache here, in the documented layout, once its hash is right:
 
     models--OWNER--REPO/blobs/ETAG                the content
     models--OWNER--REPO/snapshots/COMMIT/NAME     a link to it, or the content itself where there are no links
@@ -11,7 +11,7 @@ is fetched here, and enters the hub's cache, in its documented layout, once its 
 import hashlib
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from ggtool.errors import GgtoolError
 from ggtool.formats.output import require_space
 from ggtool.formats.tensors import read_chunks, read_exactly
 from ggtool.hub.cache import Entry, exclusive
-from ggtool.hub.client import Blob, read_spans
+from ggtool.hub.client import Blob, read_rest, read_span
 from ggtool.progress import Advance, byte_progress
 
 _LARGEST_PADDING = 4096  # spans closer than this are one request
@@ -88,6 +88,12 @@ class HubFile:
     source: str  # as the user named it, which is what `entry` is for
 
     @property
+    def _url(self) -> str:
+        from huggingface_hub import hf_hub_url
+
+        return hf_hub_url(self.repository, self.name, revision=self.commit)
+
+    @property
     def _snapshot_path(self) -> Path:
         return hub_folder(self.repository) / "snapshots" / self.commit / self.name
 
@@ -101,7 +107,7 @@ class HubFile:
 
     def _parts(self) -> list[tuple[range, Path]]:
         starts = sorted((int(path.suffix[1:]), path) for path in self.entry.folder.glob(f"{self.blob.etag}.*"))
-        return [(range(start, start + path.stat().st_size), path) for start, path in starts]
+        return [(held, path) for start, path in starts if (held := range(start, start + path.stat().st_size))]
 
     def _missing(self, spans: Iterable[range]) -> list[range]:
         gaps = _merged(spans)
@@ -112,21 +118,15 @@ class HubFile:
         return gaps
 
     def _is_most(self, spans: list[range]) -> bool:
-        """Counting the header, which is the part at offset 0."""
-        header = [held for held, _ in self._parts() if held.start == 0]
-        return sum(map(len, _merged([*header, *spans]))) >= _MOST * self.blob.n_bytes
-
-    def _request(self, spans: list[range]) -> Iterator[tuple[int, bytes]]:
-        return read_spans(self.label, self.repository, self.commit, self.name, spans)
+        """Counting the parts that are here, such as the header."""
+        return sum(map(len, _merged([*(held for held, _ in self._parts()), *spans]))) >= _MOST * self.blob.n_bytes
 
     def _fetch_parts(self, spans: list[range], advance: Advance) -> None:
         with self.entry.writing(self.source):
-            ends = {held.stop: path for held, path in self._parts()}
-            for offset, chunk in self._request(self._missing(spans)):
-                path = ends.pop(offset, self.entry.folder / f"{self.blob.etag}.{offset}")
-                with path.open("ab") as file:
-                    advance(file.write(chunk))
-                ends[offset + len(chunk)] = path
+            for span in self._missing(spans):
+                with (self.entry.folder / f"{self.blob.etag}.{span.start}").open("wb") as file:
+                    for chunk in read_span(self.label, self._url, span):
+                        advance(file.write(chunk))
 
     def read(self, span: range) -> bytes:
         if whole := self._whole():
@@ -171,17 +171,16 @@ class HubFile:
         partial.parent.mkdir(parents=True, exist_ok=True)
         paths = {"blob": str(self._blob_path), "snapshot": str(self._snapshot_path)}
         self.entry.write_note(f"download-{self.blob.etag}", paths)
-        with partial.open("ab") as file, byte_progress(self.name, self.blob.n_bytes) as advance:
+        with partial.open("ab") as file:
             require_space(self.label, partial.parent, self.blob.n_bytes - file.tell())
             for held, path in self._parts():
                 if file.tell() in held:
                     file.writelines(read_chunks(path, file.tell() - held.start, held.stop - file.tell()))
-            advance(file.tell())
-            for _, chunk in self._request([range(file.tell(), self.blob.n_bytes)]):
-                advance(file.write(chunk))
+            if file.tell() < self.blob.n_bytes:
+                read_rest(self.label, self._url, file)
             file.flush()
             os.fsync(file.fileno())
-        if not self._is_intact(partial):
+        if partial.stat().st_size != self.blob.n_bytes or not self._is_intact(partial):
             for path in (partial, *(path for _, path in self._parts())):
                 path.unlink()
             raise GgtoolError(f"{self.label}: the download is corrupt: its hash is not the hub's; try again")
