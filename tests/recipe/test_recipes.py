@@ -1,9 +1,11 @@
-from dataclasses import fields
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 
 import pytest
 
+from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
+from ggtool.recipe.engine_keys import EngineKeys
 from ggtool.recipe.files import bundled_recipes, load_recipe, resolve_settings
 from ggtool.recipe.schema import Settings
 
@@ -74,3 +76,9 @@ def test_a_misspelt_name_suggests_a_bundled_recipe():
 def test_every_setting_is_in_the_manual():
     manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
     assert [setting.name for setting in fields(Settings) if f"`{setting.name}`" not in manual] == []
+
+
+@pytest.mark.parametrize("key", [key.name for key in fields(EngineKeys)])
+def test_each_runtime_key_sets_one_field_of_the_engine(key):
+    defaults, changed = asdict(EngineSettings()), asdict(replace(Settings(), **{key: 12345}).engine())
+    assert len([name for name in defaults if changed[name] != defaults[name]]) == 1

@@ -1,13 +1,13 @@
 """Settings of the runtime and the drafters."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Annotated, Literal
 
 from annotated_types import Interval
 from pydantic import BeforeValidator
 
 from ggtool.engine.settings import DRAFTERS, MAX_DRAFT, DraftSampling, EngineSettings, Probability
-from ggtool.recipe.setting import Positions, Size, setting
+from ggtool.recipe.setting import Positions, Size, engine_setting, setting
 
 CacheType = Literal["f16", "q8_0", "q4_0", "f32"]
 DraftLength = Annotated[int, Interval(ge=0, le=MAX_DRAFT)]
@@ -30,109 +30,98 @@ def _automatic(choice: int | None) -> BeforeValidator:
 
 @dataclass(frozen=True)
 class EngineKeys:
-    backend: Literal["auto", "cuda", "opencl", "cpu", "reference"] = setting(
-        "auto", "Runtime", "Where to run; auto tries CUDA, an OpenCL GPU, then the CPU, and reference is slow NumPy."
+    backend: Literal["auto", "cuda", "opencl", "cpu", "reference"] = engine_setting(
+        "backend", "Runtime", "Where to run; auto tries CUDA, an OpenCL GPU, then the CPU, and reference is slow NumPy."
     )
-    threads: Annotated[Annotated[int, Interval(ge=1, le=1024)] | None, _automatic(None)] = setting(
-        None, "Runtime", "CPU threads. Default: one for each physical core.", "-t"
+    threads: Annotated[Annotated[int, Interval(ge=1, le=1024)] | None, _automatic(None)] = engine_setting(
+        "n_threads", "Runtime", "CPU threads. Default: one for each physical core.", "-t"
     )
-    ctx_size: Positions | None = setting(
-        None, "Runtime", "Positions, shared by the slots; 0 is the model's window. Default: up to 32768 a slot.", "-c"
+    ctx_size: Positions | None = engine_setting(
+        "n_ctx",
+        "Runtime",
+        "Positions, shared by the slots; 0 is the model's window. Default: up to 32768 a slot.",
+        "-c",
     )
-    parallel: Annotated[int, Interval(ge=1, le=64), _automatic(1)] = setting(
-        EngineSettings.n_slots, "Runtime", "Slots: requests that run at once.", "-np"
+    parallel: Annotated[int, Interval(ge=1, le=64), _automatic(1)] = engine_setting(
+        "n_slots", "Runtime", "Slots: requests that run at once.", "-np"
     )
-    kv_unified: bool = setting(False, "Runtime", "Give each slot the whole context, not a share.", "-kvu", "-no-kvu")
-    max_queue: Annotated[int, Interval(ge=0, le=1 << 16)] = setting(
-        EngineSettings.max_queue, "Runtime", "Requests that may wait for a slot."
+    kv_unified: bool = engine_setting(
+        "kv_unified", "Runtime", "Give each slot the whole context, not a share.", "-kvu", "-no-kvu"
     )
-    ubatch_size: Annotated[int, Interval(ge=1, le=8192)] | None = setting(
-        None, "Runtime", "Prompt tokens read in one pass. Default: 512 on a GPU, else 128.", "-ub"
+    max_queue: Annotated[int, Interval(ge=0, le=1 << 16)] = engine_setting(
+        "max_queue", "Runtime", "Requests that may wait for a slot."
     )
-    cache_type_k: CacheType = setting(EngineSettings.key_type, "Runtime", "Type of cached keys.", "-ctk")
-    cache_type_v: CacheType = setting(EngineSettings.value_type, "Runtime", "Type of cached values.", "-ctv")
+    ubatch_size: Annotated[int, Interval(ge=1, le=8192)] | None = engine_setting(
+        "prefill_rows", "Runtime", "Prompt tokens read in one pass. Default: 512 on a GPU, else 128.", "-ub"
+    )
+    cache_type_k: CacheType = engine_setting("key_type", "Runtime", "Type of cached keys.", "-ctk")
+    cache_type_v: CacheType = engine_setting("value_type", "Runtime", "Type of cached values.", "-ctv")
     kv_vram_cells: Positions | Literal["auto"] = setting(
         "auto", "Runtime", "Positions kept in VRAM, with the rest in host memory; on the CPU, in memory and on disk."
     )
-    vram: Size | None = setting(None, "Runtime", "The most VRAM to count on, such as 12GiB. Default: what is free.")
+    vram: Size | None = engine_setting(
+        "vram_bytes", "Runtime", "The most VRAM to count on, such as 12GiB. Default: what is free."
+    )
     vram_reserve: Size | None = setting(None, "Runtime", "VRAM left for the driver and the desktop. Default: 1GiB.")
     cache_ram: Annotated[int, Interval(ge=-1, le=1 << 30)] = setting(
         8192, "Runtime", "MiB of host memory for the prompt cache; -1 is what the host can spare.", "-cram"
     )
-    ctx_checkpoints: Annotated[int, Interval(ge=0, le=1024)] = setting(
-        EngineSettings.max_checkpoints,
+    ctx_checkpoints: Annotated[int, Interval(ge=0, le=1024)] = engine_setting(
+        "max_checkpoints",
         "Runtime",
         "Snapshots of recurrent state for each conversation.",
         "-ctxcp",
         "--swa-checkpoints",
     )
 
-    spec_type: Annotated[str, BeforeValidator(_chain_of)] = setting(
-        EngineSettings.spec_type,
+    spec_type: Annotated[str, BeforeValidator(_chain_of)] = engine_setting(
+        "spec_type",
         "Drafting",
         f"auto, none, or drafters joined by commas: {', '.join(DRAFTERS)}. auto measures what pays.",
     )
-    spec_draft_n_max: DraftLength | None = setting(
-        None, "Drafting", "Tokens drafted in a round; under auto, the most. Default: by drafter.", "--draft-max"
+    spec_draft_n_max: DraftLength | None = engine_setting(
+        "max_draft", "Drafting", "Tokens drafted in a round; under auto, the most. Default: by drafter.", "--draft-max"
     )
-    spec_draft_n_min_adaptive: Annotated[int, Interval(ge=1, le=MAX_DRAFT)] = setting(
-        EngineSettings.min_adaptive_draft, "Drafting", "The shortest draft of draft-mtp-adaptive."
+    spec_draft_n_min_adaptive: Annotated[int, Interval(ge=1, le=MAX_DRAFT)] = engine_setting(
+        "min_adaptive_draft", "Drafting", "The shortest draft of draft-mtp-adaptive."
     )
-    spec_ngram_mod_n_max: DraftLength = setting(
-        EngineSettings.max_copy, "Drafting", "The longest copy from the context.", "--spec-lookup-n-max"
+    spec_ngram_mod_n_max: DraftLength = engine_setting(
+        "max_copy", "Drafting", "The longest copy from the context.", "--spec-lookup-n-max"
     )
-    spec_ngram_mod_n_match: Annotated[int, Interval(ge=1, le=64)] | None = setting(
-        None, "Drafting", "Tokens that must match before a copy. Default: 2 under auto, else 8."
+    spec_ngram_mod_n_match: Annotated[int, Interval(ge=1, le=64)] | None = engine_setting(
+        "min_copy_match", "Drafting", "Tokens that must match before a copy. Default: 2 under auto, else 8."
     )
-    spec_draft_sampling: DraftSampling = setting(EngineSettings.draft_sampling, "Drafting", "How drafts are drawn.")
-    spec_draft_p_min: Probability = setting(
-        0,
+    spec_draft_sampling: DraftSampling = engine_setting("draft_sampling", "Drafting", "How drafts are drawn.")
+    spec_draft_p_min: Probability = engine_setting(
+        "draft_p_min",
         "Drafting",
         "End a greedy or draft-simple draft where its best token is less likely than this.",
         "--draft-p-min",
     )
-    spec_draft_window: Positions = setting(0, "Drafting", "The latest positions that the drafter keeps; 0 is all.")
-    spec_draft_depth_max: Positions = setting(0, "Drafting", "The position where drafting stops; 0 is none.")
-    spec_ingest_tail: Positions = setting(
-        0, "Drafting", "The drafter reads only this much of a prompt's end; 0 is all."
+    spec_draft_window: Positions = engine_setting(
+        "draft_window", "Drafting", "The latest positions that the drafter keeps; 0 is all."
     )
-    spec_width_band: Annotated[int, Interval(ge=1, le=512)] = setting(
-        EngineSettings.width_band, "Drafting", "The most rows to verify in a pass that slots share."
+    spec_draft_depth_max: Positions = engine_setting(
+        "draft_depth_max", "Drafting", "The position where drafting stops; 0 is none."
     )
-    cache_type_k_draft: CacheType | None = setting(
-        None, "Drafting", "Type of the drafter's keys. Default: -ctk.", "-ctkd", "--spec-draft-type-k"
+    spec_ingest_tail: Positions = engine_setting(
+        "ingest_tail", "Drafting", "The drafter reads only this much of a prompt's end; 0 is all."
     )
-    cache_type_v_draft: CacheType | None = setting(
-        None, "Drafting", "Type of the drafter's values. Default: -ctv.", "-ctvd", "--spec-draft-type-v"
+    spec_width_band: Annotated[int, Interval(ge=1, le=512)] = engine_setting(
+        "width_band", "Drafting", "The most rows to verify in a pass that slots share."
+    )
+    cache_type_k_draft: CacheType | None = engine_setting(
+        "draft_key_type", "Drafting", "Type of the drafter's keys. Default: -ctk.", "-ctkd", "--spec-draft-type-k"
+    )
+    cache_type_v_draft: CacheType | None = engine_setting(
+        "draft_value_type", "Drafting", "Type of the drafter's values. Default: -ctv.", "-ctvd", "--spec-draft-type-v"
     )
 
     def engine(self) -> EngineSettings:
+        targets = {key.metadata["about"].engine_field: key.name for key in fields(EngineKeys)}
         return EngineSettings(
-            backend=self.backend,
-            n_threads=self.threads,
-            n_ctx=self.ctx_size,
-            n_slots=self.parallel,
-            kv_unified=self.kv_unified,
-            max_queue=self.max_queue,
-            prefill_rows=self.ubatch_size,
-            key_type=self.cache_type_k,
-            value_type=self.cache_type_v,
-            spec_type=self.spec_type,
-            max_draft=self.spec_draft_n_max,
-            min_adaptive_draft=self.spec_draft_n_min_adaptive,
-            max_copy=self.spec_ngram_mod_n_max,
-            min_copy_match=self.spec_ngram_mod_n_match,
-            draft_sampling=self.spec_draft_sampling,
-            draft_p_min=self.spec_draft_p_min,
-            draft_window=self.spec_draft_window,
-            draft_depth_max=self.spec_draft_depth_max,
-            ingest_tail=self.spec_ingest_tail,
-            draft_key_type=self.cache_type_k_draft,
-            draft_value_type=self.cache_type_v_draft,
-            width_band=self.spec_width_band,
+            **{target: getattr(self, key) for target, key in targets.items() if target},
             cache_bytes=None if self.cache_ram < 0 else self.cache_ram << 20,
-            max_checkpoints=self.ctx_checkpoints,
             n_fast_cells=None if self.kv_vram_cells == "auto" else self.kv_vram_cells,
-            vram_bytes=self.vram,
             vram_reserve_bytes=EngineSettings.vram_reserve_bytes if self.vram_reserve is None else self.vram_reserve,
         )

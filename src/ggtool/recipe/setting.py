@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 from annotated_types import Interval, MinLen
 from pydantic import BeforeValidator
 
+from ggtool.engine.settings import EngineSettings
+
 Text = Annotated[str, MinLen(1)]
 Positions = Annotated[int, Interval(ge=0, le=1 << 24)]
 Group = Literal["Model", "Runtime", "Drafting", "Sampling", "Chat", "Server"]
@@ -29,7 +31,13 @@ class About:
     help: str
     aliases: tuple[str, ...]  # other flags, as llama-server spells them; a switch's `-no-x` turns it off
     is_path: bool  # in a recipe file it is relative to that file
+    engine_field: str | None = None  # of EngineSettings, which takes the value as it is
 
 
 def setting(default: object, group: Group, help: str, *aliases: str, is_path: bool = False) -> Any:
     return field(default=default, metadata={"about": About(group, help, aliases, is_path)})
+
+
+def engine_setting(name: str, group: Group, help: str, *aliases: str) -> Any:
+    """A key for the field `name` of EngineSettings, whose default it has."""
+    return field(default=getattr(EngineSettings, name), metadata={"about": About(group, help, aliases, False, name)})
