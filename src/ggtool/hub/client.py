@@ -9,6 +9,7 @@ from typing import BinaryIO, TypeVar
 from ggtool.errors import GgtoolError
 
 T = TypeVar("T")
+_BUSY = (429, *range(500, 600))
 _MAX_FRUITLESS = 5  # replies in a row that bring no new byte
 
 
@@ -43,7 +44,7 @@ def _explained(label: str) -> Iterator[None]:
         raise UnreachableError(f"{label}: download failed: it is not in the cache, and HF_HUB_OFFLINE is set") from None
     except errors.HfHubHTTPError as error:
         status = error.response.status_code
-        kind = UnreachableError if _is_busy(status) else GgtoolError
+        kind = UnreachableError if status in _BUSY else GgtoolError
         advice = f"; {login}" if status in (401, 403) else ""
         reason = error.server_message or error.response.reason_phrase
         raise kind(f"{label}: download failed: the hub answered {status} {reason}{advice}") from None
@@ -64,15 +65,11 @@ def _patiently(ask: Callable[[], T]) -> T:
     except httpx2.ReadTimeout as error:
         request = error.request
     except HfHubHTTPError as error:
-        if not _is_busy(error.response.status_code):
+        if error.response.status_code not in _BUSY:
             raise
         request = error.response.request
     http_backoff("HEAD", str(request.url), headers=request.headers, follow_redirects=False, timeout=10)
     return ask()
-
-
-def _is_busy(status: int) -> bool:
-    return status == 429 or status >= 500
 
 
 def _checked(label: str, what: str, value: str | None) -> str:

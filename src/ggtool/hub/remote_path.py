@@ -67,9 +67,6 @@ class _Reader(io.RawIOBase):
         self._file = file
         self._at = 0
 
-    def readable(self) -> bool:
-        return True
-
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
         self._at = offset + (0, self._at, self._file.blob.n_bytes)[whence]
         return self._at

@@ -7,7 +7,7 @@ from annotated_types import Interval
 from pydantic import BeforeValidator
 
 from ggtool.engine.settings import DRAFTERS, MAX_DRAFT, DraftSampling, EngineSettings, Probability
-from ggtool.recipe.setting import Positions, Size, engine_setting, setting
+from ggtool.recipe.setting import Positions, Size, drafting_key, runtime_key, setting
 
 CacheType = Literal["f16", "q8_0", "q4_0", "f32"]
 DraftLength = Annotated[int, Interval(ge=0, le=MAX_DRAFT)]
@@ -30,91 +30,73 @@ def _automatic(choice: int | None) -> BeforeValidator:
 
 @dataclass(frozen=True)
 class EngineKeys:
-    backend: Literal["auto", "cuda", "opencl", "cpu", "reference"] = engine_setting(
-        "backend", "Runtime", "Where to run; auto tries CUDA, an OpenCL GPU, then the CPU, and reference is slow NumPy."
+    backend: Literal["auto", "cuda", "opencl", "cpu", "reference"] = runtime_key(
+        "backend", "Where to run; auto tries CUDA, an OpenCL GPU, then the CPU, and reference is slow NumPy."
     )
-    threads: Annotated[Annotated[int, Interval(ge=1, le=1024)] | None, _automatic(None)] = engine_setting(
-        "n_threads", "Runtime", "CPU threads. Default: one for each physical core.", "-t"
+    threads: Annotated[Annotated[int, Interval(ge=1, le=1024)] | None, _automatic(None)] = runtime_key(
+        "n_threads", "CPU threads. Default: one for each physical core.", "-t"
     )
-    ctx_size: Positions | None = engine_setting(
-        "n_ctx",
-        "Runtime",
-        "Positions, shared by the slots; 0 is the model's window. Default: up to 32768 a slot.",
-        "-c",
+    ctx_size: Positions | None = runtime_key(
+        "n_ctx", "Positions, shared by the slots; 0 is the model's window. Default: up to 32768 a slot.", "-c"
     )
-    parallel: Annotated[int, Interval(ge=1, le=64), _automatic(1)] = engine_setting(
-        "n_slots", "Runtime", "Slots: requests that run at once.", "-np"
+    parallel: Annotated[int, Interval(ge=1, le=64), _automatic(1)] = runtime_key(
+        "n_slots", "Slots: requests that run at once.", "-np"
     )
-    kv_unified: bool = engine_setting(
-        "kv_unified", "Runtime", "Give each slot the whole context, not a share.", "-kvu", "-no-kvu"
+    kv_unified: bool = runtime_key("kv_unified", "Give each slot the whole context, not a share.", "-kvu", "-no-kvu")
+    max_queue: Annotated[int, Interval(ge=0, le=1 << 16)] = runtime_key(
+        "max_queue", "Requests that may wait for a slot."
     )
-    max_queue: Annotated[int, Interval(ge=0, le=1 << 16)] = engine_setting(
-        "max_queue", "Runtime", "Requests that may wait for a slot."
+    ubatch_size: Annotated[int, Interval(ge=1, le=8192)] | None = runtime_key(
+        "prefill_rows", "Prompt tokens read in one pass. Default: 512 on a GPU, else 128.", "-ub"
     )
-    ubatch_size: Annotated[int, Interval(ge=1, le=8192)] | None = engine_setting(
-        "prefill_rows", "Runtime", "Prompt tokens read in one pass. Default: 512 on a GPU, else 128.", "-ub"
-    )
-    cache_type_k: CacheType = engine_setting("key_type", "Runtime", "Type of cached keys.", "-ctk")
-    cache_type_v: CacheType = engine_setting("value_type", "Runtime", "Type of cached values.", "-ctv")
+    cache_type_k: CacheType = runtime_key("key_type", "Type of cached keys.", "-ctk")
+    cache_type_v: CacheType = runtime_key("value_type", "Type of cached values.", "-ctv")
     kv_vram_cells: Positions | Literal["auto"] = setting(
         "auto", "Runtime", "Positions kept in VRAM, with the rest in host memory; on the CPU, in memory and on disk."
     )
-    vram: Size | None = engine_setting(
-        "vram_bytes", "Runtime", "The most VRAM to count on, such as 12GiB. Default: what is free."
-    )
+    vram: Size | None = runtime_key("vram_bytes", "The most VRAM to count on, such as 12GiB. Default: what is free.")
     vram_reserve: Size | None = setting(None, "Runtime", "VRAM left for the driver and the desktop. Default: 1GiB.")
     cache_ram: Annotated[int, Interval(ge=-1, le=1 << 30)] = setting(
         8192, "Runtime", "MiB of host memory for the prompt cache; -1 is what the host can spare.", "-cram"
     )
-    ctx_checkpoints: Annotated[int, Interval(ge=0, le=1024)] = engine_setting(
-        "max_checkpoints",
-        "Runtime",
-        "Snapshots of recurrent state for each conversation.",
-        "-ctxcp",
-        "--swa-checkpoints",
+    ctx_checkpoints: Annotated[int, Interval(ge=0, le=1024)] = runtime_key(
+        "max_checkpoints", "Snapshots of recurrent state for each conversation.", "-ctxcp", "--swa-checkpoints"
     )
 
-    spec_type: Annotated[str, BeforeValidator(_chain_of)] = engine_setting(
-        "spec_type",
-        "Drafting",
-        f"auto, none, or drafters joined by commas: {', '.join(DRAFTERS)}. auto measures what pays.",
+    spec_type: Annotated[str, BeforeValidator(_chain_of)] = drafting_key(
+        "spec_type", f"auto, none, or drafters joined by commas: {', '.join(DRAFTERS)}. auto measures what pays."
     )
-    spec_draft_n_max: DraftLength | None = engine_setting(
-        "max_draft", "Drafting", "Tokens drafted in a round; under auto, the most. Default: by drafter.", "--draft-max"
+    spec_draft_n_max: DraftLength | None = drafting_key(
+        "max_draft", "Tokens drafted in a round; under auto, the most. Default: by drafter.", "--draft-max"
     )
-    spec_draft_n_min_adaptive: Annotated[int, Interval(ge=1, le=MAX_DRAFT)] = engine_setting(
-        "min_adaptive_draft", "Drafting", "The shortest draft of draft-mtp-adaptive."
+    spec_draft_n_min_adaptive: Annotated[int, Interval(ge=1, le=MAX_DRAFT)] = drafting_key(
+        "min_adaptive_draft", "The shortest draft of draft-mtp-adaptive."
     )
-    spec_ngram_mod_n_max: DraftLength = engine_setting(
-        "max_copy", "Drafting", "The longest copy from the context.", "--spec-lookup-n-max"
+    spec_ngram_mod_n_max: DraftLength = drafting_key(
+        "max_copy", "The longest copy from the context.", "--spec-lookup-n-max"
     )
-    spec_ngram_mod_n_match: Annotated[int, Interval(ge=1, le=64)] | None = engine_setting(
-        "min_copy_match", "Drafting", "Tokens that must match before a copy. Default: 2 under auto, else 8."
+    spec_ngram_mod_n_match: Annotated[int, Interval(ge=1, le=64)] | None = drafting_key(
+        "min_copy_match", "Tokens that must match before a copy. Default: 2 under auto, else 8."
     )
-    spec_draft_sampling: DraftSampling = engine_setting("draft_sampling", "Drafting", "How drafts are drawn.")
-    spec_draft_p_min: Probability = engine_setting(
-        "draft_p_min",
-        "Drafting",
-        "End a greedy or draft-simple draft where its best token is less likely than this.",
-        "--draft-p-min",
+    spec_draft_sampling: DraftSampling = drafting_key("draft_sampling", "How drafts are drawn.")
+    spec_draft_p_min: Probability = drafting_key(
+        "draft_p_min", "End a greedy or draft-simple draft where its best token is below this chance.", "--draft-p-min"
     )
-    spec_draft_window: Positions = engine_setting(
-        "draft_window", "Drafting", "The latest positions that the drafter keeps; 0 is all."
+    spec_draft_window: Positions = drafting_key(
+        "draft_window", "The latest positions that the drafter keeps; 0 is all."
     )
-    spec_draft_depth_max: Positions = engine_setting(
-        "draft_depth_max", "Drafting", "The position where drafting stops; 0 is none."
+    spec_draft_depth_max: Positions = drafting_key("draft_depth_max", "The position where drafting stops; 0 is none.")
+    spec_ingest_tail: Positions = drafting_key(
+        "ingest_tail", "The drafter reads only this much of a prompt's end; 0 is all."
     )
-    spec_ingest_tail: Positions = engine_setting(
-        "ingest_tail", "Drafting", "The drafter reads only this much of a prompt's end; 0 is all."
+    spec_width_band: Annotated[int, Interval(ge=1, le=512)] = drafting_key(
+        "width_band", "The most rows to verify in a pass that slots share."
     )
-    spec_width_band: Annotated[int, Interval(ge=1, le=512)] = engine_setting(
-        "width_band", "Drafting", "The most rows to verify in a pass that slots share."
+    cache_type_k_draft: CacheType | None = drafting_key(
+        "draft_key_type", "Type of the drafter's keys. Default: -ctk.", "-ctkd", "--spec-draft-type-k"
     )
-    cache_type_k_draft: CacheType | None = engine_setting(
-        "draft_key_type", "Drafting", "Type of the drafter's keys. Default: -ctk.", "-ctkd", "--spec-draft-type-k"
-    )
-    cache_type_v_draft: CacheType | None = engine_setting(
-        "draft_value_type", "Drafting", "Type of the drafter's values. Default: -ctv.", "-ctvd", "--spec-draft-type-v"
+    cache_type_v_draft: CacheType | None = drafting_key(
+        "draft_value_type", "Type of the drafter's values. Default: -ctv.", "-ctvd", "--spec-draft-type-v"
     )
 
     def engine(self) -> EngineSettings:

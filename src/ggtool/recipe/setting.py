@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Annotated, Any, Literal
 
 from annotated_types import Interval, MinLen
@@ -38,6 +39,9 @@ def setting(default: object, group: Group, help: str, *aliases: str, is_path: bo
     return field(default=default, metadata={"about": About(group, help, aliases, is_path)})
 
 
-def engine_setting(name: str, group: Group, help: str, *aliases: str) -> Any:
+def _engine_key(group: Group, name: str, help: str, *aliases: str) -> Any:
     """A key for the field `name` of EngineSettings, whose default it has."""
     return field(default=getattr(EngineSettings, name), metadata={"about": About(group, help, aliases, False, name)})
+
+
+runtime_key, drafting_key = partial(_engine_key, "Runtime"), partial(_engine_key, "Drafting")
