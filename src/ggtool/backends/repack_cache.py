@@ -24,8 +24,8 @@ from ggtool.formats.output import whole_or_nothing
 from ggtool.formats.tensors import RUNNABLE_TYPES, StoredTensor
 from ggtool.hub.cache import Entry, entries
 from ggtool.progress import byte_progress
-from ggtool.rewrite.type_choice import is_matrix
 from ggtool.rounding import round_up
+from ggtool.weights.architecture import is_matrix
 
 _PAGE_BYTES = 4096
 

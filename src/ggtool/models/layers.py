@@ -97,5 +97,5 @@ def gated_units(r: Recorder, block: str, x: Buffer, norm: Buffer | None) -> Buff
 
 
 def feed_forward(r: Recorder, x: Buffer, block: str) -> None:
-    inner = gated_units(r, block, x, r.weights.vector(f"{block}{r.arch.ffn_norm}.weight"))
+    inner = gated_units(r, block, x, r.weights.vector(f"{block}{r.arch.family.ffn_norm}.weight"))
     r.add_projection(x, block + "ffn_down.weight", inner)

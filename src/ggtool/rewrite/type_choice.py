@@ -23,7 +23,7 @@ from ggtool.formats.tensors import (
     TensorType,
 )
 from ggtool.rewrite.source import Source
-from ggtool.weights.architecture import EMBEDDING, OUTPUT, block_index, count_trunk_layers
+from ggtool.weights.architecture import EMBEDDING, OUTPUT, block_index, count_trunk_layers, is_matrix
 from ggtool.weights.weight_types import is_mix, main_type
 
 log = logging.getLogger(__name__)
@@ -39,11 +39,6 @@ class TypeRule:
 
     pattern: re.Pattern[str]
     type_name: str
-
-
-def is_matrix(tensor: TensorSpec) -> bool:
-    """Vectors and convolution kernels are never quantized."""
-    return len(tensor.shape) == 2 and "ssm_conv1d" not in tensor.name
 
 
 def is_table(tensor: TensorSpec) -> bool:

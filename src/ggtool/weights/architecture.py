@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ggtool.formats.gguf_read import MAX_ENTRIES, Gguf
-from ggtool.formats.metadata import Metadata
+from ggtool.formats.metadata import Metadata, Value, ValueType, u32
+from ggtool.formats.tensors import TensorSpec
+from ggtool.weights.families import FAMILIES, Family
 
-ARCHITECTURES = ("qwen35", "qwen3", "llama")
 EMBEDDING = "token_embd.weight"
 OUTPUT = "output.weight"
 ROPE_FACTORS = "rope_freqs.weight"
@@ -71,8 +72,8 @@ class Architecture:
         return f"blk.{self.n_layers}."
 
     @property
-    def ffn_norm(self) -> str:
-        return "post_attention_norm" if self.name == "qwen35" else "ffn_norm"
+    def family(self) -> Family:
+        return FAMILIES[self.name]
 
 
 def count_trunk_layers(metadata: Metadata) -> int:
@@ -114,7 +115,7 @@ def _read_attention(keys: _Keys) -> AttentionShape:
     keys.require(
         keys.size("attention.value_length", head_size) == head_size, "attention.value_length differs from key_length"
     )
-    return AttentionShape(n_heads, n_kv_heads, head_size, gated=keys.name == "qwen35")
+    return AttentionShape(n_heads, n_kv_heads, head_size, FAMILIES[keys.name].is_gated)
 
 
 def _read_rope(keys: _Keys, head_size: int) -> Rope:
@@ -127,7 +128,7 @@ def _read_rope(keys: _Keys, head_size: int) -> Rope:
     return Rope(
         n_dims,
         keys.real("rope.freq_base", 10000.0),
-        "adjacent" if keys.name == "llama" else "halves",
+        FAMILIES[keys.name].rope_pairs,
         1 / keys.real("rope.scaling.factor", 1.0) if scaling == "linear" else 1.0,
         tuple(sections) if any(sections) else (),
     )
@@ -152,9 +153,9 @@ def _read_recurrent(keys: _Keys, n_layers: int) -> tuple[bool, ...]:
 
 def read_architecture(metadata: Metadata, n_vocab: int) -> Architecture:
     name = metadata.get("general.architecture", str)
-    if name not in ARCHITECTURES:
-        raise metadata.error(f"the architecture {name!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
-    keys, n_layers, hybrid = _Keys(metadata, name), count_trunk_layers(metadata), name == "qwen35"
+    if name not in FAMILIES:
+        raise metadata.error(f"the architecture {name!r} is not supported; these are: {', '.join(FAMILIES)}")
+    keys, n_layers, hybrid = _Keys(metadata, name), count_trunk_layers(metadata), FAMILIES[name].is_hybrid
     keys.require(
         not metadata.get(f"{name}.expert_count", int, 0), "expert_count: mixtures of experts are not supported"
     )
@@ -178,7 +179,7 @@ def _layer_shapes(arch: Architecture, recurrent: bool) -> Shapes:
     d, heads, net = arch.width, arch.attention, arch.delta_net
     shapes: Shapes = {
         "attn_norm.weight": (d,),
-        f"{arch.ffn_norm}.weight": (d,),
+        f"{arch.family.ffn_norm}.weight": (d,),
         "ffn_gate.weight": (arch.ffn_width, d),
         "ffn_up.weight": (arch.ffn_width, d),
         "ffn_down.weight": (d, arch.ffn_width),
@@ -202,7 +203,7 @@ def _layer_shapes(arch: Architecture, recurrent: bool) -> Shapes:
         "attn_v.weight": (n_keys, d),
         "attn_output.weight": (d, n_queries),
     }
-    if arch.name != "llama":
+    if arch.family.has_qk_norm:
         shapes |= {"attn_q_norm.weight": (heads.head_size,), "attn_k_norm.weight": (heads.head_size,)}
     return shapes
 
@@ -237,7 +238,7 @@ def trunk_tensors(arch: Architecture) -> TensorSet:
     trunk = TensorSet({EMBEDDING: table, "output_norm.weight": (arch.width,)}, {OUTPUT: table})
     for layer, recurrent in enumerate(arch.recurrent):
         trunk.required.update(_prefixed(f"blk.{layer}.", _layer_shapes(arch, recurrent)))
-    if arch.name != "qwen35":
+    if not arch.family.is_hybrid:
         trunk.optional[ROPE_FACTORS] = (arch.rope.n_dims // 2,)
         for name, shape in trunk.required.items():
             if name.startswith("blk.") and len(shape) == 2:
@@ -258,6 +259,20 @@ def head_tensors(arch: Architecture) -> TensorSet:
         "nextn.shared_head_head.weight": table,
     }
     return TensorSet(_prefixed(arch.head_prefix, required), _prefixed(arch.head_prefix, optional))
+
+
+def head_block_keys(trunk: Metadata) -> dict[str, Value]:
+    """The keys that change when `trunk` gets an MTP head."""
+    arch = read_architecture(trunk, 0)
+    count_key, layers_key = f"{arch.name}.block_count", f"{arch.name}.attention.recurrent_layers"
+    count = Value.of(trunk.values[count_key].type, arch.n_layers + 1)
+    layers = {layers_key: Value.array(ValueType.BOOL, [*arch.recurrent, False])} if layers_key in trunk else {}
+    return {count_key: count, f"{arch.name}.nextn_predict_layers": u32(1)} | layers
+
+
+def is_matrix(tensor: TensorSpec) -> bool:
+    """Vectors and convolution kernels are never quantized."""
+    return len(tensor.shape) == 2 and "ssm_conv1d" not in tensor.name
 
 
 def block_index(name: str) -> int:
@@ -283,8 +298,8 @@ def check_model(model: Gguf) -> Architecture:
     shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
     problem = trunk_tensors(arch).problem({name: shapes[name] for name in shapes if name not in in_head})
     if in_head and not problem:
-        if arch.name != "qwen35" or arch.n_head_blocks != 1:
-            problem = f"tensor {min(in_head)} lies past the model's layers; only one qwen35 MTP block is supported"
+        if not arch.family.takes_head or arch.n_head_blocks != 1:
+            problem = f"tensor {min(in_head)} lies past the model's layers; {arch.name} takes no such MTP block"
         else:
             problem = head_tensors(arch).problem({name: shapes[name] for name in sorted(in_head)})
     if problem:

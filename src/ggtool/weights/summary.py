@@ -9,7 +9,8 @@ from ggtool.formats.gguf_read import Gguf, read_gguf
 from ggtool.formats.sniff import is_safetensors
 from ggtool.formats.tensors import StoredTensor
 from ggtool.weights import hf_names
-from ggtool.weights.architecture import ARCHITECTURES, block_index, check_model, count_trunk_layers, head_names
+from ggtool.weights.architecture import block_index, check_model, count_trunk_layers, head_names
+from ggtool.weights.families import FAMILIES
 from ggtool.weights.provenance import head_origin
 from ggtool.weights.rotation import read_rotation
 
@@ -66,7 +67,7 @@ def _summarize_gguf(model: Gguf) -> Summary:
     has_layers = f"{name}.block_count" in metadata
     tokens = metadata.values.get("tokenizer.ggml.tokens")
     # A vocabulary, a head alone or another architecture is described, but cannot be checked.
-    if runnable := name in ARCHITECTURES and any(block_index(tensor) == 0 for tensor in model.tensors):
+    if runnable := name in FAMILIES and any(block_index(tensor) == 0 for tensor in model.tensors):
         check_model(model)
     return {
         "format": f"GGUF v{model.version}",

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggtool.errors import GgtoolError
-from ggtool.formats.metadata import Metadata, Value, ValueType, string, u32
+from ggtool.formats.metadata import Metadata, Value, string
 from ggtool.formats.safetensors import Safetensors, read_safetensors
 from ggtool.formats.tensors import F32, StoredTensor
 from ggtool.rewrite.convert.config import architecture_keys, read_config, rope_factors
@@ -16,17 +16,19 @@ from ggtool.rewrite.convert.tokenizer import sampling_keys, tokenizer_keys
 from ggtool.rewrite.graft.donor import find_head
 from ggtool.rewrite.graft.head_norms import HeadNorms, needs_shift
 from ggtool.rewrite.source import Source, SourceTensor
-from ggtool.rewrite.type_choice import is_matrix
 from ggtool.weights import hf_names
 from ggtool.weights.architecture import (
     OUTPUT,
     ROPE_FACTORS,
     Architecture,
     block_index,
+    head_block_keys,
+    is_matrix,
     read_architecture,
     trunk_tensors,
 )
 from ggtool.weights.codecs import Floats, read_floats
+from ggtool.weights.families import FAMILIES
 from ggtool.weights.hadamard import swap_head_axes
 
 Order = NDArray[np.int32]
@@ -63,7 +65,7 @@ def _reordered(tensor: StoredTensor, order: Order) -> _Conversion:
 
 def _conversion(tensor: StoredTensor, arch: Architecture) -> _Conversion:
     role = tensor.name.removesuffix(".weight").removesuffix(".bias").rsplit(".", 1)[-1]
-    if arch.name == "llama" and role in ("attn_q", "attn_k"):
+    if arch.family.rope_pairs == "adjacent" and role in ("attn_q", "attn_k"):
         # Each head goes from two halves to adjacent RoPE pairs.
         size = arch.attention.head_size
         order = np.arange(0, tensor.shape[0], size, dtype=np.int32)[:, None] + swap_head_axes(2, size // 2, 1)
@@ -94,7 +96,7 @@ def _find_trunk(files: Safetensors, arch: Architecture, tied: bool) -> list[Stor
             continue
         if name in files.unreadable:
             raise GgtoolError(f"{folder}: tensor {name} is {files.unreadable[name]}; F32, F16 and BF16 are read")
-        tensor = replace(files.tensors[name], name=hf_names.trunk_name(name, arch.ffn_norm) or name)
+        tensor = replace(files.tensors[name], name=hf_names.trunk_name(name, arch.family.ffn_norm) or name)
         # MLX lays this out as [C, K, 1] and has shifted its norms. Its shape gets it refused below.
         if tensor.name.endswith("ssm_conv1d.weight") and tensor.shape[1:2] == (1,):
             tensor = replace(tensor, shape=tensor.shape[:1] + tensor.shape[2:])
@@ -126,7 +128,7 @@ def _head_names(files: Safetensors) -> list[str]:
 
 def _model_source(folder: Path, files: Safetensors, name_key: dict[str, Value], norms: HeadNorms) -> Source:
     config = read_config(folder)
-    has_head = bool(config.delta_net and _head_names(files))
+    has_head = bool(FAMILIES[config.architecture].takes_head and _head_names(files))
     metadata = Metadata(str(folder), architecture_keys(config, n_head_blocks=int(has_head)))
     arch = read_architecture(metadata, config.vocab_size)
     tensors = [_converted(_conversion(tensor, arch)) for tensor in _find_trunk(files, arch, config.tie_word_embeddings)]
@@ -138,23 +140,14 @@ def _model_source(folder: Path, files: Safetensors, name_key: dict[str, Value], 
     return Source(metadata, tensors, files.paths)
 
 
-def _keys_for_head(trunk: Source) -> dict[str, Value]:
-    """The trunk's sizes and vocabulary, with one block more."""
-    arch = read_architecture(trunk.metadata, 0)
-    kept = ("general.architecture", f"{arch.name}.", "tokenizer.")
-    values = {key: value for key, value in trunk.metadata.values.items() if key.startswith(kept)}
-    values |= {f"{arch.name}.block_count": u32(arch.n_layers + 1), f"{arch.name}.nextn_predict_layers": u32(1)}
-    if (key := f"{arch.name}.attention.recurrent_layers") in values:
-        values[key] = Value.array(ValueType.BOOL, [*arch.recurrent, False])
-    return values
-
-
 def _head_source(path: Path, folder: Path, files: Safetensors, trunk: Source | None, norms: HeadNorms) -> Source:
     """A head-only file, whose sizes come from its trunk or else from the config.json beside it."""
     if not _head_names(files):
         raise GgtoolError(f"{path}: --trunk is for a head or drafter, and no tensor here is named mtp.*")
     if trunk:
-        values = _keys_for_head(trunk)
+        kept = ("general.architecture", f"{read_architecture(trunk.metadata, 0).name}.", "tokenizer.")
+        values = {key: value for key, value in trunk.metadata.values.items() if key.startswith(kept)}
+        values |= head_block_keys(trunk.metadata)
     elif (folder / "config.json").exists():
         config = read_config(folder)
         values = architecture_keys(config, n_head_blocks=1)
@@ -162,8 +155,8 @@ def _head_source(path: Path, folder: Path, files: Safetensors, trunk: Source | N
     else:
         raise GgtoolError(f"{path}: this MTP head has no config.json beside it; name its model with --trunk")
     metadata = Metadata(str(path), values)
-    if (arch := read_architecture(metadata, 0)).name != "qwen35":
-        raise metadata.error(f"only qwen35 takes an MTP head, and its trunk is {arch.name}")
+    if not (arch := read_architecture(metadata, 0)).family.takes_head:
+        raise metadata.error(f"its trunk is {arch.name}, which takes no MTP head")
     return Source(metadata, _head(files, arch, norms, beside_raw_trunk=False), files.paths)
 
 

@@ -11,8 +11,9 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveFloat
 from ggtool.errors import GgtoolError
 from ggtool.formats.json_file import check_json, read_json
 from ggtool.formats.metadata import Value, ValueType, f32, string, u32
+from ggtool.weights.families import FAMILIES
 
-_ARCHITECTURES = {"llama": "llama", "qwen3": "qwen3", "qwen3_5": "qwen35", "qwen3_5_text": "qwen35"}
+_ARCHITECTURES = {model_type: name for name, family in FAMILIES.items() for model_type in family.model_types}
 _Size = Annotated[int, Field(gt=0, lt=1 << 31)]
 
 
@@ -71,14 +72,12 @@ def read_config(folder: Path, **overrides: object) -> Config:
     path = folder / "config.json"
     outer = read_json(path, dict[str, Any])
     text = outer | check_json(outer.get("text_config") or {}, path, dict[str, Any]) | overrides
-    architecture = _ARCHITECTURES.get(str(text.get("model_type")))
-    if architecture is None:
-        raise GgtoolError(
-            f"{path}: model_type {text.get('model_type')!r} is not supported; qwen3_5, qwen3 and llama are"
-        )
+    model_type = text.get("model_type")
+    if (architecture := _ARCHITECTURES.get(str(model_type))) is None:
+        raise GgtoolError(f"{path}: model_type {model_type!r} is not supported; {', '.join(_ARCHITECTURES)} are")
     if text.get("quantization_config") or text.get("quantization"):
         raise GgtoolError(f"{path}: this checkpoint is quantized already; convert its F32, F16 or BF16 original")
-    hybrid = architecture == "qwen35"
+    hybrid = FAMILIES[architecture].is_hybrid
     # transformers 4 keeps RoPE settings at the top and in rope_scaling; 5 keeps them in rope_parameters.
     nested = check_json(text.get("rope_parameters") or text.get("rope_scaling") or {}, path, dict[str, Any])
     rope = {"partial_rotary_factor": 0.25 if hybrid else 1.0} | text | nested

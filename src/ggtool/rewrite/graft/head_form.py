@@ -49,7 +49,7 @@ def read_head(path: Path, trunk: Gguf, form: HeadForm) -> Head:
     """The head in `path`, checked against `trunk`. Its tensors are read when they are written."""
     arch = check_model(trunk)
     read_rotation(trunk)
-    if arch.name != "qwen35":
-        raise GgtoolError(f"{trunk.path}: only qwen35 models take an MTP head, and this one is {arch.name}")
+    if not arch.family.takes_head:
+        raise GgtoolError(f"{trunk.path}: a {arch.name} model takes no MTP head")
     head = find_donor_head(path, trunk, arch, form.norms)
     return in_type(_with_embedding(head, trunk, arch, form.type_name) if form.embed_copy else head, form.type_name)

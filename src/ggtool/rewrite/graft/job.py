@@ -21,7 +21,7 @@ from ggtool.rewrite.graft.bare_trunk import bare_trunk
 from ggtool.rewrite.graft.donor import Head, head_of
 from ggtool.rewrite.graft.head_form import HeadForm, in_type, read_head
 from ggtool.rounding import round_up
-from ggtool.weights.architecture import check_model, head_names
+from ggtool.weights.architecture import check_model, head_block_keys, head_names
 from ggtool.weights.provenance import TrunkRecord, count_types, head_origin, is_provenance
 from ggtool.weights.rotation import PREFIX
 
@@ -53,20 +53,13 @@ class Extracted:
 
 def head_keys(trunk: Gguf, head: Head) -> dict[str, Value]:
     """The keys that declare `head` and say where it came from."""
-    arch = check_model(trunk)
-    count_key, layers_key = f"{arch.name}.block_count", f"{arch.name}.attention.recurrent_layers"
-    keys = {
-        count_key: Value.of(trunk.metadata.values[count_key].type, arch.n_layers + 1),
-        f"{arch.name}.nextn_predict_layers": u32(1),
+    return head_block_keys(trunk.metadata) | {
         "graft.tool": string(f"ggtool {__version__}"),
         "graft.donor.name": string(head.model_name),
         "graft.donor.file": string(head.paths[0].name),
-        "graft.head_blocks": Value.array(ValueType.U32, [arch.n_layers]),
+        "graft.head_blocks": Value.array(ValueType.U32, [check_model(trunk).n_layers]),
         "graft.head_tensor_count": u32(len(head.tensors)),
     }
-    if layers_key in trunk.metadata:
-        keys[layers_key] = Value.array(ValueType.BOOL, [*arch.recurrent, False])
-    return keys
 
 
 def graft(trunk_path: Path, head_path: Path, output: Path, form: HeadForm = AS_IT_IS, swap: bool = False) -> Grafted:

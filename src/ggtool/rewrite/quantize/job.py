@@ -54,13 +54,8 @@ def _open_gguf(path: Path, options: Options) -> Source:
         raise model.metadata.error("--trunk and --head-norms raw are for safetensors, and this is a GGUF")
     if is_dflash(model):
         # Only its tables, if it has any, tell the size of the vocabulary.
-        check_dflash(
-            model,
-            next(
-                (tensor.n_rows for tensor in model.tensors.values() if is_table(tensor) or tensor.name == OUTPUT),
-                1 << 31,
-            ),
-        )
+        sizes = (tensor.n_rows for tensor in model.tensors.values() if is_table(tensor) or tensor.name == OUTPUT)
+        check_dflash(model, next(sizes, 1 << 31))
     elif not head_names(model) or any(block_index(name) == 0 for name in model.tensors):
         check_model(model)
     elif not options.unrotate:  # a head alone, whose rotation keys may be its absent trunk's

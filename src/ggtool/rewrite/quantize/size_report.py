@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ggtool.rewrite.encoding import Rewrite
-from ggtool.rewrite.type_choice import is_matrix
-from ggtool.weights.architecture import block_index
+from ggtool.weights.architecture import block_index, is_matrix
 from ggtool.weights.codecs import Loss
 
 _LAST = ("head", "vectors")
