@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from ggtool.backends.extents import Extent
 from ggtool.backends.ops import Activations, Buffer, KvCache, KvShape, Matrix, Op, RecurrentState
 from ggtool.backends.panels import row_runs
+from ggtool.backends.stopwatch import Stopwatch
 from ggtool.formats.tensors import StoredTensor, TensorType
 from ggtool.progress import byte_progress
 from ggtool.weights.architecture import DeltaNetShape
@@ -37,10 +38,20 @@ class Backend(ABC):
 
     name: str
     description: str  # for people: what it runs on
+    is_queued = False  # whether a program only starts when it is called, and `read` and `wait` wait for it
 
     def __init__(self) -> None:
         self.ledger: Counter[Item] = Counter()
+        self.stopwatch = Stopwatch()
         self._unread: list[_Unread] = []
+
+    @property
+    def layout_name(self) -> str:
+        """Changes whenever this back end lays out a cache or a state differently, or computes other bits into one."""
+        return self.name
+
+    def wait(self) -> None:
+        return
 
     @abstractmethod
     def buffer(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32, item: Item = "scratch") -> Buffer:

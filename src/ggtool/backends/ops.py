@@ -2,6 +2,8 @@
 
 Float buffers are [row, column]. An op's `n_rows` is a buffer that holds the number of live rows,
 so one program serves every batch width. N(x; w) is the RMS norm w * x / sqrt(mean(x²) + eps).
+
+A back end may fuse neighbours. So what one op hands to the next alone may never be stored.
 """
 
 from dataclasses import dataclass
@@ -30,6 +32,8 @@ ADJUSTMENT = np.dtype([("token", np.int32), ("bias", np.float32), ("repeat", np.
 CHOICE = np.dtype([("token", np.int32), ("logit", np.float32), ("log_sum_exp", np.float32)])
 CANDIDATE = np.dtype([("token", np.int32), ("logit", np.float32)])
 PROPOSED = np.dtype([("token", np.int32), ("probability", np.float32)])
+# Only the host writes buffers of these types, so a back end may size its work from what was written.
+INPUT_TYPES = (np.dtype(np.int32), SPAN, CHOICE_SETTINGS)
 
 
 def as_turns(radians: NDArray[np.floating]) -> NDArray[np.uint64]:
@@ -107,13 +111,17 @@ class Rotation:
 
 @dataclass(frozen=True)
 class Embed:
-    """out = table[tokens], through the inverse of `rotation`."""
+    """out = table[tokens], through the inverse of `rotation`.
+
+    A negative token t stands for the one in `choices[~t]`, which the host need not have read, or for 0 if that is -1.
+    """
 
     n_rows: Buffer
     tokens: Buffer
     table: Matrix
     rotation: Rotation | None
     out: Buffer
+    choices: Buffer | None = None
 
 
 @dataclass(frozen=True)
@@ -282,6 +290,8 @@ class Choose:
 
     A row's `proposed` lists a distribution q, and first the token d that was drawn from it. Where p is
     the row's own, d is kept with probability min(1, p(d) / q(d)), or else the draw is from max(0, p - q).
+
+    The rows fill `choices` from the index in `first_choice`, or from 0.
     """
 
     n_rows: Buffer
@@ -292,6 +302,7 @@ class Choose:
     top: Buffer
     masks: Buffer
     proposed: Buffer
+    first_choice: Buffer | None = None
 
 
 Op = Embed | Norm | CopyRows | Prepare | MatMul | SwiGlu | StoreKv | Attention | BlockConv | DeltaNet | Choose

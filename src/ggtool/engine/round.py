@@ -1,7 +1,7 @@
 """One round: draft, run the trunk once over every busy slot, and keep what it agrees with."""
 
+import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 from ggtool.engine.cache.prompt_cache import PromptCache
 from ggtool.engine.drafting.base import Draft
@@ -24,7 +24,9 @@ def _verify_rules(job: Job, draft: Draft, max_adjustments: int) -> list[Rule]:
         rule = job.rule(draft.tokens[:row], job.request.n_probs)
         if (max_adjustments := max_adjustments - len(rule.adjustments)) < 0:
             break
-        rules.append(replace(rule, proposal=draft.proposals[row]) if row < len(draft.proposals) else rule)
+        if row < len(draft.proposals):
+            rule.proposal = draft.proposals[row]
+        rules.append(rule)
         for token in draft.tokens[row : row + 1]:
             if token in job.end_ids or not (rule.mask is None or rule.mask[token // 32] >> token % 32 & 1):
                 return rules
@@ -40,7 +42,7 @@ class Rounds:
         chain = self._chain
         decoding = [slot for slot in slots if slot.running.is_decoding]
         drafts = chain.draft(decoding, is_alone=len(slots) == 1)
-        start = chain.clock()
+        start = time.perf_counter()
         spans, rules = self._lay_out(slots, drafts)
         for slot, span in spans.items():
             self._cache.protect(slot, span.positions)
@@ -48,8 +50,9 @@ class Rounds:
             drafter.before_pass(spans)
         choices = iter(self._trunk.run(list(spans.values()), rules))
         self.n_passes += 1
+        seconds = time.perf_counter() - start - chain.resolve()
         if len(decoding) == len(slots):
-            chain.planner.add_cost(None, len(rules), chain.clock() - start)
+            chain.planner.add_cost(None, len(rules), seconds)
 
         for slot, span in spans.items():
             slot.consumed += span.tokens[: len(span.tokens) - span.n_tentative]

@@ -17,6 +17,10 @@ class Sampler:
         has_penalty = sampling.presence_penalty or sampling.frequency_penalty or sampling.repeat_penalty != 1
         self._n_recent = sampling.repeat_last_n if has_penalty else 0
 
+    @property
+    def has_penalties(self) -> bool:
+        return self._n_recent != 0
+
     def _adjustments(self, tokens: Sequence[int], draft: Sequence[int]) -> list[Adjustment]:
         changes = {token: Adjustment(token, bias) for token, bias in self._biases.items()}
         if self._n_recent:

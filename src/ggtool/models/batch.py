@@ -32,9 +32,12 @@ class Capacity:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Span:
-    """Consecutive tokens of the sequence in `slot`. Position 0 starts a new sequence."""
+    """Consecutive tokens of the sequence in `slot`. Position 0 starts a new sequence.
+
+    A negative token stands for one that `Chooser.queue` has yet to report.
+    """
 
     slot: int
     position: int
@@ -58,43 +61,43 @@ class Batch:
         self.output_rows = backend.buffer((capacity.max_outputs,), np.int32)
         self.spans = backend.buffer((capacity.n_slots,), SPAN)
 
-    def _check(self, span: Span) -> None:
+    def _check(self, span: Span, queued: range) -> None:
         """Kernels trust these values with their addresses."""
         capacity, n_rows = self._capacity, len(span.tokens)
         if not (
             0 <= span.slot < capacity.n_slots
             and 0 <= span.position < span.position + n_rows <= capacity.n_positions
-            and 0 <= min(span.tokens) <= max(span.tokens) < self._n_vocab
+            and max(span.tokens) < self._n_vocab
+            and (min(span.tokens) >= 0 or all(token >= 0 or token in queued for token in span.tokens))
             and 0 <= span.n_outputs <= n_rows
             and 0 <= span.n_kept <= min(span.position, capacity.max_logged)
             and 0 <= span.n_tentative <= min(n_rows + span.n_kept, capacity.max_logged)
         ):
             raise ValueError(f"{span} does not fit {capacity}")
 
-    def load(self, spans: Sequence[Span]) -> None:
+    def load(self, spans: Sequence[Span], queued: range = range(0)) -> None:
+        """`queued` are the negative tokens that stand for something now."""
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
         output_rows: list[int] = []
         records = []
         for span in spans:
-            self._check(span)
+            self._check(span, queued)
             n_rows = len(span.tokens)
             records.append((span.slot, len(tokens), n_rows, span.n_kept, span.n_kept + n_rows - span.n_tentative))
             tokens += span.tokens
             positions += span.positions
             slots += [span.slot] * n_rows
             output_rows += range(len(tokens) - span.n_outputs, len(tokens))
-        if len(set(slots)) != len(spans):
+        if len(spans) > 1 and len(set(slots)) != len(spans):
             raise ValueError("a batch holds one span for each slot")
-        for buffer, rows in (
-            (self.tokens, tokens),
-            (self.positions, positions),
-            (self.slots, slots),
-            (self.output_rows, output_rows),
-            (self.spans, records),
-            (self.n_rows, [len(tokens)]),
-            (self.n_spans, [len(spans)]),
-            (self.n_outputs, [len(output_rows)]),
-        ):
-            self._backend.write(buffer, rows)
+        write = self._backend.write
+        write(self.tokens, tokens)
+        write(self.positions, positions)
+        write(self.slots, slots)
+        write(self.output_rows, output_rows)
+        write(self.spans, records)
+        write(self.n_rows, [len(tokens)])
+        write(self.n_spans, [len(spans)])
+        write(self.n_outputs, [len(output_rows)])

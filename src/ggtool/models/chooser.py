@@ -31,7 +31,7 @@ class Adjustment(NamedTuple):
     penalty: float = 0
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Rule:
     """How to choose from one row, as `ops.Choose` describes. The default is greedy."""
 
@@ -47,7 +47,7 @@ class Rule:
     proposal: Proposal = ()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Choice:
     token: int | None  # None if the row had nothing finite to choose from
     logprob: float
@@ -55,7 +55,10 @@ class Choice:
 
 
 class Chooser:
-    """A trunk shares its chooser with its drafters."""
+    """A trunk shares its chooser with its drafters.
+
+    The choices of a pass come first in their buffer. Those of queued passes follow, and are read with the next run's.
+    """
 
     def __init__(self, r: Recorder) -> None:
         self._backend = backend = r.backend
@@ -63,6 +66,10 @@ class Chooser:
         n_rows = r.capacity.max_outputs
         self._max_top = min(MAX_TOP, n_vocab)
         self.max_slot_adjustments = max(n_vocab, 1 << 16)  # for all the rows of one slot
+        self._max_rows, self._n_queued = n_rows, 0
+        self._read_back: list[tuple[int, float, float]] = []
+        self._first_choice = backend.buffer((1,), np.int32)
+        self.choices = backend.buffer((2 * n_rows,), ops.CHOICE)
         self.hidden = backend.buffer((n_rows, r.arch.width))
         self.logits = backend.buffer((n_rows, n_vocab))
         self._op = ops.Choose(
@@ -70,10 +77,11 @@ class Chooser:
             self.logits,
             settings=backend.buffer((n_rows,), ops.CHOICE_SETTINGS),
             adjustments=backend.buffer((r.capacity.n_slots * self.max_slot_adjustments,), ops.ADJUSTMENT),
-            choices=backend.buffer((n_rows,), ops.CHOICE),
+            choices=self.choices,
             top=backend.buffer((n_rows, self._max_top), ops.CANDIDATE),
             masks=backend.buffer((n_rows, ceil_div(n_vocab, 32)), np.uint32),
             proposed=backend.buffer((n_rows, MAX_PROPOSED), ops.PROPOSED),
+            first_choice=self._first_choice,
         )
 
     def record(self, r: Recorder, hidden: Buffer, output: Linear) -> Buffer:
@@ -85,36 +93,55 @@ class Chooser:
         r.ops += [ops.MatMul(n_outputs, (product,), (self.logits,)), replace(self._op, n_rows=n_outputs)]
         return chosen
 
-    def run(self, program: Program, batch: Batch, spans: Sequence[Span], rules: Sequence[Rule]) -> list[Choice]:
-        """Run a program that was recorded over `batch` and this chooser."""
+    def _start(self, program: Program, batch: Batch, spans: Sequence[Span], rules: Sequence[Rule], first: int) -> None:
         if len(rules) != sum(span.n_outputs for span in spans):
             raise ValueError("each output row needs one rule")
-        batch.load(spans)
+        batch.load(spans, queued=range(-self._max_rows - self._n_queued, -self._max_rows))
+        self._backend.write(self._first_choice, [first])
         self._load(rules)
         program()
-        return self._read(rules)
+
+    def run(self, program: Program, batch: Batch, spans: Sequence[Span], rules: Sequence[Rule]) -> list[Choice]:
+        """Run a program that was recorded over `batch` and this chooser."""
+        self._start(program, batch, spans, rules, 0)
+        return self._read(rules) if rules else []
+
+    def queue(self, program: Program, batch: Batch, spans: Sequence[Span], rules: Sequence[Rule]) -> range:
+        """Start a program, and wait for nothing. Returns a stand-in for each token that it will choose.
+
+        Passes may take those as tokens, up to the next that is `run` with a rule. After that, `resolve` knows them.
+        """
+        first = self._max_rows + self._n_queued
+        if self._n_queued + len(rules) > self._max_rows:
+            raise ValueError("more choices are queued than one pass could verify")
+        self._start(program, batch, spans, rules, first)
+        self._n_queued += len(rules)
+        return range(~first, ~first - len(rules), -1)
+
+    def resolve(self, stand_in: int) -> int | None:
+        token = self._read_back[~stand_in][0]
+        return token if token >= 0 else None
 
     def _load(self, rules: Sequence[Rule]) -> None:
-        settings, adjustments, masks = [], list[Adjustment](), []
+        settings, adjustments, masks, has_proposals = [], list[Adjustment](), [], False
         for rule in rules:
             if rule.mask is not None:
                 masks.append(rule.mask)
-            sizes = (min(rule.top_k, self._n_vocab), rule.position, min(rule.n_top, self._max_top))
-            lists = (
-                len(adjustments),
-                len(rule.adjustments),
-                0 if rule.mask is None else len(masks),
-                len(rule.proposal),
-            )
-            settings.append((rule.seed, rule.temperature, rule.top_p, rule.min_p, *sizes, *lists))
+            settings.append((
+                rule.seed, rule.temperature, rule.top_p, rule.min_p,
+                min(rule.top_k, self._n_vocab), rule.position, min(rule.n_top, self._max_top),
+                len(adjustments), len(rule.adjustments), 0 if rule.mask is None else len(masks), len(rule.proposal),
+            ))  # fmt: skip
             adjustments += rule.adjustments
-        if not all(0 <= change.token < self._n_vocab for change in adjustments):
-            raise ValueError("an adjustment names a token outside the vocabulary")
+            has_proposals |= bool(rule.proposal)
         self._backend.write(self._op.settings, settings)
-        self._backend.write(self._op.adjustments, adjustments)
+        if adjustments:
+            if not all(0 <= change.token < self._n_vocab for change in adjustments):
+                raise ValueError("an adjustment names a token outside the vocabulary")
+            self._backend.write(self._op.adjustments, adjustments)
         if masks:
             self._backend.write(self._op.masks, np.stack(masks))
-        if any(rule.proposal for rule in rules):
+        if has_proposals:
             self._load_proposals(rules)
 
     def _load_proposals(self, rules: Sequence[Rule]) -> None:
@@ -126,11 +153,14 @@ class Chooser:
         self._backend.write(self._op.proposed, proposed)
 
     def _read(self, rules: Sequence[Rule]) -> list[Choice]:
-        top = self._backend.read(self._op.top, len(rules) if any(rule.n_top for rule in rules) else 0)
-        choices = []
-        for row, (token, logit, total) in enumerate(self._backend.read(self._op.choices, len(rules)).tolist()):
-            best = top[row, : rules[row].n_top].tolist() if rules[row].n_top else []
-            choices.append(
-                Choice(token if token >= 0 else None, logit - total, [(t, value - total) for t, value in best])
-            )
+        n_read, self._n_queued = self._max_rows + self._n_queued if self._n_queued else len(rules), 0
+        self._read_back = self._backend.read(self.choices, n_read).tolist()
+        choices = [
+            Choice(token if token >= 0 else None, logit - total, [])
+            for token, logit, total in self._read_back[: len(rules)]
+        ]
+        if any(rule.n_top for rule in rules):
+            tops = self._backend.read(self._op.top, len(rules))
+            for choice, rule, top, (_, _, total) in zip(choices, rules, tops, self._read_back, strict=False):
+                choice.top = [(token, logit - total) for token, logit in top[: rule.n_top].tolist()]
         return choices

@@ -30,7 +30,7 @@ class Memory:
     @property
     def layout(self) -> str:
         """Copies fit another memory of the same model only if this is equal."""
-        return " ".join([self.backend.name, *dict.fromkeys(map(_layout, self.caches))])
+        return " ".join([self.backend.layout_name, *dict.fromkeys(map(_layout, self.caches))])
 
     def past(self, slot: int, positions: range) -> list[Extent]:
         """Those positions of the flat caches."""

@@ -40,7 +40,7 @@ class MtpHead:
 
         previous, joined = r.scratch("hidden", width), r.scratch("joined", 2 * width)
         r.ops.append(ops.CopyRows(batch.n_rows, ring, self._sources, previous, None))
-        embedded = r.embed(w.linear(w.first_of(block + "nextn.embed_tokens.weight", EMBEDDING)))
+        embedded = r.embed(w.linear(w.first_of(block + "nextn.embed_tokens.weight", EMBEDDING)), trunk.chooser.choices)
         r.norm(embedded, block + "nextn.enorm.weight", joined)
         r.norm(previous, block + "nextn.hnorm.weight", joined, column=width)
         (x,) = r.project(joined, None, block, "nextn.eh_proj")
@@ -68,13 +68,23 @@ class MtpHead:
         self._backend.write(self._targets, [self._ring_row(span.slot, p) for span in spans for p in span.positions])
         self._remember()
 
-    def run(self, spans: Sequence[Span], rules: Sequence[Rule]) -> list[Choice]:
-        sources = [self._ring_row(span.slot, p - 1) for span in spans for p in span.positions]
-        targets = [
-            self._ring_row(span.slot, p) for span in spans for p in span.positions[len(span.tokens) - span.n_outputs :]
-        ]
+    def _load_rings(self, spans: Sequence[Span]) -> None:
+        sources: list[int] = []
+        targets: list[int] = []
+        for span in spans:
+            rows = [self._ring_row(span.slot, p) for p in range(span.position - 1, span.position + len(span.tokens))]
+            sources += rows[:-1]
+            targets += rows[len(rows) - span.n_outputs :]
         self._backend.write(self._sources, sources)
         self._backend.write(self._targets, targets)
+
+    def run(self, spans: Sequence[Span], rules: Sequence[Rule]) -> list[Choice]:
+        self._load_rings(spans)
         return self._trunk.chooser.run(
             self._predict if rules else self._ingest, self._trunk.recorder.batch, spans, rules
         )
+
+    def queue(self, spans: Sequence[Span], rules: Sequence[Rule]) -> range:
+        """See `Chooser.queue`."""
+        self._load_rings(spans)
+        return self._trunk.chooser.queue(self._predict, self._trunk.recorder.batch, spans, rules)

@@ -59,9 +59,9 @@ class Recorder:
         (product,) = self.prepare(x, None, [self.weights.linear(name)], self.batch.n_rows)
         self.ops.append(ops.MatMul(self.batch.n_rows, (product,), (residual,), accumulate=True))
 
-    def embed(self, table: Linear) -> Buffer:
+    def embed(self, table: Linear, choices: Buffer | None = None) -> Buffer:
         out = self.scratch("embedded", self.arch.width)
-        self.ops.append(ops.Embed(self.batch.n_rows, self.batch.tokens, table.matrix, table.rotation, out))
+        self.ops.append(ops.Embed(self.batch.n_rows, self.batch.tokens, table.matrix, table.rotation, out, choices))
         return out
 
     def norm(self, x: Buffer, name: str, out: Buffer, column: int = 0) -> Buffer:

@@ -46,7 +46,7 @@ class Trunk:
         self.chooser: Chooser = drafts_for.chooser if drafts_for else Chooser(r)
         self.memory = Memory(r.backend)
         self.taps = Taps(r, tapped_layers) if tapped_layers else None
-        x = r.embed(weights.linear(EMBEDDING))
+        x = r.embed(weights.linear(EMBEDDING), self.chooser.choices)
         for layer, recurrent in enumerate(r.arch.recurrent):
             if self.taps:
                 self.taps.record(r, x, layer)
@@ -63,5 +63,8 @@ class Trunk:
         self._program = r.finish()
 
     def run(self, spans: Sequence[Span], rules: Sequence[Rule]) -> list[Choice]:
-        """One rule and one choice for each output row, in order."""
-        return self.chooser.run(self._program, self.recorder.batch, spans, rules)
+        """One rule and one choice for each output row, in order. It returns when the pass has ended."""
+        choices = self.chooser.run(self._program, self.recorder.batch, spans, rules)
+        if not choices:
+            self.recorder.backend.wait()
+        return choices

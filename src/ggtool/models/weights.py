@@ -74,7 +74,8 @@ class Weights:
             order = None
             if regrouped and net:
                 n_repeats = net.n_value_heads // net.n_key_heads
-                order = self.backend.constant(swap_head_axes(n_repeats, net.n_key_heads, net.head_size))
+                columns = swap_head_axes(n_repeats, net.n_key_heads, net.head_size)
+                order = self.backend.constant(columns.astype(np.uint32))  # int32 would make it an input of each pass
             self._rotations[width, regrouped] = Rotation(plan.block_size, signs, order)
         return self._rotations[width, regrouped]
 

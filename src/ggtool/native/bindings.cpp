@@ -79,7 +79,7 @@ MatMul read_mat_mul(const Fields& f) {
 }
 
 Op read_op(const std::string& name, const Fields& f) {
-  if (name == "Embed") return Embed{f["n_rows"], f["tokens"], f["table"], f["rotation"], f["out"]};
+  if (name == "Embed") return Embed{f["n_rows"], f["tokens"], f["table"], f["rotation"], f["out"], f["choices"]};
   if (name == "Norm")
     return Norm{f["n_rows"], f["n_columns"], f["x"], f["weight"], f["eps"], f["out"], f["out_stride"]};
   if (name == "CopyRows") {
@@ -110,8 +110,8 @@ Op read_op(const std::string& name, const Fields& f) {
                     f["out"]};
   }
   if (name == "Choose") {
-    return Choose{f["n_rows"],      f["n_vocab"], f["max_top"], f["max_proposed"], f["logits"],  f["settings"],
-                  f["adjustments"], f["choices"], f["top"],     f["masks"],        f["proposed"]};
+    return Choose{f["n_rows"],      f["n_vocab"], f["max_top"], f["max_proposed"], f["logits"],   f["settings"],
+                  f["adjustments"], f["choices"], f["top"],     f["masks"],        f["proposed"], f["first_choice"]};
   }
   throw std::invalid_argument("unknown op " + name);
 }

@@ -147,7 +147,8 @@ void choose(const Choose& op, const KernelSet& kernels, ThreadPool& pool) {
   pool.for_each(*op.n_rows, [&](size_t row, Scratch& scratch) {
     const ChoiceSettings& settings = op.settings[row];
     const float* logits = op.logits + row * op.n_vocab;
-    Choice& choice = op.choices[row] = {-1, 0, kernels.log_sum_exp(logits, op.n_vocab)};
+    Choice& choice =
+        op.choices[(op.first_choice ? *op.first_choice : 0) + row] = {-1, 0, kernels.log_sum_exp(logits, op.n_vocab)};
     if (!std::isfinite(choice.log_sum_exp)) return;
     if (settings.n_top > 0) best_tokens(logits, op.n_vocab, settings.n_top, op.top + row * op.max_top);
 

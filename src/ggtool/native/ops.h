@@ -28,12 +28,15 @@ struct Rotation {
   const int32_t* order;  // optional
 };
 
+struct Choice;
+
 struct Embed {
   Count n_rows;
   const int32_t* tokens;
   Matrix table;
   Rotation rotation;
   float* out;
+  const Choice* choices;
 };
 
 struct Norm {
@@ -186,6 +189,7 @@ struct Choose {
   Candidate* top;
   const uint32_t* masks;
   const Proposed* proposed;
+  const int32_t* first_choice;
 };
 
 using Op =

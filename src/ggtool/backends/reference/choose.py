@@ -69,6 +69,7 @@ def _pick(logits: Floats, settings: Any, proposed: NDArray[Any]) -> int:
 
 
 def choose(op: ops.Choose) -> None:
+    first_choice = op.first_choice.handle[0] if op.first_choice else 0
     for row in range(live(op.n_rows).stop):
         logits, settings = op.logits.handle[row], op.settings.handle[row]
         log_sum_exp = np.logaddexp.reduce(logits.astype(np.float64))
@@ -78,6 +79,6 @@ def choose(op: ops.Choose) -> None:
             adjusted[~is_allowed(op.masks.handle[settings["mask"] - 1], np.arange(len(logits)))] = -np.inf
         proposed = op.proposed.handle[row, : settings["n_proposed"]]
         token = _pick(adjusted, settings, proposed) if np.isfinite(log_sum_exp) else -1
-        op.choices.handle[row] = (token, logits[token], log_sum_exp)
+        op.choices.handle[first_choice + row] = (token, logits[token], log_sum_exp)
         best = np.argsort(-logits, kind="stable")[: settings["n_top"]]
         op.top.handle[row, : len(best)] = list(zip(best, logits[best], strict=True))

@@ -29,7 +29,8 @@ def silu(x: Floats) -> Floats:
 
 def embed(op: ops.Embed) -> None:
     rows = live(op.n_rows)
-    x = op.table.handle[op.tokens.handle[rows]].astype(np.float64)
+    tokens = [max(0, op.choices.handle[~t]["token"]) if op.choices and t < 0 else t for t in op.tokens.handle[rows]]
+    x = op.table.handle[tokens].astype(np.float64)
     op.out.handle[rows] = hadamard(x, op.rotation.block_size) * op.rotation.signs.handle if op.rotation else x
 
 

@@ -38,6 +38,14 @@ class Drafter(ABC):
     def draft(self, lengths: Mapping[Slot, int]) -> dict[Slot, Draft]:
         """At most that many tokens for each slot."""
 
+    def can_queue(self, slot: Slot) -> bool:
+        """Whether it can draft for that slot with no look at the tokens between its passes."""
+        return False
+
+    def queue(self, lengths: Mapping[Slot, int]) -> dict[Slot, Draft]:
+        """As `draft`, but it waits for nothing. Each draft has its whole length, in the chooser's stand-ins."""
+        raise NotImplementedError
+
     def learn(self, slot: Slot, n_asked: int, n_accepted: int) -> None:
         """How a draft fared."""
         return

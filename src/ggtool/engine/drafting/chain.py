@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from ggtool.engine.assembly import Layout, Models
 from ggtool.engine.drafting.base import Draft, Drafter
@@ -36,12 +37,25 @@ def _make_drafter(name: str, length: int, models: Models, settings: EngineSettin
     return MtpDrafter(name, length, models.head, capacity, settings)
 
 
+@dataclass(slots=True)
+class _Queued:
+    drafter: Drafter
+    drafts: dict[Slot, Draft]
+    host_seconds: float
+
+
 class Chain:
+    """Where the back end queues its programs, drafts go out with the pass that verifies them, and `resolve` follows."""
+
     def __init__(self, models: Models, layout: Layout, settings: EngineSettings) -> None:
         self.drafters = [_make_drafter(name, length, models, settings) for name, length in layout.drafts.items()]
         self.learned = [drafter for drafter in self.drafters if isinstance(drafter, LearnedDrafter)]
         self.planner = MeasuringPlanner() if settings.spec_type == "auto" else Planner()
-        self.clock: Callable[[], float] = time.perf_counter
+        backend = models.trunk.recorder.backend
+        self._chooser, self._stopwatch = models.trunk.chooser, backend.stopwatch
+        # A second drafter with passes of its own would wait for them, and so for whatever was queued.
+        self.queues_drafts = backend.is_queued and len(self.learned) == 1
+        self._queued: _Queued | None = None
         self._band = settings.width_band
         self._last_position = settings.draft_depth_max or layout.capacity.n_positions
         self._suppliers: dict[Slot, Drafter] = {}  # of this round's drafts
@@ -69,24 +83,56 @@ class Chain:
         offers = (Offer(drafter, drafter.offer(slot)[: slot.running.n_wanted - 1]) for drafter in self.drafters)
         return [offer for offer in offers if offer.odds]
 
+    def _queue(self, drafter: Drafter, lengths: Mapping[Slot, int]) -> dict[Slot, Draft]:
+        start = time.perf_counter()
+        self._stopwatch.start()
+        drafts = drafter.queue(lengths)
+        self._stopwatch.stop()
+        self._queued = _Queued(drafter, drafts, time.perf_counter() - start)
+        return drafts
+
     def _ask(self, drafter: Drafter, lengths: Mapping[Slot, int]) -> dict[Slot, Draft]:
         try:
             for slot in lengths:
                 if drafter.lag(slot) > drafter.max_length + 1:
                     drafter.catch_up(slot)
-            start = self.clock()
+            if self.queues_drafts and all(map(drafter.can_queue, lengths)):
+                return self._queue(drafter, lengths)
+            start = time.perf_counter()
             drafts = drafter.draft(lengths)
         except (GgtoolError, MemoryError) as error:
             log.warning("%s gave no draft in this round: %s", drafter.name, error or "out of memory")
             return {}
         depth = max(1, *(len(draft.tokens) for draft in drafts.values()))
-        self.planner.add_cost(drafter, depth, self.clock() - start)
+        self.planner.add_cost(drafter, depth, time.perf_counter() - start)
+        self._credit(drafter, drafts)
+        return {slot: draft for slot, draft in drafts.items() if draft.tokens}
+
+    def _credit(self, drafter: Drafter, drafts: Mapping[Slot, Draft]) -> None:
         for slot, draft in drafts.items():
             if draft.tokens:
                 self._suppliers[slot] = drafter
             else:
                 drafter.learn(slot, 1, 0)
-        return {slot: draft for slot, draft in drafts.items() if draft.tokens}
+
+    def resolve(self) -> float:
+        """After the pass: put tokens for the stand-ins, and cut each draft where its drafter would have stopped.
+
+        Returns the seconds of the pass that went on waiting for the drafts.
+        """
+        if (queued := self._queued) is None:
+            return 0
+        self._queued, seconds = None, max(queued.host_seconds, self._stopwatch.seconds())
+        self.planner.add_cost(queued.drafter, max([len(draft.tokens) for draft in queued.drafts.values()]), seconds)
+        for slot, draft in queued.drafts.items():
+            stand_ins, draft.tokens = draft.tokens, []
+            for token in map(self._chooser.resolve, stand_ins):
+                if token is not None:
+                    draft.tokens.append(token)
+                if token is None or token in slot.running.end_ids:
+                    break
+        self._credit(queued.drafter, queued.drafts)
+        return seconds - queued.host_seconds
 
     def draft(self, slots: Sequence[Slot], is_alone: bool) -> dict[Slot, Draft]:
         """A slot whose drafter comes up empty gives its rows to the next in the chain."""

@@ -2,7 +2,7 @@
 
 import logging
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from ggtool.backends import extents
@@ -148,10 +148,13 @@ class ChainDrafter(LearnedDrafter):
     def _next(self, previous: Span, draft: Draft) -> Span:
         """The span of the draft's last token."""
 
-    def _advance(self, spans: Mapping[Slot, Span], rules: Sequence[Rule]) -> list[Choice]:
-        choices = self._run(spans, rules)
+    def _note_read(self, spans: Mapping[Slot, Span]) -> None:
         for slot, span in spans.items():
             self._reaches[slot.index].end = self._reaches[slot.index].origin + span.positions.stop
+
+    def _advance(self, spans: Mapping[Slot, Span], rules: Sequence[Rule]) -> list[Choice]:
+        choices = self._run(spans, rules)
+        self._note_read(spans)
         return choices
 
     def _n_unread(self, slot: Slot) -> int:
@@ -162,14 +165,16 @@ class ChainDrafter(LearnedDrafter):
             stop = min(self._end(slot), self._reaches[slot.index].end + self._capacity.max_rows)
             self._advance({slot: self._read(slot, slot.consumed, stop, 0)}, [])
 
-    def draft(self, lengths: Mapping[Slot, int]) -> dict[Slot, Draft]:
+    def _first_spans(self, slots: Collection[Slot]) -> dict[Slot, Span]:
         """The rows that it has not read ride in the first pass, ahead of the anchor, if they are few."""
-        room = min(self.max_length + 1, self._capacity.max_rows // len(lengths) - 1)
-        for slot in lengths:
+        room = min(self.max_length + 1, self._capacity.max_rows // len(slots) - 1)
+        for slot in slots:
             if self._n_unread(slot) > room:
                 self.catch_up(slot)
-        drafts = {slot: Draft() for slot in lengths}
-        spans = {slot: self._read(slot, slot.running.tokens, len(slot.running.tokens), 1) for slot in lengths}
+        return {slot: self._read(slot, slot.running.tokens, len(slot.running.tokens), 1) for slot in slots}
+
+    def draft(self, lengths: Mapping[Slot, int]) -> dict[Slot, Draft]:
+        drafts, spans = {slot: Draft() for slot in lengths}, self._first_spans(lengths)
         while spans:
             # Only the first pass reads tokens that are certain.
             run = self._run if any(draft.tokens for draft in drafts.values()) else self._advance

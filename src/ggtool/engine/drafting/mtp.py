@@ -36,6 +36,21 @@ class MtpDrafter(ChainDrafter):
         super().learn(slot, n_asked, n_accepted)
         self._lengths[slot].add(n_asked, n_accepted)
 
+    def can_queue(self, slot: Slot) -> bool:
+        return not self._picker.needs_tokens(slot.running)
+
+    def queue(self, lengths: Mapping[Slot, int]) -> dict[Slot, Draft]:
+        drafts, spans = {slot: Draft() for slot in lengths}, self._first_spans(lengths)
+        for step in range(max(lengths.values())):
+            if step:
+                spans = {slot: self._next(span, drafts[slot]) for slot, span in spans.items() if step < lengths[slot]}
+            rules = [self._picker.rule(slot.running, drafts[slot]) for slot in spans]
+            for slot, stand_in in zip(spans, self._head.queue(list(spans.values()), rules), strict=True):
+                drafts[slot].tokens.append(stand_in)
+            if not step:
+                self._note_read(spans)
+        return drafts
+
     def after_pass(self, spans: Mapping[Slot, Span]) -> None:
         rows, own = self._select(spans)
         if rows:

@@ -46,6 +46,11 @@ class Picker:
     def _proposes(self, job: Job) -> bool:
         return self.mode == "probabilistic" and not self._is_greedy(job)
 
+    def needs_tokens(self, job: Job) -> bool:
+        """Whether the host must see each choice before it can make the next rule, or go on."""
+        has_history = job.request.constraint is not None or job.sampler.has_penalties
+        return has_history or self._proposes(job) or self._least_confidence(job) > 0
+
     def rule(self, job: Job, draft: Draft) -> Rule:
         """For the drafter's row that follows `draft`."""
         n_top = MAX_PROPOSED - 1 if self._proposes(job) else _CONFIDENCE_TOKENS if self._least_confidence(job) else 0

@@ -35,7 +35,8 @@ void embed(const Embed& op, ThreadPool& pool) {
   const int n = op.table.n_columns;
   pool.for_each(*op.n_rows, [&](int row, Scratch&) {
     float* out = op.out + size_t(row) * n;
-    with_format(op.table.type, [&]<class Format>(Format) { decode_row<Format>(op.table, op.tokens[row], out); });
+    const int given = op.tokens[row], token = given < 0 ? std::max(0, op.choices[~given].token) : given;
+    with_format(op.table.type, [&]<class Format>(Format) { decode_row<Format>(op.table, token, out); });
     if (op.rotation.block_size) {
       hadamard(out, n, op.rotation.block_size);
       multiply(out, op.rotation.signs, n, out);
