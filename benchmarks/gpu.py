@@ -1,26 +1,36 @@
 """Check a GPU, then time each kernel and the whole 27B shape against its measured memory roof.
 
-    python benchmarks/gpu.py [--backend cuda] [--recipe 12gb-262k] [--type PQ2_0]
+    python benchmarks/gpu.py [--backend cuda] [--recipe 12gb-262k] [--type PQ2_0] [--acceptance 0.7]
+    python benchmarks/gpu.py --count [--folder DIR]
 
-It needs no network, and 13 GB of disk while it writes its model. PTQ1_0 runs in base 3 and PQ2_0 in
-two bits, so the two types compare those layouts. It exits 1 if a check fails.
+It needs no network, and 7 GB of disk for its model. PTQ1_0 runs in base 3 and PQ2_0 in two bits, so
+the two types compare those layouts. It exits 1 if a check fails.
+
+With --count it needs no card, no `cuda` extra and no disk, and prints JSON: the launches of one decode
+row, and the waits and the host's time for a round of three MTP drafts.
 """
 
+import json
+import random
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+from gpu_count import N_DRAFTS, count, recipe_sampling
 from synthetic import parser_for, seconds, synthetic_file
 
 from ggtool.backends.check import EVERYTHING, disagreement, kernel_errors
-from ggtool.backends.gpu.device import Copy, Device, Launch, Region, Source, Step
+from ggtool.backends.gpu.arguments import OutWords, Region, Structure, Words
+from ggtool.backends.gpu.device import Copy, Device, Launch, Step
+from ggtool.backends.gpu.lowering.products import ProductArguments
 from ggtool.backends.select import Target, open_target
 from ggtool.engine.engine import Engine
 from ggtool.engine.loading import load_engine
-from ggtool.engine.settings import EngineSettings
+from ggtool.engine.request import Request
+from ggtool.engine.settings import EngineSettings, Sampling
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.measure.bench import VERIFY_WIDTHS, time_engine
 from ggtool.models.batch import Span
@@ -46,6 +56,7 @@ def check(target: Target) -> None:
             engine.trunk.run([Span(0, start, chunk, len(chunk))], [Rule()] * len(chunk))
             rows.append(engine.backend.read(engine.trunk.chooser.logits, len(chunk)))
         runs.append(np.vstack(rows))
+        target.device.release()
     error, is_invariant = (
         np.linalg.norm(runs[0] - expected) / np.linalg.norm(expected),
         len({run.tobytes() for run in runs}) == 1,
@@ -55,12 +66,12 @@ def check(target: Target) -> None:
         sys.exit(1)
 
 
-def time_steps(device: Device, steps: Sequence[Step], flag: Region, n_repeats: int = 5) -> float:
+def time_steps(device: Device, steps: Sequence[Step], n_repeats: int = 5) -> float:
     recording = device.record(steps)
 
     def play() -> None:
         recording.play()
-        device.download(flag, 0, np.empty(4, np.uint8))
+        device.wait()
 
     play()
     best = min(seconds(play) for _ in range(n_repeats))
@@ -68,11 +79,18 @@ def time_steps(device: Device, steps: Sequence[Step], flag: Region, n_repeats: i
     return best
 
 
+@dataclass(frozen=True)
+class ReadArguments(Structure):
+    words: Words
+    found: OutWords
+
+
 def memory_roof(device: Device, n_bytes: int = 1 << 30) -> float:
     data, flag = Region(n_bytes), Region(256)
     device.allocate([data, flag], [])
-    launch = Launch(Source(("read_memory.cl",)), "read_memory", (n_bytes // (256 * 8 * 16), 1, 1), 256, 0, (data, flag))
-    roof = 4 * n_bytes / time_steps(device, [launch] * 4, flag)
+    groups = (n_bytes // (256 * 8 * 16), 1, 1)
+    launch = Launch(("read_memory.cl",), {}, "read_memory", groups, 256, 0, ReadArguments(data, flag))
+    roof = 4 * n_bytes / time_steps(device, [launch] * 4)
     device.release()
     return roof
 
@@ -80,8 +98,9 @@ def memory_roof(device: Device, n_bytes: int = 1 << 30) -> float:
 def weight_bytes(step: Step) -> int:
     if isinstance(step, Copy):
         return step.n_bytes
-    matrices = step.arguments[5::4] if step.kernel.startswith("mat_mul") else ()
-    return sum(region.n_bytes for region in matrices if isinstance(region, Region))
+    if not isinstance(own := step.arguments, ProductArguments):
+        return 0
+    return sum(part.weights.n_bytes for part in (own.first, own.second, own.third) if part.weights)
 
 
 def profile(engine: Engine, device: Device, width: int, position: int, roof: float) -> None:
@@ -89,15 +108,36 @@ def profile(engine: Engine, device: Device, width: int, position: int, roof: flo
     n_outputs = width if width <= max(VERIFY_WIDTHS) else 1
     rules = [Rule(temperature=1, top_k=20, top_p=0.95)] * n_outputs
     engine.trunk.run([Span(0, position, list(range(width)), n_outputs)], rules)
-    steps, by_kernel = engine.backend.programs[0].current_steps(), defaultdict(list)
+    steps, by_kernel = engine.backend.programs[0].current_steps(device.info), defaultdict(list)
     for step in steps:
         by_kernel["staging copy" if isinstance(step, Copy) else step.kernel].append(step)
-    flag = engine.trunk.recorder.batch.n_rows.handle.region
     print(f"\n{width} rows at position {position:,}:")
     for name, group in [*by_kernel.items(), ("whole pass", steps)]:
-        elapsed, n_bytes = time_steps(device, group, flag), sum(map(weight_bytes, group))
+        elapsed, n_bytes = time_steps(device, group), sum(map(weight_bytes, group))
         rate = f"{n_bytes / elapsed / 1e9:9.0f} GB/s, {n_bytes / elapsed / roof:.0%} of the roof" if n_bytes else ""
         print(f"  {name:<18}{len(group):>5} launches{1000 * elapsed:>10.3f} ms{rate}")
+
+
+def reply_rate(engine: Engine, sampling: Sampling, n_tokens: int) -> tuple[float, float]:
+    """Tokens a second and tokens a round, through the whole engine. The first reply records the graphs."""
+    for _ in range(2):
+        *_, done = engine.generate(Request([1, 2, 3], replace(sampling, ignore_eos=True), n_tokens, cache_prompt=False))
+    return (n_tokens - 1) / done.timings.predicted_seconds, (n_tokens - 1) / done.timings.n_rounds
+
+
+def force_acceptance(engine: Engine, rate: float) -> None:
+    """Random weights accept nothing. So each draft token is said to be the trunk's choice with that chance.
+
+    The device and the host then do the work of a real round, replays included. The text is as much noise as before.
+    """
+    rounds, rng = engine._rounds, random.Random(0)
+    settle = rounds._settle
+
+    def settle_by_chance(slot, draft, choices):
+        said = [choice.token ^ (rng.random() >= rate) for choice in choices[: len(draft)]]
+        settle(slot, said, choices)
+
+    rounds._settle = settle_by_chance
 
 
 def main() -> None:
@@ -106,7 +146,12 @@ def main() -> None:
     parser.add_argument("--recipe", default="12gb-262k")
     parser.add_argument("--type", default="PTQ1_0", choices=["PTQ1_0", "PQ2_0"])
     parser.add_argument("--model", type=Path, help="a grafted file to time instead")
+    parser.add_argument("--acceptance", type=float, default=0.7, help="of each draft token, given those before it")
+    parser.add_argument("--tokens", type=int, default=256, help="in the drafted reply")
+    parser.add_argument("--count", action="store_true", help="count a pass and a round, without a card")
     options = parser.parse_args()
+    if options.count:
+        return print(json.dumps(count(options.folder, options.recipe, options.layers)))
     target = open_target(options.backend)
     if (device := target.device) is None:
         sys.exit(f"there is no GPU: {target.reason}")
@@ -116,9 +161,8 @@ def main() -> None:
     print(f"memory roof: {roof / 1e9:.0f} GB/s")
 
     file = read_gguf(options.model or synthetic_file(options, options.type, with_head=True))
-    engine = load_engine(
-        file, replace(resolve_settings(options.recipe, {}).engine(), min_verify_rows=max(VERIFY_WIDTHS)), target
-    )
+    settings = replace(resolve_settings(options.recipe, {}).engine(), spec_type="draft-mtp", max_draft=N_DRAFTS)
+    engine = load_engine(file, replace(settings, min_verify_rows=max(VERIFY_WIDTHS)), target)
     n_ctx, n_prefill = engine.plan.n_ctx, engine.plan.layout.prefill_rows
     print(f"{options.recipe}: {n_ctx:,} positions, {engine.plan.kv_vram_cells:,} in VRAM")
     report = time_engine(engine, n_prompt=n_prefill, n_decode=16, depth=0, n_repeats=3)
@@ -126,7 +170,18 @@ def main() -> None:
     print(f"decode: {report.decode_tokens_per_second:.1f} tok/s")
     print(f"verify of 4 rows: {report.verify_ms[4] / report.verify_ms[1]:.2f} plain steps")
     print(f"one draft: {report.draft_ms:.2f} ms")
-    for width, position in ((1, n_prefill), (4, n_prefill), (n_prefill, 0), (1, n_ctx // 4), (3, n_ctx - 3)):
+    force_acceptance(engine, options.acceptance)
+    rate, round_tokens = reply_rate(engine, recipe_sampling(options.recipe), options.tokens)
+    print(f"{N_DRAFTS} drafts, acceptance forced to {options.acceptance}: {rate:.1f} tok/s, {round_tokens:.2f} a round")
+    print(f"variants: {engine.backend.variants.chosen}")
+    for width, position in (
+        (1, n_prefill),
+        (4, n_prefill),
+        (n_prefill, 0),
+        (1, n_ctx // 4),
+        (1, n_ctx - 1),
+        (4, n_ctx - 4),
+    ):
         profile(engine, device, width, position, roof)
 
 

@@ -29,8 +29,9 @@ DEVICE void score_key(GLOBAL const u32* key, LOCAL const float* staged, float* s
   for (int column = 0; column < PADDED_SIZE; column += 8) {
     float k[8];
     read_eight(KEY_BITS, key, column, k);
-    UNROLL for (int i = 0; i < 8 * QUERIES; ++i) scores[i / 8] =
-        fma(k[i % 8], staged[i / 8 * PADDED_SIZE + column + i % 8], scores[i / 8]);
+    UNROLL for (int i = 0; i < 8 * QUERIES; ++i) {
+      scores[i / 8] = fma(k[i % 8], staged[i / 8 * PADDED_SIZE + column + i % 8], scores[i / 8]);
+    }
   }
 }
 
@@ -46,26 +47,29 @@ DEVICE void add_value(GLOBAL const u32* value, LOCAL const float* weights, float
   }
 }
 
+DEVICE void publish_value(Target target, int column, float value) {
+  if (target.is_wanted)
+    target.part[4 + column] = merge_value(target.merge, target.is_first ? 0.0f : target.part[4 + column], value);
+}
+
 // Shared: QUERIES * (PADDED_SIZE + SCORE_STRIDE + 3 floats, and a Query).
-KERNEL(THREADS) attention(ATTENTION_PARAMETERS SHARED_PARAMETER) {
+KERNEL(attention, THREADS) {
   LOCAL float* staged = SHARED(float);
   LOCAL float* scores = staged + QUERIES * PADDED_SIZE;
   LOCAL float* state = scores + QUERIES * SCORE_STRIDE;
   LOCAL Query* tile = (LOCAL Query*)(state + 3 * QUERIES);
-  const int n_sharing = n_heads / n_kv_heads, first_query = GROUP_X * QUERIES;
-  const int end_row = min(*n_rows, ceil_div(first_query + QUERIES, n_sharing));
+  const int window = args.window, end_row = END_ROW;
 
-  for (int row = first_query / n_sharing; row < end_row;) {
-    const Run run = find_run(row, end_row, positions, lasts, slots, window, first_split, n_splits);
+  for (int row = FIRST_QUERY / N_SHARING; row < end_row;) {
+    const Run run = find_run(args, row, end_row);
     row = run.end_row;
     BARRIER();
-    if (THREAD < QUERIES)
-      tile[THREAD] = find_query(first_query + THREAD, run, positions, lasts, n_heads, n_kv_heads, window);
+    if (THREAD < QUERIES) tile[THREAD] = find_query(args, run, THREAD);
     BARRIER();
     for (int i = THREAD; i < QUERIES * PADDED_SIZE; i += THREADS) {
       const Query query = tile[i / PADDED_SIZE];
       staged[i] = query.last >= 0 && i % PADDED_SIZE < HEAD_SIZE
-                      ? queries[(u64)query.index * HEAD_SIZE + i % PADDED_SIZE]
+                      ? args.queries[(u64)query.index * HEAD_SIZE + i % PADDED_SIZE]
                       : 0.0f;
     }
 
@@ -79,20 +83,22 @@ KERNEL(THREADS) attention(ATTENTION_PARAMETERS SHARED_PARAMETER) {
         float own[QUERIES];
         UNROLL for (int q = 0; q < QUERIES; ++q) own[q] = 0.0f;
         BARRIER();
-        if (THREAD < n_positions) score_key(key_of(run.slot, start + THREAD, GROUP_Y, CACHE_ARGUMENTS), staged, own);
-        UNROLL for (int q = 0; q < QUERIES; ++q) scores[q * SCORE_STRIDE + THREAD] =
-            sees(tile[q], start + THREAD) ? own[q] : -INFINITE;
+        if (THREAD < n_positions) score_key(key_of(args.cache, run.slot, start + THREAD, GROUP_Y), staged, own);
+        UNROLL for (int q = 0; q < QUERIES; ++q) {
+          scores[q * SCORE_STRIDE + THREAD] = sees(tile[q], start + THREAD) ? own[q] : -INFINITE;
+        }
         update_softmax(scores, state, n_positions);
-        UNROLL for (int i = 0; i < QUERIES * 2 * THREAD_PAIRS; ++i) sums[i % QUERIES][i / QUERIES] *=
-            state[i % QUERIES * 3 + 2];
+        UNROLL for (int i = 0; i < QUERIES * 2 * THREAD_PAIRS; ++i) {
+          sums[i % QUERIES][i / QUERIES] *= state[i % QUERIES * 3 + 2];
+        }
         // Cells before the window may hold anything.
-        for (int i = max(0, first_position(positions[run.first_row], window) - start); i < n_positions; ++i) {
-          add_value(key_of(run.slot, start + i, GROUP_Y, CACHE_ARGUMENTS) + HEAD_WORDS(KEY_BITS), scores + i, sums);
+        for (int i = max(0, run.first_position - start); i < n_positions; ++i) {
+          add_value(key_of(args.cache, run.slot, start + i, GROUP_Y) + HEAD_WORDS(KEY_BITS), scores + i, sums);
         }
       }
       BARRIER();
       UNROLL for (int q = 0; q < QUERIES; ++q) {
-        const Target target = find_target(tile[q], split, state[3 * q], state[3 * q + 1], window, n_parts, parts);
+        const Target target = find_target(args, tile[q], split, 0, state[3 * q], state[3 * q + 1]);
         UNROLL for (int i = 0; i < 2 * THREAD_PAIRS; ++i) {
           const int column = 2 * (i / 2 * THREADS + THREAD) + i % 2;
           if (column < PADDED_SIZE) publish_value(target, column, sums[q][i]);
@@ -100,9 +106,28 @@ KERNEL(THREADS) attention(ATTENTION_PARAMETERS SHARED_PARAMETER) {
       }
       BARRIER();
       if (THREAD < QUERIES)
-        publish_softmax(
-            find_target(tile[THREAD], split, state[3 * THREAD], state[3 * THREAD + 1], window, n_parts, parts));
+        publish_softmax(find_target(args, tile[THREAD], split, 0, state[3 * THREAD], state[3 * THREAD + 1]));
       BARRIER();
     }
   }
+}
+
+// Merges the parts, divides, rotates back and gates. A group takes one query. Shared: HEAD_SIZE floats.
+KERNEL(attention_finish, THREADS) {
+  const int row = args.first_row + GROUP_Y, n = row < *args.n_rows ? HEAD_SIZE : 0;
+  const Query query = query_at(args, row, GROUP_X, n > 0);
+  LOCAL float* values = SHARED(float);
+  for (int column = THREAD; column < n; column += THREADS) {
+    float peak = NO_PEAK, total = 0.0f, value = 0.0f;
+    GLOBAL const float* part = part_of(args, query, 0, 0);
+    for (int i = 0; i < min(args.n_parts, query.end_split - query.first_split); ++i, part += PART_FLOATS) {
+      const Merge merge = merge_softmax(peak, total, part[0], part[1]);
+      peak = merge.peak;
+      total = merge.total;
+      value = merge_value(merge, value, part[4 + column]);
+    }
+    values[column] = value / total;
+  }
+  hadamard(values, n, ROTATION_SIZE(VALUE_BITS), THREADS);
+  for (int column = THREAD; column < n; column += THREADS) store_gated(args, query, column, values[column]);
 }

@@ -3,65 +3,79 @@
 // A group takes one KV head and a tile of queries, counted along [row][query head of that KV head],
 // so it reads each cached row once for all of them. For each split it folds tiles of positions into a
 // fresh softmax, and then publishes that. In a narrow batch a group takes one split and fills a part
-// of its own. In a wide one it takes many, and merges each into part 0. `attention_finish` merges
+// of its own. In a wide one it takes many, and merges each into part 0. A second kernel merges
 // whatever parts there are. The merges are the same, in the same order, so the bits are too.
 
-// A part is a softmax in progress: its peak and total, two unused floats, then the weighted values.
-#define PART_FLOATS (4 + PADDED_SIZE)
+// A part is a softmax in progress, in PART_SLICES runs of columns. Each run is the peak and the total,
+// two unused floats, then its weighted values.
+#define SLICE_COLUMNS (PADDED_SIZE / PART_SLICES)
+#define SLICE_FLOATS (4 + SLICE_COLUMNS)
+#define PART_FLOATS (PART_SLICES * SLICE_FLOATS)
 #define NO_PEAK -1e30f
 
 // As `KvShape` in backends/ops.py defines it.
 DEVICE int first_position(int position, int window) { return window ? max(0, position + 1 - window) : 0; }
 
-// Splits are 128 wide up to 4,096, then 32 to each doubling. Under a window they are all 256 wide.
+// 64 splits are FIRST_SPLIT wide, and then come 32 to each doubling. Under a window all are twice as wide as that.
 DEVICE int split_of(int position, int window) {
-  if (window) return position / 256;
+  if (window) return position / (2 * FIRST_SPLIT);
   int level = 0;
-  while (position >> level >= 8192) ++level;
-  return 32 * level + (position >> level) / 128;
+  while (position >> level >= 64 * FIRST_SPLIT) ++level;
+  return 32 * level + (position >> level) / FIRST_SPLIT;
 }
 
 DEVICE int split_start(int split, int window) {
-  return window ? 256 * split : split < 64 ? 128 * split : (4096 + split % 32 * 128) << (split / 32 - 1);
+  return FIRST_SPLIT * (window ? 2 * split : split < 64 ? split : (32 + split % 32) << (split / 32 - 1));
 }
 
-#define ATTENTION_PARAMETERS                                                                               \
-  GLOBAL const int *n_rows, GLOBAL const int *positions, GLOBAL const int *lasts, GLOBAL const int *slots, \
-      GLOBAL const float *queries, int n_heads, int window, int first_split, int n_splits, int n_parts,    \
-      GLOBAL float *parts, CACHE_PARAMETERS
+// This group's queries, counted along [row][query head of its KV head], and the row after their last.
+#define N_SHARING (args.n_heads / args.cache.n_heads)
+#define FIRST_QUERY (args.first_row * N_SHARING + GROUP_X * args.group_queries)
+#define END_ROW min(min(*args.n_rows, args.end_row), ceil_div(FIRST_QUERY + args.group_queries, N_SHARING))
 
-// The rows of a tile that belong to one sequence, and the splits that this group takes of it.
+// The group's rows that belong to one sequence, the positions that they see, and the splits that it takes of those.
 typedef struct {
-  int first_row, end_row, slot, last_position, first_split, end_split;
+  int first_row, end_row, slot, first_position, last_position, first_split, end_split;
 } Run;
 
-DEVICE Run find_run(int row, int end_row, GLOBAL const int* positions, GLOBAL const int* lasts, GLOBAL const int* slots,
-                    int window, int first_split, int n_splits) {
+DEVICE Run find_run(const Arguments args, int row, int end_row) {
   Run run;
   run.first_row = run.end_row = row;
-  run.slot = slots[row];
-  while (run.end_row < end_row && slots[run.end_row] == run.slot) ++run.end_row;
-  run.last_position = lasts[run.end_row - 1];
-  run.first_split = split_of(first_position(positions[row], window), window) + first_split + GROUP_Z * n_splits;
-  run.end_split = min(run.first_split + n_splits, split_of(run.last_position, window) + 1);
+  run.slot = args.slots[row];
+  while (run.end_row < end_row && args.slots[run.end_row] == run.slot) ++run.end_row;
+  run.first_position = first_position(args.positions[row], args.window);
+  run.last_position = args.lasts[run.end_row - 1];
+  // The last splits are the widest, so they start first.
+  run.first_split = split_of(run.first_position, args.window) + args.first_split + (args.n_parts - 1 - GROUP_Z);
+  run.end_split = min(run.first_split + args.n_splits, split_of(run.last_position, args.window) + 1);
   return run;
 }
 
-// One query. If it is outside the run, it sees no position.
+// One query. If it is outside the run, it sees no position and no split.
 typedef struct {
   int index;  // along [row][query head]
-  int first, last;
+  int first, last, first_split, end_split;
 } Query;
 
-DEVICE Query find_query(int in_kv_head, Run run, GLOBAL const int* positions, GLOBAL const int* lasts, int n_heads,
-                        int n_kv_heads, int window) {
-  const int n_sharing = n_heads / n_kv_heads, row = in_kv_head / n_sharing;
+DEVICE Query query_at(const Arguments args, int row, int head, bool is_live) {
   Query query;
-  query.index = row * n_heads + GROUP_Y * n_sharing + in_kv_head % n_sharing;
-  const bool is_in_run = row >= run.first_row && row < run.end_row;
-  query.last = is_in_run ? lasts[row] : -1;
-  query.first = is_in_run ? first_position(positions[row], window) : 0;
+  query.index = row * args.n_heads + head;
+  query.first = is_live ? first_position(args.positions[row], args.window) : 0;
+  query.last = is_live ? args.lasts[row] : -1;
+  query.first_split = split_of(query.first, args.window);
+  query.end_split = is_live ? split_of(query.last, args.window) + 1 : 0;
   return query;
+}
+
+DEVICE Query find_query(const Arguments args, Run run, int in_group) {
+  const int row = (FIRST_QUERY + in_group) / N_SHARING,
+            head = GROUP_Y * N_SHARING + (FIRST_QUERY + in_group) % N_SHARING;
+  return query_at(args, row, head, in_group < args.group_queries && row >= run.first_row && row < run.end_row);
+}
+
+DEVICE GLOBAL float* part_of(const Arguments args, Query query, int part, int slice) {
+  return args.parts + ((u64)(query.index - args.first_row * args.n_heads) * args.n_parts + part) * PART_FLOATS +
+         slice * SLICE_FLOATS;
 }
 
 DEVICE bool sees(Query query, int position) { return position >= query.first && position <= query.last; }
@@ -70,11 +84,21 @@ typedef struct {
   float peak, total, old_share, new_share;
 } Merge;
 
+// What a softmax counts for beside one whose peak is higher by -gap.
+DEVICE float share_of(float gap) {
+#if WHOLE_PEAKS
+  // Scores are in base 2 and peaks are integers, so this is exact. The sum leaves gap + 127 in the low bits.
+  return as_float(as_uint(fmax(gap, -127.0f) + (ORIGIN + 127.0f)) << 23);
+#else
+  return exponential(gap);
+#endif
+}
+
 DEVICE Merge merge_softmax(float old_peak, float old_total, float peak, float total) {
   Merge merge;
   merge.peak = fmax(old_peak, peak);
-  merge.old_share = exponential(old_peak - merge.peak);
-  merge.new_share = exponential(peak - merge.peak);
+  merge.old_share = share_of(old_peak - merge.peak);
+  merge.new_share = share_of(peak - merge.peak);
   merge.total = fma(total, merge.new_share, old_total * merge.old_share);
   return merge;
 }
@@ -91,13 +115,12 @@ typedef struct {
 } Target;
 
 // Reads the part's old peak and total, so a barrier must come before `publish_softmax`.
-DEVICE Target find_target(Query query, int split, float peak, float total, int window, int n_parts,
-                          GLOBAL float* parts) {
-  const int index = split - split_of(query.first, window);
+DEVICE Target find_target(const Arguments args, Query query, int split, int slice, float peak, float total) {
+  const int index = split - query.first_split;
   Target target;
-  target.is_wanted = query.last >= 0 && index >= 0 && split <= split_of(query.last, window);
-  target.is_first = n_parts > 1 || index == 0 || !target.is_wanted;
-  target.part = parts + (target.is_wanted ? ((u64)query.index * n_parts + (n_parts > 1 ? index : 0)) * PART_FLOATS : 0);
+  target.is_wanted = index >= 0 && split < query.end_split;
+  target.is_first = args.n_parts > 1 || index == 0 || !target.is_wanted;
+  target.part = target.is_wanted ? part_of(args, query, args.n_parts > 1 ? index : 0, slice) : args.parts;
   target.merge =
       merge_softmax(target.is_first ? NO_PEAK : target.part[0], target.is_first ? 0.0f : target.part[1], peak, total);
   return target;
@@ -109,7 +132,8 @@ DEVICE void publish_softmax(Target target) {
   target.part[1] = target.merge.total;
 }
 
-DEVICE void publish_value(Target target, int column, float value) {
-  if (target.is_wanted)
-    target.part[4 + column] = merge_value(target.merge, target.is_first ? 0.0f : target.part[4 + column], value);
+// The end: the value in a column of a query's output, once its parts are merged and rotated back.
+DEVICE void store_gated(const Arguments args, Query query, int column, float value) {
+  const u64 at = (u64)query.index * HEAD_SIZE;
+  args.out[at + column] = args.gates ? value * sigmoid(args.gates[2 * at + HEAD_SIZE + column]) : value;
 }

@@ -4,6 +4,9 @@
 // over zero elements instead.
 
 #define INFINITE as_float(0x7f800000u)
+// Integer sums start from the bits of this float, 1.5 * 2^23. They are then it plus the sum, with no conversion.
+#define ORIGIN 12582912.0f
+#define ORIGIN_BITS 0x4b400000
 
 DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
@@ -16,6 +19,12 @@ DEVICE void load_quad(GLOBAL const u32* p, u32* out) {
   out[1] = quad.y;
   out[2] = quad.z;
   out[3] = quad.w;
+}
+
+DEVICE void load_floats(GLOBAL const float* p, float* out) {
+  u32 words[4];
+  load_quad((GLOBAL const u32*)p, words);
+  UNROLL for (int i = 0; i < 4; ++i) out[i] = as_float(words[i]);
 }
 
 DEVICE int signed_byte(u32 word, int index) { return (int)(word << (24 - 8 * index)) >> 24; }
@@ -59,19 +68,41 @@ DEVICE float group_sum(float x, int n_threads, LOCAL float* scratch) {
 }
 
 // What the RMS norm multiplies a row by.
+DEVICE float norm_factor(float sum_of_squares, int n, float eps) {
+  return 1.0f / sqrt(sum_of_squares / (float)n + eps);
+}
+
 DEVICE float rms_factor(GLOBAL const float* x, int n, float eps, int n_threads, LOCAL float* scratch) {
   float sum = 0.0f;
   for (int i = THREAD; i < n; i += n_threads) sum = fma(x[i], x[i], sum);
-  return 1.0f / sqrt(group_sum(sum, n_threads, scratch) / (float)n + eps);
+  return norm_factor(group_sum(sum, n_threads, scratch), n, eps);
+}
+
+// Two levels of a Hadamard transform, in place and unscaled.
+DEVICE void hadamard_of_four(float* x) {
+  const float a = x[0] + x[1], b = x[0] - x[1], c = x[2] + x[3], d = x[2] - x[3];
+  x[0] = a + c;
+  x[1] = b + d;
+  x[2] = a - c;
+  x[3] = b - d;
 }
 
 // The orthonormal Hadamard transform of each `block_size` values; 0 leaves them alone.
-// It begins and ends with a barrier.
+// It begins and ends with a barrier, and takes two levels between barriers.
 DEVICE void hadamard(LOCAL float* x, int n, int block_size, int n_threads) {
-  for (int stride = 1; stride < block_size; stride *= 2) {
+  const float last_scale = 1.0f / sqrt((float)max(block_size, 1));
+  for (int stride = 1; stride < block_size; stride *= 4) {
     BARRIER();
-    const float scale = 2 * stride == block_size ? 1.0f / sqrt((float)block_size) : 1.0f;
-    for (int pair = THREAD; pair < n / 2; pair += n_threads) {
+    const float scale = 4 * stride >= block_size ? last_scale : 1.0f;
+    const bool is_last_alone = 2 * stride == block_size;
+    for (int quad = THREAD; quad < (is_last_alone ? 0 : n / 4); quad += n_threads) {
+      LOCAL float* first = x + 4 * quad - 3 * (quad & (stride - 1));
+      float own[4];
+      UNROLL for (int i = 0; i < 4; ++i) own[i] = first[i * stride];
+      hadamard_of_four(own);
+      UNROLL for (int i = 0; i < 4; ++i) first[i * stride] = own[i] * scale;
+    }
+    for (int pair = THREAD; pair < (is_last_alone ? n / 2 : 0); pair += n_threads) {
       const int i = 2 * pair - (pair & (stride - 1));
       const float a = x[i], b = x[i + stride];
       x[i] = (a + b) * scale;

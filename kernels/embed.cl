@@ -1,6 +1,6 @@
 // Token look-up, straight from the panels, so that a tied output matrix is held only once.
 
-#define THREADS 128
+#define THREADS 256
 
 DEVICE float read_weight(GLOBAL const u32* panel, int panel_row, int column) {
   GLOBAL const u32* unit = panel + column / UNIT_COLUMNS * UNIT_WORDS;
@@ -19,14 +19,14 @@ DEVICE float read_weight(GLOBAL const u32* panel, int panel_row, int column) {
 }
 
 // A group takes `chunk` columns of one row. Shared: chunk floats.
-KERNEL(THREADS)
-embed(GLOBAL const int* n_rows, GLOBAL const int* tokens, GLOBAL const u32* table, int n_columns,
-      GLOBAL const float* signs, int block_size, int chunk, GLOBAL float* out SHARED_PARAMETER) {
-  const int row = GROUP_Y, first = GROUP_X * chunk, n = row < *n_rows ? min(chunk, n_columns - first) : 0;
+KERNEL(embed, THREADS) {
+  const int row = GROUP_Y, first = GROUP_X * args.chunk;
+  const int n = row < *args.n_rows ? min(args.chunk, args.n_columns - first) : 0, given = n ? args.tokens[row] : 0;
+  const int token = given < 0 ? max(0, args.choices[~given].token) : given;
   LOCAL float* values = SHARED(float);
-  GLOBAL const u32* panel = table + (u64)(tokens[row] / 16) * ceil_div(n_columns, UNIT_COLUMNS) * UNIT_WORDS;
-  for (int i = THREAD; i < n; i += THREADS) values[i] = read_weight(panel, tokens[row] % 16, first + i);
-  hadamard(values, n, block_size, THREADS);
+  GLOBAL const u32* panel = args.table + (u64)(token / 16) * ceil_div(args.n_columns, UNIT_COLUMNS) * UNIT_WORDS;
+  for (int i = THREAD; i < n; i += THREADS) values[i] = read_weight(panel, token % 16, first + i);
+  hadamard(values, n, args.block_size, THREADS);
   for (int i = THREAD; i < n; i += THREADS)
-    out[(u64)row * n_columns + first + i] = signs ? values[i] * signs[first + i] : values[i];
+    args.out[(u64)row * args.n_columns + first + i] = args.signs ? values[i] * args.signs[first + i] : values[i];
 }

@@ -9,14 +9,16 @@
 #define HEAD_WORDS(bits) ((PADDED_SIZE * (bits) / 8 + ((bits) <= 8 ? PADDED_SIZE / 16 : 0) + 15) / 16 * 4)
 #define ROTATION_SIZE(bits) ((bits) <= 8 ? HEAD_SIZE & -HEAD_SIZE : 0)
 
-#define CACHE_PARAMETERS GLOBAL u32 *fast, GLOBAL u32 *slow, int n_fast, int n_cells, int n_kv_heads
-#define CACHE_ARGUMENTS fast, slow, n_fast, n_cells, n_kv_heads
-
 // The value is HEAD_WORDS(KEY_BITS) further on.
-DEVICE GLOBAL u32* key_of(int slot, int position, int kv_head, CACHE_PARAMETERS) {
-  const int cell = position < n_cells ? position : position % n_cells;
-  const u64 row = cell < n_fast ? (u64)slot * n_fast + cell : (u64)slot * (n_cells - n_fast) + (cell - n_fast);
-  return (cell < n_fast ? fast : slow) + (row * n_kv_heads + kv_head) * (HEAD_WORDS(KEY_BITS) + HEAD_WORDS(VALUE_BITS));
+DEVICE GLOBAL u32* key_in_cell(Cache cache, int slot, int cell, int kv_head) {
+  const bool is_fast = cell < cache.n_fast;
+  const int row = is_fast ? slot * cache.n_fast + cell : slot * (cache.n_cells - cache.n_fast) + (cell - cache.n_fast);
+  return (is_fast ? cache.fast : cache.slow) +
+         (u64)(u32)(row * cache.n_heads + kv_head) * (HEAD_WORDS(KEY_BITS) + HEAD_WORDS(VALUE_BITS));
+}
+
+DEVICE GLOBAL u32* key_of(Cache cache, int slot, int position, int kv_head) {
+  return key_in_cell(cache, slot, position < cache.n_cells ? position : position % cache.n_cells, kv_head);
 }
 
 DEVICE float read_scale(int bits, GLOBAL const u32* head, int column) {
@@ -45,6 +47,7 @@ DEVICE void read_eight(int bits, GLOBAL const u32* head, int column, float* out)
 // Two elements, from an even column.
 DEVICE void read_two(int bits, GLOBAL const u32* head, int column, float* out) {
   const float scale = read_scale(bits, head, column);
-  UNROLL for (int i = 0; i < 2; ++i) out[i] =
-      decode_element(bits, head[(column + i) * bits / 32], (column + i) % (32 / bits), scale);
+  UNROLL for (int i = 0; i < 2; ++i) {
+    out[i] = decode_element(bits, head[(column + i) * bits / 32], (column + i) % (32 / bits), scale);
+  }
 }

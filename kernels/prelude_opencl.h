@@ -1,4 +1,4 @@
-// The dialect that the shared kernels are written in, as OpenCL C 1.2. prelude_cuda.h is its twin.
+// The dialect that the shared kernels are written in, as OpenCL C 1.2. cuda/prelude.h is its twin.
 #pragma OPENCL FP_CONTRACT OFF
 
 typedef uchar u8;
@@ -6,8 +6,16 @@ typedef ushort u16;
 typedef uint u32;
 typedef ulong u64;
 
-#define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void
 #define DEVICE static inline __attribute__((always_inline))
+// A structure with pointers cannot be passed to a kernel, so it is put together from its fields.
+#define KERNEL(name, threads)                                                                              \
+  DEVICE void name##_body(const Arguments args, __local uint4* shared_memory);                             \
+  __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) void name(FIELDS, __local uint4* memory) { \
+    Arguments args;                                                                                        \
+    ASSIGN_FIELDS;                                                                                         \
+    name##_body(args, memory);                                                                             \
+  }                                                                                                        \
+  DEVICE void name##_body(const Arguments args, __local uint4* shared_memory)
 #define GLOBAL __global
 #define LOCAL __local
 #ifdef ON_CPU
@@ -19,8 +27,6 @@ typedef ulong u64;
 #define UNROLL_8 _Pragma("unroll 8")
 #endif
 #define NO_UNROLL _Pragma("unroll 1")
-// Ends every kernel's parameters. The launch sets the size of its shared memory.
-#define SHARED_PARAMETER , __local uint4* shared_memory
 #define SHARED(type) ((__local type*)shared_memory)
 
 #define THREAD ((int)get_local_id(0))
@@ -29,6 +35,7 @@ typedef ulong u64;
 #define GROUP_Z ((int)get_group_id(2))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #define INCREMENT(counter) atomic_inc(counter)
+#define quick_silu silu
 
 DEVICE float half_to_float(u32 bits) {
   const u16 low = (u16)bits;

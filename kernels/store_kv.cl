@@ -32,39 +32,36 @@ DEVICE void write_head(int bits, LOCAL const float* x, GLOBAL u32* head) {
 
 // A group takes one head of one row: query heads come first, then keys, then values.
 // Shared: PADDED_SIZE + THREADS + 16 floats.
-KERNEL(THREADS)
-store_kv(GLOBAL const int* n_rows, GLOBAL const int* positions, GLOBAL const int* slots, GLOBAL const float* q,
-         GLOBAL const float* k, GLOBAL const float* v, GLOBAL const float* q_norm, GLOBAL const float* k_norm,
-         float eps, GLOBAL const u64* turns, int n_pairs, int adjacent_pairs, int gated, int n_heads,
-         GLOBAL float* queries, CACHE_PARAMETERS SHARED_PARAMETER) {
-  const int row = GROUP_Y;
+KERNEL(store_kv, THREADS) {
+  const int row = GROUP_Y, n_heads = args.n_heads, n_kv_heads = args.cache.n_heads;
   const bool is_query = GROUP_X < n_heads, is_value = GROUP_X >= n_heads + n_kv_heads;
   const int head = is_query ? GROUP_X : (GROUP_X - n_heads) % n_kv_heads;
   const u64 offset = ((u64)row * (is_query ? n_heads : n_kv_heads) + head) * HEAD_SIZE;
-  GLOBAL const float* source = is_query ? q + offset * (1 + gated) : (is_value ? v : k) + offset;
-  GLOBAL const float* norm = is_query ? q_norm : k_norm;
+  GLOBAL const float* source = is_query ? args.q + offset * (1 + args.gated) : (is_value ? args.v : args.k) + offset;
+  GLOBAL const float* norm = is_query ? args.q_norm : args.k_norm;
   LOCAL float* x = SHARED(float);
 
-  const float factor = rms_factor(source, HEAD_SIZE, eps, THREADS, x + PADDED_SIZE);
+  const float factor = rms_factor(source, HEAD_SIZE, args.eps, THREADS, x + PADDED_SIZE);
   for (int i = THREAD; i < PADDED_SIZE; i += THREADS) {
     x[i] = i >= HEAD_SIZE ? 0.0f : norm && !is_value ? source[i] * factor * norm[i] : source[i];
   }
   BARRIER();
-  for (int pair = THREAD; pair < (is_value ? 0 : n_pairs); pair += THREADS) {
+  for (int pair = THREAD; pair < (is_value ? 0 : args.n_pairs); pair += THREADS) {
     // Whole turns overflow, which leaves the angle exact at any position.
-    const float half_turns = (float)(int)(u32)((u64)positions[row] * turns[pair] >> 32) * 4.65661287e-10f;  // 2^-31
+    const float half_turns =
+        (float)(int)(u32)((u64)args.positions[row] * args.turns[pair] >> 32) * 4.65661287e-10f;  // 2^-31
     const float cosine = cospi(half_turns), sine = sinpi(half_turns);
-    const int i = adjacent_pairs ? 2 * pair : pair, j = adjacent_pairs ? i + 1 : i + n_pairs;
+    const int i = args.adjacent_pairs ? 2 * pair : pair, j = args.adjacent_pairs ? i + 1 : i + args.n_pairs;
     const float a = x[i], b = x[j];
     x[i] = a * cosine - b * sine;
     x[j] = a * sine + b * cosine;
   }
   hadamard(x, HEAD_SIZE, is_value ? ROTATION_SIZE(VALUE_BITS) : ROTATION_SIZE(KEY_BITS), THREADS);
 
-  GLOBAL u32* key = key_of(slots[row], positions[row], is_query ? 0 : head, CACHE_ARGUMENTS);
-  if (row >= *n_rows) return;
+  GLOBAL u32* key = key_of(args.cache, args.slots[row], args.positions[row], is_query ? 0 : head);
+  if (row >= *args.n_rows) return;
   if (is_query) {
-    for (int i = THREAD; i < HEAD_SIZE; i += THREADS) queries[offset + i] = x[i] * (1.0f / sqrt((float)HEAD_SIZE));
+    for (int i = THREAD; i < HEAD_SIZE; i += THREADS) args.queries[offset + i] = x[i] * (1.0f / sqrt((float)HEAD_SIZE));
   } else if (is_value) {
     write_head(VALUE_BITS, x, key + HEAD_WORDS(KEY_BITS));
   } else {

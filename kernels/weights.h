@@ -4,8 +4,7 @@
 // segment of the arithmetic contract: its groups fold in order from zero, then units add in order.
 // Rows g and g + 8 are stored together, as the halves 0 and 1.
 //
-// A plane is 32 words, [g][t]. A matrix instruction's lane 4g + t reads its own word of each plane;
-// a dot-product thread reads the four words of one g at once.
+// A plane is 32 words, [g][t]. A dot-product thread reads the four words of one g at once.
 
 #define PLANE 32
 
@@ -55,6 +54,36 @@ DEVICE int plane_start(int block, int plane) {
   return (plane < BLOCK_PLANES ? block * BLOCK_PLANES + plane : 4 * BLOCK_PLANES) * PLANE;
 }
 
+DEVICE int term_start(int group, int term, int g) {
+  return TERMS_START + ((group * N_TERMS + term) * 8 + g) * (1 + FLOAT_TERMS);
+}
+
+#if IN_FRAGMENTS
+// For matrix instructions, cuda/to_fragments.cu reorders each unit so that lane 4g + t loads its own
+// words 16 bytes at a time. A unit becomes pieces, each as much as a lane holds at once: its planes
+// four by four as [quad][lane][4], and then a tail of [lane][TAIL_WORDS]. That has base 3's last
+// plane, and the scales of the piece's groups, dealt out in order to the four t.
+#define PIECE_BLOCKS (8 / BITS)
+#define PIECE_PLANES (PIECE_BLOCKS * BLOCK_PLANES)
+#define LANE_TERMS (PIECE_BLOCKS * BLOCK_GROUPS / 4)
+#define TAIL_WORDS (BASE3 + LANE_TERMS)
+#define PIECE_WORDS ((PIECE_PLANES + TAIL_WORDS) * PLANE)
+
+DEVICE int code_index(int block, int plane, int lane) {
+  const int own = block % PIECE_BLOCKS * BLOCK_PLANES + plane;
+  return block / PIECE_BLOCKS * PIECE_WORDS +
+         (plane < BLOCK_PLANES ? own / 4 * 4 * PLANE + 4 * lane + own % 4 : PIECE_PLANES * PLANE + lane * TAIL_WORDS);
+}
+
+DEVICE int term_index(int group, int term, int g) {
+  const int lane = 4 * g + group / LANE_TERMS % 4;
+  return group / (4 * LANE_TERMS) * PIECE_WORDS + PIECE_PLANES * PLANE + lane * TAIL_WORDS + BASE3 + group % LANE_TERMS;
+}
+#else
+DEVICE int code_index(int block, int plane, int lane) { return plane_start(block, plane) + lane; }
+#define term_index term_start
+#endif
+
 // From one word of each of a block's planes to its 16 code words.
 DEVICE void decode_block(const u32* words, int block, u32* codes) {
 #if BASE3
@@ -87,27 +116,17 @@ DEVICE void decode_block(const u32* words, int block, u32* codes) {
 
 DEVICE void read_lane_codes(GLOBAL const u32* unit, int block, int lane, u32* codes) {
   u32 words[LOADED_PLANES];
-  UNROLL for (int plane = 0; plane < LOADED_PLANES; ++plane) words[plane] = unit[plane_start(block, plane) + lane];
+  UNROLL for (int plane = 0; plane < LOADED_PLANES; ++plane) words[plane] = unit[code_index(block, plane, lane)];
   decode_block(words, block, codes);
 }
 
 // terms[half][scale, min], for a group counted from the start of the unit.
 DEVICE void read_terms(GLOBAL const u32* unit, int group, int g, float terms[2][2]) {
   UNROLL for (int term = 0; term < 2; ++term) {
-    GLOBAL const u32* pair = unit + TERMS_START + ((group * N_TERMS + term % N_TERMS) * 8 + g) * (1 + FLOAT_TERMS);
+    GLOBAL const u32* pair = unit + term_index(group, term % N_TERMS, g);
     UNROLL for (int h = 0; h < 2; ++h) {
       terms[h][term] = term >= N_TERMS ? 0.0f : FLOAT_TERMS ? as_float(pair[h]) : half_to_float(pair[0] >> 16 * h);
     }
   }
-}
-
-// Integer sums start from the bits of 1.5 * 2^23. They are then that float plus the sum, with no conversion.
-#define DOT_ORIGIN 0x4b400000
-
-// Adds one group's product. `x` is the activations' scale and sum, and the first subtraction is exact.
-DEVICE float fold_group(float sum, int dot, const float* terms, float2 x) {
-  const float centred = as_float((u32)dot) - fma(x.y, (float)ZERO, 12582912.0f);
-  sum = fma(centred, terms[0] * x.x, sum);
-  return N_TERMS == 2 ? fma(terms[1], x.x * x.y, sum) : sum;
 }
 #endif

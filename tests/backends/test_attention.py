@@ -15,7 +15,7 @@ from support.backends import (
 )
 
 from ggtool.backends import ops
-from ggtool.backends.gpu import attention as gpu_attention
+from ggtool.backends.gpu.lowering import attention as gpu_attention
 from ggtool.formats.tensors import F16, F32, Q4_0, Q8_0
 
 
@@ -64,6 +64,8 @@ class Layer:
         ((Q4_0, Q4_0), 6, 2, 64, True, 0.02),
         ((Q4_0, Q8_0), 2, 2, 96, False, 0.02),
         ((F16, Q4_0), 6, 1, 256, True, 2e-3),
+        ((Q4_0, Q8_0), 6, 1, 256, True, 0.02),
+        ((Q8_0, F16), 4, 2, 128, False, 0.02),
     ],
 )
 @every_fast_backend
@@ -85,8 +87,9 @@ def test_a_head_size_that_is_no_multiple_of_a_vector(name):
 
 
 @every_fast_backend
-def test_deep_rows_have_the_same_bits_split_or_whole(name):
-    """Splits widen past 4,096 on the CPU and 8,192 on a GPU. Only a narrow batch shares them among threads."""
+def test_deep_rows_have_the_same_bits_split_or_whole(name, monkeypatch):
+    """Splits widen past 4,096, or on OpenCL past 8,192. Only a narrow batch shares them among threads."""
+    monkeypatch.setattr(gpu_attention, "MAX_ROWS_TO_SPLIT", 32)  # 20 rows then take turns with the scratch
     layer, reference = (Layer(open_backend(each), (F16, F16), 8540, 2, 1) for each in (name, "reference"))
     for start in range(0, 8500, 250):
         layer.feed(range(start, start + 250), store_only=True)
@@ -180,9 +183,10 @@ def test_a_deep_prefill_is_cut_into_short_launches_with_the_same_bits(name, monk
             layer.feed(range(start, start + 220), store_only=True)
         return layer.feed(range(660, 700))
 
+    monkeypatch.setattr(gpu_attention, "MAX_ROWS_TO_SPLIT", 32)
     whole, device, recorded = attend(), device_of(name), []
     record = device.record
     monkeypatch.setattr(device, "record", lambda steps: recorded.append(len(steps)) or record(steps))
-    monkeypatch.setattr(gpu_attention, "MAX_LAUNCH_PAIRS", 64 * 256)
+    monkeypatch.setattr(gpu_attention, "MAX_LAUNCH_WORK", 64 * 256 * 6 * 2 * 64 * (1 if name == "cuda" else 8))
     assert same_bits(attend(), whole)
-    assert recorded[-1] == 1 + 3 + 1  # the store, six splits in twos, and the finish
+    assert recorded[-1] == 1 + 3 + 1  # the store, 700 positions in runs of 256, and the finish

@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 from support.backends import BACKENDS, count, every_fast_backend, on_every_kernel_set, open_backend
+from support.products import random_matrix, run
 
 from ggtool.backends import ops
+from ggtool.formats.tensors import F16
+from ggtool.weights.codecs import read_floats
 
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -31,23 +34,26 @@ def choose(backend, logits, adjustments=(), masks=None, proposed=None, **setting
     return b.read(op.choices, n_rows), b.read(op.top, n_rows)
 
 
+@pytest.mark.parametrize(("n", "n_vocab"), [(300, 1001), (24, 140_001)])  # a GPU skips most slices of the second
 @every_fast_backend
-def test_kernels_choose_what_the_reference_does(name):
-    rng, n = np.random.default_rng(0), 300
-    logits = rng.standard_normal((n, 1001)) * rng.choice([0.5, 3, 40], (n, 1))
+def test_kernels_choose_what_the_reference_does(name, n, n_vocab):
+    rng = np.random.default_rng(0)
+    logits = rng.standard_normal((n, n_vocab)) * rng.choice([0.5, 3, 40], (n, 1))
     logits[::7] = logits[::7].round()  # ties
-    adjustments = [(token, rng.normal(), rng.uniform(1, 2), rng.normal()) for token in range(0, 1001, 9)]
+    adjustments = [
+        (token, rng.normal(), rng.uniform(1, 2), rng.normal()) for token in range(0, n_vocab, n_vocab // 111)
+    ]
     settings = {
         "seed": rng.integers(0, 2**64, n, np.uint64),
         "temperature": rng.choice([0, 0.3, 1, 5], n),
-        "top_k": rng.choice([0, -1, 1, 20, 1001], n),
+        "top_k": rng.choice([0, -1, 1, 20, n_vocab], n),
         "top_p": rng.choice([0, 0.5, 0.95, 1], n),
         "min_p": rng.choice([0, 0.05, 1], n),
         "n_adjustments": rng.choice([0, len(adjustments)], n),
         "n_top": 5,
         "mask": rng.choice([0, 0, 1, 2], n),
         "n_proposed": rng.choice([0, 1, 4], n),
-        "masks": rng.integers(2**32, size=(2, 32), dtype=np.uint32),
+        "masks": rng.integers(2**32, size=(2, n_vocab // 32 + 1), dtype=np.uint32),
         "proposed": np.zeros((n, 4), ops.PROPOSED),
     }
     settings["proposed"]["token"] = rng.permuted(np.argsort(-logits)[:, :4], axis=1)
@@ -55,7 +61,7 @@ def test_kernels_choose_what_the_reference_does(name):
     found = on_every_kernel_set(name, lambda backend: choose(backend, logits, adjustments, **settings)[0])
     expected, expected_top = choose("reference", logits, adjustments, **settings)
     np.testing.assert_array_equal(found[["token", "logit"]], expected[["token", "logit"]])
-    np.testing.assert_allclose(found["log_sum_exp"], expected["log_sum_exp"], rtol=3e-7)
+    np.testing.assert_allclose(found["log_sum_exp"], expected["log_sum_exp"], rtol=3e-7 * np.sqrt(n_vocab / 1001))
     np.testing.assert_array_equal(choose(name, logits, adjustments, **settings)[1], expected_top)
 
 
@@ -115,3 +121,20 @@ def test_a_row_with_nothing_finite_to_choose_gives_no_token(backend):
     choices, _ = choose(backend, [[0, np.nan, 1], [np.inf, 0, 1], [0, 2, 1]], temperature=1, top_k=1, n_top=2)
     assert choices["token"].tolist() == [-1, -1, 1]
     assert choose(backend, [[0, 1]], [(0, -np.inf, 1, 0), (1, -np.inf, 1, 0)])[0]["token"] == -1
+
+
+@every_backend
+def test_a_choice_feeds_a_look_up_without_the_host(backend, tmp_path):
+    b, table = open_backend(backend), random_matrix(tmp_path, F16, 3, 32)
+    logits, settings = (
+        b.constant(np.array([[0, 1, 2], [0, np.nan, 0]], np.float32)),
+        b.buffer((2,), ops.CHOICE_SETTINGS),
+    )
+    adjustments, top, proposed = (b.buffer((2, 1), dtype) for dtype in (ops.ADJUSTMENT, ops.CANDIDATE, ops.PROPOSED))
+    choices, out, masks = b.buffer((5,), ops.CHOICE), b.buffer((3, 32)), b.buffer((1, 1), np.uint32)
+    program = [
+        ops.Choose(count(b, 2), logits, settings, adjustments, choices, top, masks, proposed, first_choice=count(b, 3)),
+        ops.Embed(count(b, 3), b.constant(np.array([~3, 1, ~4], np.int32)), b.matrix(table), None, out, choices),
+    ]
+    np.testing.assert_array_equal(run(b, program, out), read_floats(table)[[2, 1, 0]])
+    assert b.read(choices, 5)["token"].tolist() == [0, 0, 0, 2, -1]

@@ -1,23 +1,29 @@
 """The CUDA host code against the fake driver: its rules, its failures, and what is left afterwards."""
 
+import sys
 import threading
 from dataclasses import replace
 
+import fake_cuda
 import httpx2
+import numpy as np
+import openai
 import pytest
+from support import processes
 from support.backends import fake_driver
 from support.files import TRUNK
+from support.products import int8_exact, multiply, random_matrix
 
 from ggtool.backends import check
 from ggtool.backends.gpu import program
-from ggtool.backends.gpu.device import DeviceError, Source
+from ggtool.backends.gpu.device import DeviceError
 from ggtool.backends.select import open_target
 from ggtool.engine import loading
 from ggtool.engine.request import Request
 from ggtool.engine.settings import EngineSettings, Sampling
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
-from ggtool.formats.tensors import F16, PTQ1_0, Q2_0
+from ggtool.formats.tensors import F16, PTQ1_0, Q2_0, Q4_0
 from ggtool.recipe.schema import Settings
 from ggtool.server import serve
 from ggtool.server.app import create_app
@@ -127,7 +133,7 @@ def test_the_plan_is_what_the_driver_hands_out(driver, unchecked, grafted, n_fas
 
 def test_steady_decoding_replays_one_graph_stages_the_tail_and_reads_back_no_logits(driver, unchecked):
     complete(TRUNK, TIERED, n_tokens=9)
-    assert driver["graphs_made"] == 2  # the prompt's, and one for every step after it
+    assert driver["graphs_made"] == 3  # to reorder the weights, for the prompt, and for every step after it
     assert driver["copied_bytes"] == 9 * 2 * (1024 - 2) * 1024  # passes, layers, cells to the next bucket, bytes
     assert driver["downloaded_bytes"] == 9 * 12
 
@@ -182,22 +188,99 @@ def test_auto_prefers_cuda_and_says_why_when_it_cannot(driver):
 
 def test_a_wrong_kernel_is_refused_before_it_serves(driver, monkeypatch):
     def image(device, source):
-        if source.files == ("weights.h", "product.h", "product_mma.cu"):
-            source = Source(source.files, tuple((dict(source.macros) | {"ZERO": 0}).items()))
-        return driver.image(source, device.arch)
+        return driver.image(
+            source, device.arch, lambda text: text.replace("prefix - 3 * before", "prefix - 2 * before")
+        )
 
     monkeypatch.setattr("ggtool.backends.cuda.device.CudaDevice._compile", image)
-    with pytest.raises(DeviceError, match=r"computes wrongly: 6 of \d+ checks .* PTQ1_0 mat_mul, 130 rows"):
+    with pytest.raises(DeviceError, match=r"computes wrongly: 10 of \d+ checks .* PTQ1_0 mat_mul, 130 rows"):
         complete(TRUNK, TIERED)
 
 
-def test_turing_runs_on_its_smaller_matrix_instructions(driver):
+def test_turing_runs_on_its_smaller_matrix_instructions_and_memory(driver):
     driver.set(arch=75)
     target = open_target("cuda")
-    coverage = check.Coverage(frozenset([PTQ1_0, Q2_0]), frozenset([(F16, F16, 256)]), frozenset())
+    coverage = check.Coverage(frozenset([PTQ1_0, Q2_0]), frozenset([(Q4_0, F16, 256)]), frozenset())
     errors = check.kernel_errors(target.backend(), coverage)
     target.close()
     assert max(errors.values()) < 0.02
+
+
+def test_overlapped_launches_read_and_write_nothing_too_early(driver, unchecked, grafted):
+    settings = replace(
+        TIERED, spec_type="draft-mtp", max_draft=1, key_type="q4_0", value_type="q4_0", n_fast_cells=None
+    )
+    expected = complete(grafted, settings, 4)
+    assert driver["overlapped_launches"] == 0
+    driver.set(arch=90)
+    assert complete(grafted, settings, 4) == expected
+    # The other widths.
+    target = open_target("cuda")
+    results = check.probe_results(target.backend(), check.Coverage(frozenset([PTQ1_0]), frozenset(), frozenset()))
+    assert all(np.isfinite(values).all() for values in results.values())
+    target.close()
+    assert driver["overlapped_launches"] > 100
+
+
+@pytest.mark.parametrize(
+    ("edit", "rule"),
+    [
+        ("", "every thread waits for the kernel before it"),
+        ("release_next_kernel(); await_inputs();", "a kernel waits before it releases the next"),
+        ("args.first.out[0] = 0; await_inputs();", "a kernel writes nothing before it waits"),
+        (
+            "*(volatile const u32*)args.x; await_inputs();",
+            "a kernel reads its predecessor's output only after it waits",
+        ),
+    ],
+)
+def test_the_fake_catches_a_kernel_that_runs_ahead_of_its_predecessor(driver, monkeypatch, capfd, tmp_path, edit, rule):
+    def image(device, source):
+        def change(text):
+            wait = "  await_inputs();\n  if (args.releases_early)"
+            return text.replace(wait, f"{edit} if (false)").replace("release_next_kernel();\n  BARRIER", "BARRIER")
+
+        return driver.image(source, device.arch, change)
+
+    monkeypatch.setattr("ggtool.backends.cuda.device.CudaDevice._compile", image)
+    driver.set(arch=90)
+    target = open_target("cuda")
+    with pytest.raises(DeviceError):
+        multiply(target.backend(), random_matrix(tmp_path, PTQ1_0, 16, 256), int8_exact(1, 256))
+    target.close()
+    assert driver["violations"] == 1 and rule in capfd.readouterr().err
+    driver.set(violations=0)
+
+
+def test_a_round_of_drafts_takes_one_wait_and_an_upload_a_pass(driver, unchecked, grafted):
+    def run_rounds(engine):
+        job = engine.submit(Request([4, 5], Sampling(seed=1), 40), lambda _: None)
+        engine.step()
+        driver.set(waits=0, uploads=0)
+        for _ in range(3):
+            engine.step()
+        assert (job.timings.n_drafted, driver["waits"], driver["uploads"]) == (9, 3, 3 * 5)
+
+    complete(grafted, replace(TIERED, spec_type="draft-mtp", max_draft=3), 1, run_rounds)
+
+
+def test_uploads_that_fill_the_outbox_all_arrive(driver):
+    target = open_target("cuda")
+    backend, rows = target.backend(), np.arange(9 * 60_000, dtype=np.float32).reshape(9, -1)
+    buffers = [backend.constant(row) for row in rows]
+    backend.load()
+    assert all((backend.read(buffer, len(row)) == row).all() for buffer, row in zip(buffers, rows, strict=True))
+    target.close()
+
+
+def test_the_server_drafts_and_answers_the_openai_client(driver, grafted, monkeypatch):
+    monkeypatch.setattr(processes, "COMMAND", [sys.executable, "-m", "fake_cuda", fake_cuda.folder])
+    flags = ("--backend", "cuda", "-c", 256, "--spec-type", "draft-mtp", "--temp", 0)
+    with processes.server("-m", grafted, *flags, cwd=fake_cuda.HERE.parent) as http:
+        client = openai.OpenAI(base_url=str(http.base_url.join("v1")), api_key="none", max_retries=0)
+        reply = client.chat.completions.create(model="any", messages=[{"role": "user", "content": "a"}], max_tokens=8)
+        assert http.get("/props").json()["backend"] == "cuda"
+    assert reply.usage.completion_tokens == 8 and reply.timings["draft_n"] > 0
 
 
 def test_a_kernel_that_needs_too_much_shared_memory_is_refused(driver, unchecked):

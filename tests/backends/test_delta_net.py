@@ -17,7 +17,7 @@ from ggtool.weights.architecture import DeltaNetShape
 
 
 class Layer:
-    def __init__(self, backend, shape):
+    def __init__(self, backend, shape, max_logged=6):
         rng = np.random.default_rng(0)
         self.backend = b = backend
         widths = (shape.n_channels, shape.n_values, shape.n_value_heads, shape.n_value_heads)
@@ -32,7 +32,11 @@ class Layer:
         constants = map(b.constant, (conv, -np.exp(a) / 8, dt_bias, norm))
         self.out = b.buffer((64, shape.n_values))
         self.program = b.compile(
-            [ops.DeltaNet(*self.batch, *self.buffers, *constants, 1e-6, b.recurrent_state(shape, 2, 6), self.out)]
+            [
+                ops.DeltaNet(
+                    *self.batch, *self.buffers, *constants, 1e-6, b.recurrent_state(shape, 2, max_logged), self.out
+                )
+            ]
         )
         b.load()
 
@@ -74,3 +78,14 @@ def test_replay_gives_the_bits_of_a_straight_run(backend):
         found = layer.feed((1, 0, range(60, 63), 0, 1), (0, position, rows, n_logged, n_commit))
         assert same_bits(found[3 : 3 + n_true], straight[position : position + n_true])
         position, n_logged = position + n_true, n_logged + n_true - n_commit
+
+
+@pytest.mark.parametrize("n_commit", [0, 1, 2, 3, 9])
+@every_fast_backend
+def test_a_long_log_moves_up_whole(name, n_commit):
+    """A GPU moves 8 tokens at a time, in place, and several of its groups share each key head."""
+    layer = Layer(open_backend(name), DeltaNetShape(2, 6, 128, 4), max_logged=32)
+    straight = layer.feed((0, 0, range(30), 0, 30))
+    layer.feed((1, 0, range(24), 0, 4))
+    layer.feed((1, 24, range(24, 27), 20, n_commit))
+    assert same_bits(layer.feed((1, 27, range(27, 30), 23 - n_commit, 0)), straight[27:])

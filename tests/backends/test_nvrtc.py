@@ -1,79 +1,127 @@
 """Every kernel through the real CUDA compiler, which needs no GPU."""
 
 import re
-import subprocess
-from importlib import metadata, resources
+from functools import cache
+from importlib import resources
 
 import pytest
-from support.backends import flagship_launches, require_cuda_test_extra
+from gpu import ReadArguments
+from support.backends import card, flagship, flagship_launches, require_cuda_test_extra
+from support.disassembly import count, disassemble, loops_around
 
 from ggtool import system
 from ggtool.backends.gpu.device import DeviceError, Source
 from ggtool.backends.gpu.layouts import weight_layout
+from ggtool.backends.gpu.lowering.delta_net import DeltaNetArguments
+from ggtool.backends.gpu.lowering.products import ProductArguments, to_fragments
+from ggtool.backends.gpu.lowering.rows import BlockConvArguments
+from ggtool.backends.ops import Embed
 from ggtool.formats.tensors import RUNNABLE_TYPES
 
 require_cuda_test_extra()
 compiler = pytest.importorskip("ggtool.backends.cuda.compiler")
 
-INSTRUCTIONS = {
-    "mat_mul_one": "IDP.4A", "mat_mul_few": "IDP.4A", "mat_mul_wide": "IDP.4A", "attention_mma": "HMMA",
-    "mat_mul_mma_8": "IMMA", "mat_mul_mma_16": "IMMA", "mat_mul_mma_wide": "IMMA",
-}  # fmt: skip
-# What the 27B and its Q8_0 head run, and the kernels that only other models reach.
-HOT = list(dict.fromkeys(launch.source for launch in flagship_launches(has_matrix_units=True)))
-COLD = [
-    next(launch.source for launch in flagship_launches(False) if launch.kernel == "attention"),
-    Source(("read_memory.cl",)),
-]
+INSTRUCTIONS = {"mat_mul_narrow": "IMMA", "mat_mul_medium": "IMMA", "mat_mul_wide": "IMMA", "attention": "HMMA"}
+READ_MEMORY = Source(("read_memory.cl",), ReadArguments)
+TABLE = next(op for op in flagship("cuda").programs[0].ops if isinstance(op, Embed)).table.handle
+compiled = cache(compiler.compile_source)
 
 
-def disassemble(cubin, folder):
-    tool = next(file for file in metadata.files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm").locate()
-    (folder / "kernels.cubin").write_bytes(cubin)
-    listing = subprocess.run([tool, "-c", folder / "kernels.cubin"], capture_output=True, text=True, check=True).stdout
-    parts = re.split(r"^\.text\.(\w+):$", listing, flags=re.MULTILINE)
-    return dict(zip(parts[1::2], parts[2::2], strict=True))
+def hot(arch, recipe="12gb-262k"):
+    """What the 27B and its Q8_0 head run."""
+    return list(dict.fromkeys(launch.source for launch in flagship_launches(arch, recipe)))
+
+
+def cold():
+    """One source of each file that only other models reach on CUDA, or only loading."""
+    shared = {source.files[-1]: source for source in hot(0) if source.files[-1] != "delta_net.cl"}
+    own = [READ_MEMORY, Source(("block_conv.cl",), BlockConvArguments), to_fragments(TABLE).source]
+    return own + [source for name, source in shared.items() if name not in {each.files[-1] for each in hot(89)}]
+
+
+def assert_no_spills(source, arch):
+    log = compiled(source, arch).log
+    assert "warning" not in log and set(re.findall(r"(\d+) bytes spill stores", log)) == {"0"}, log
+
+
+def code_of(kernel, width):
+    """Of the trunk's first such launch, for sm_89."""
+    launch = next(step for step in flagship("cuda").programs[0].steps_at(card(89), width) if step.kernel == kernel)
+    return disassemble(compiled(launch.source, 89).cubin)[kernel], launch
 
 
 def test_no_kernel_file_is_left_out():
-    files = {file.name for file in resources.files("ggtool").joinpath("kernels").iterdir()}
-    assert {name for name in files if not name.endswith(".h")} == {source.files[-1] for source in HOT + COLD}
+    folder = resources.files("ggtool").joinpath("kernels")
+    files = [file.name for file in folder.iterdir()] + [
+        f"cuda/{file.name}" for file in folder.joinpath("cuda").iterdir()
+    ]
+    compiled_files = {source.files[-1] for source in hot(89) + cold()} | {"delta_net.cl"}  # that one is OpenCL's alone
+    assert {name for name in files if name.endswith((".cl", ".cu"))} == compiled_files
 
 
 @pytest.mark.parametrize("arch", [75, 86, 89, 90, 120])
-def test_kernels_compile_without_spills_to_the_intended_instructions(arch, tmp_path):
+def test_hot_kernels_compile_without_spills_to_the_intended_instructions(arch):
     seen = set()
-    for source in HOT + COLD:
-        compiled = compiler.compile_source(source, arch)
-        assert "warning" not in compiled.log
-        spills = re.findall(r"(\d+) bytes spill stores", compiled.log)
-        assert spills and (source in COLD or set(spills) == {"0"}), compiled.log
-        if source.files[-1].endswith(".cu") or ("BASE3", 1) in source.macros:
-            for kernel, code in disassemble(compiled.cubin, tmp_path).items():
-                assert INSTRUCTIONS.get(kernel, "") in code, kernel
-                seen.add(kernel)
-    assert seen >= INSTRUCTIONS.keys()
+    for source in hot(arch):
+        assert_no_spills(source, arch)
+        if "product" in source.files[-1] or source.files[-1] == "cuda/attention.cu":
+            ((kernel, lines),) = disassemble(compiled(source, arch).cubin).items()
+            assert count(lines, INSTRUCTIONS[kernel]) and bool(count(lines, "ACQBULK")) == (arch >= 90), kernel
+            # The assembler may move a load of constant memory ahead of the wait. Only weights may be read so.
+            assert all(".NA." in line for line in lines if line.startswith("LDG") and ".CONSTANT" in line), kernel
+            seen.add(kernel)
+    assert seen == INSTRUCTIONS.keys()
 
 
-def test_every_other_weight_layout_compiles():
-    for layout in {weight_layout(kind) for kind in RUNNABLE_TYPES}:
-        for file in ("product_dot.cl", "product_mma.cu") if layout.bits == 2 else ("product_dot.cl",):
-            if (source := layout.source("product.h", file)) not in HOT:
-                assert compiler.compile_source(source, 75).cubin.startswith(b"\x7fELF")
+@pytest.mark.parametrize("recipe", ["16gb-262k", "24gb-262k"])
+def test_attention_on_the_larger_caches_does_not_spill(recipe):
+    for source in hot(89, recipe):
+        if source.files[-1] == "cuda/attention.cu":
+            assert_no_spills(source, 89)
+
+
+def test_q4_0_attention_at_four_rows_takes_at_most_80_instructions_for_a_position():
+    lines, launch = code_of("attention", 4)
+    tile = loops_around(lines, "HMMA")[0]
+    assert launch.groups[0] == 1 and count(tile, "HMMA") == count(lines, "HMMA")  # one group has all 24 queries
+    assert count(tile) * (launch.n_threads // 32) / 64 <= 80
+
+
+def test_the_wide_product_takes_at_most_eight_and_a_half_instructions_for_each_on_matrix_units():
+    block, unit = loops_around(code_of("mat_mul_wide", 512)[0], "IMMA")
+    assert (3 * count(block) + count(unit)) / (4 * count(block, "IMMA")) <= 8.5  # a unit is four blocks
+
+
+def test_the_narrow_product_takes_at_most_24_loads_for_a_unit():
+    (unit,) = loops_around(code_of("mat_mul_narrow", 4)[0], "IMMA")
+    assert count(unit, "IMMA") == 512 // 32 and count(unit, "LD") <= 24
+
+
+def test_the_kernels_of_other_models_compile():
+    sources = cold()
+    for layout in {weight_layout(kind, "cuda") for kind in RUNNABLE_TYPES}:
+        macros = tuple(layout.macros.items())
+        if layout.in_fragments:
+            for file, size in (("cuda/product_narrow.cu", "TILES"), ("cuda/product_wide.cu", "PANELS")):
+                sources.append(Source(("weights.h", "cuda/product.h", file), ProductArguments, (*macros, (size, 1))))
+        else:
+            sources.append(Source(("weights.h", "product_dot.cl"), ProductArguments, macros))
+    for source in sources:
+        assert compiled(source, 75).cubin.startswith(b"\x7fELF")
 
 
 def test_the_cache_compiles_once_and_mends_a_damaged_entry(monkeypatch, tmp_path):
     monkeypatch.setenv("GGTOOL_CACHE", str(tmp_path))
-    source, compiled, compile_source = Source(("read_memory.cl",)), [], compiler.compile_source
-    monkeypatch.setattr(compiler, "compile_source", lambda *key: compiled.append(key) or compile_source(*key))
+    source, keys, compile_source = READ_MEMORY, [], compiler.compile_source
+    monkeypatch.setattr(compiler, "compile_source", lambda *key: keys.append(key) or compile_source(*key))
     cubin = compiler.cached_cubin(source, 86)
-    assert (compiler.cached_cubin(source, 86), len(compiled)) == (cubin, 1)
+    assert (compiler.cached_cubin(source, 86), len(keys)) == (cubin, 1)
     (entry,) = (system.cache_folder() / "kernels").iterdir()
     entry.write_bytes(entry.read_bytes()[:-1])
-    assert (compiler.cached_cubin(source, 86), len(compiled)) == (cubin, 2)
+    assert (compiler.cached_cubin(source, 86), len(keys)) == (cubin, 2)
     assert compiler.cached_cubin(source, 90) != cubin
 
 
 def test_a_compiler_error_is_reported_with_its_log():
-    with pytest.raises(DeviceError, match=r"(?s)could not compile delta_net\.cl for sm_90.*HEAD_SIZE"):
-        compiler.compile_source(Source(("delta_net.cl",)), 90)
+    with pytest.raises(DeviceError, match=r"(?s)could not compile head_norm\.h for sm_90.*HEAD_SIZE"):
+        compiler.compile_source(Source(("head_norm.h",), DeltaNetArguments), 90)

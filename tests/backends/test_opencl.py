@@ -7,7 +7,7 @@ from ggtool.backends.opencl.device import build_options
 
 
 def test_the_27b_stays_within_the_smallest_gpus_limits():
-    launches = flagship_launches(has_matrix_units=False)
+    launches = flagship_launches(arch=0)
     assert max(launch.shared_bytes for launch in launches) <= 32 << 10
     assert max(launch.n_threads for launch in launches) <= 256
     assert not any(file.endswith(".cu") for launch in launches for file in launch.source.files)

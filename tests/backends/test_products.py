@@ -3,52 +3,16 @@
 import numpy as np
 import pytest
 from support.backends import count, every_fast_backend, on_every_kernel_set, open_backend, relative_error, same_bits
+from support.products import int8_exact, multiply, product, random_matrix, run, stored
 
 from ggtool.backends import ops
-from ggtool.formats.tensors import F32, FLOAT_TYPES, PQ2_0, Q8_0, RUNNABLE_TYPES, StoredTensor
+from ggtool.formats.tensors import F32, FLOAT_TYPES, PQ2_0, Q8_0, RUNNABLE_TYPES
 from ggtool.weights import codecs
 from ggtool.weights.random_blocks import random_blocks
 
 every_type = pytest.mark.parametrize("kind", RUNNABLE_TYPES, ids=lambda kind: kind.name)
 # Float32 sums of about a thousand terms.
 FLOAT_ERROR = 2e-6
-
-
-def stored(folder, name, kind, shape, data):
-    (folder / name).write_bytes(data)
-    return StoredTensor(name, shape, kind, folder / name, 0)
-
-
-def random_matrix(folder, kind, n_rows, n_columns, seed=0):
-    data = random_blocks(np.random.default_rng(seed), kind, n_rows, n_columns)
-    return stored(folder, f"{kind.name}-{seed}", kind, (n_rows, n_columns), data)
-
-
-def int8_exact(n_rows, n_columns):
-    """Rows that int8 activations hold exactly, whatever their group size."""
-    rng = np.random.default_rng(1)
-    x = rng.integers(-127, 128, (n_rows, n_columns)).astype(np.float32)
-    x[:, ::16] = 127
-    return x * 2.0 ** rng.integers(-8, -4, (n_rows, 1)).astype(np.float32)
-
-
-def product(backend, program, tensor, x, bias=None, norm=None, rotation=None):
-    activations = backend.activations(tensor.type, len(x), x.shape[1])
-    program.append(ops.Prepare(count(backend, len(x)), backend.constant(x), norm, 1e-6, rotation, activations))
-    return ops.Product(activations, backend.matrix(tensor), None if bias is None else backend.constant(bias))
-
-
-def run(backend, program, out):
-    compiled = backend.compile(program)
-    backend.load()
-    compiled()
-    return backend.read(out, out.shape[0])
-
-
-def multiply(backend, tensor, x, **options):
-    program, out = [], backend.buffer((len(x), tensor.n_rows))
-    program.append(ops.MatMul(count(backend, len(x)), (product(backend, program, tensor, x, **options),), (out,)))
-    return run(backend, program, out)
 
 
 @every_type
@@ -61,7 +25,7 @@ def test_products_match_the_reference_at_every_width(name, kind, tmp_path):
 
     def at_every_width(backend):
         whole = multiply(backend, tensor, x)
-        for n_rows in range(1, 14) if name == "cpu" else (1, 3, 9, 17):
+        for n_rows in range(1, 14) if name == "cpu" else (1, 3, 9, 17, 33):
             assert same_bits(multiply(backend, tensor, x[:n_rows]), whole[:n_rows]), n_rows
         return whole
 
@@ -131,7 +95,8 @@ def test_norm_order_signs_and_hadamard(name, n_columns, block_size, tmp_path):
 
 
 @pytest.mark.parametrize(("block_size", "is_reordered"), [(1024, False), (2048, True), (64, True), (0, False)])
-def test_a_row_that_threads_share_is_prepared_like_a_whole_one(block_size, is_reordered, tmp_path):
+@every_fast_backend
+def test_a_row_that_threads_share_is_prepared_like_a_whole_one(name, block_size, is_reordered, tmp_path):
     rng, n_columns = np.random.default_rng(4), 6 * max(1024, block_size)
     tensor = random_matrix(tmp_path, F32, 16, n_columns)
     x, weight = rng.standard_normal((1, n_columns), np.float32), rng.standard_normal(n_columns, np.float32)
@@ -141,7 +106,20 @@ def test_a_row_that_threads_share_is_prepared_like_a_whole_one(block_size, is_re
         rotation = ops.Rotation(block_size, backend.constant(signs), backend.constant(order) if is_reordered else None)
         return multiply(backend, tensor, x, norm=backend.constant(weight), rotation=rotation if block_size else None)
 
-    assert relative_error(on_every_kernel_set("cpu", prepare), prepare(open_backend("reference"))) < FLOAT_ERROR
+    assert relative_error(on_every_kernel_set(name, prepare), prepare(open_backend("reference"))) < FLOAT_ERROR
+
+
+@pytest.mark.parametrize("block_size", [2, 1024, 2048])
+@pytest.mark.parametrize("kind", [PQ2_0, Q8_0], ids=lambda kind: kind.name)
+@every_fast_backend
+def test_rotated_activations_reach_a_quantized_matrix(name, kind, block_size, tmp_path):
+    rng, tensor = np.random.default_rng(5), random_matrix(tmp_path, kind, 16, 2048)
+    x, signs = rng.standard_normal((11, 2048), np.float32), rng.choice([-1, 1], 2048).astype(np.float32)
+
+    def compute(backend):
+        return multiply(backend, tensor, x, rotation=ops.Rotation(block_size, backend.constant(signs)))
+
+    assert relative_error(compute(open_backend(name)), compute(open_backend("reference"))) < 0.015  # int8's rounding
 
 
 @every_fast_backend

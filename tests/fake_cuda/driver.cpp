@@ -1,20 +1,24 @@
 // A libcuda.so.1 for tests. It enforces the rules that cuda.h documents, counts what is alive, and
-// can be made to fail. Device memory is host memory, work runs at once, and a module's image is the
-// path of a library that was built against device.h.
+// can be made to fail. Device memory is host memory, work runs only when it is waited for, and a
+// module's image is the path of a library that was built against device.h.
 #include <cuda.h>
 #include <dlfcn.h>
 #include <sys/mman.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "grid.h"
 #include "kernel.h"
 
 namespace {
@@ -36,15 +40,20 @@ struct Function {
   const FakeKernel* kernel;
   int max_shared_bytes = 48 << 10;
 };
+struct Event {
+  std::optional<std::chrono::steady_clock::time_point> time;
+};
 struct Module {
   void* library;
   std::map<std::string, Function> functions;
 };
 
 std::set<const void*> alive;
-std::map<CUdeviceptr, size_t> allocations, reservations;
+std::map<CUdeviceptr, size_t> allocations, reservations, pinned;
 std::map<CUdeviceptr, Mapping> mappings;
 Work* capture = nullptr;
+Work queued;
+WordSet last_written;  // by the last kernel to run
 thread_local bool has_context = false;
 
 CUresult violation(const char* function, const char* rule) {
@@ -124,8 +133,15 @@ void* pointer(CUdeviceptr address) { return reinterpret_cast<void*>(address); }
 
 CUresult enqueue(CUstream stream, std::function<CUresult()> action) {
   REQUIRE(alive.count(stream));
-  if (!capture) return action();
-  capture->push_back(std::move(action));
+  (capture ? *capture : queued).push_back(std::move(action));
+  return CUDA_SUCCESS;
+}
+
+CUresult drain() {
+  knobs["waits"] += !queued.empty();
+  for (const auto& action : std::exchange(queued, {})) {
+    if (const CUresult status = action()) return status;
+  }
   return CUDA_SUCCESS;
 }
 
@@ -184,9 +200,45 @@ CUresult StreamCreate(CUstream* stream, unsigned) {
 CUresult StreamDestroy(CUstream stream) { return destroy<char>(stream); }
 
 CUresult StreamSynchronize(CUstream stream) {
+  if (knobs["lost"]) queued.clear();
   OUTSIDE_CAPTURE();
   REQUIRE(alive.count(stream));
+  return drain();
+}
+
+CUresult EventCreate(CUevent* event, unsigned) {
+  OUTSIDE_CAPTURE();
+  MAY_FAIL();
+  return create(event, new Event);
+}
+
+CUresult EventDestroy(CUevent event) { return destroy<Event>(event); }
+
+CUresult EventRecord(CUevent handle, CUstream stream) {
+  OUTSIDE_CAPTURE();
+  REQUIRE(alive.count(handle));
+  auto* event = reinterpret_cast<Event*>(handle);
+  event->time.reset();
+  return enqueue(stream, [=] { return event->time = std::chrono::steady_clock::now(), CUDA_SUCCESS; });
+}
+
+CUresult EventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
+  const auto &from = reinterpret_cast<Event*>(start)->time, &to = reinterpret_cast<Event*>(end)->time;
+  REQUIRE(from && to);
+  *milliseconds = std::chrono::duration<float, std::milli>(*to - *from).count();
   return CUDA_SUCCESS;
+}
+
+CUresult MemAllocHost(void** data, size_t n_bytes) {
+  OUTSIDE_CAPTURE();
+  MAY_FAIL();
+  pinned[reinterpret_cast<CUdeviceptr>(*data = std::malloc(n_bytes))] = n_bytes;
+  return CUDA_SUCCESS;
+}
+
+CUresult MemFreeHost(void* data) {
+  REQUIRE(queued.empty() && pinned.erase(reinterpret_cast<CUdeviceptr>(data)));
+  return std::free(data), CUDA_SUCCESS;
 }
 
 CUresult MemGetInfo(size_t* free, size_t* total) {
@@ -207,7 +259,7 @@ CUresult MemAlloc(CUdeviceptr* address, size_t n_bytes) {
 }
 
 CUresult MemFree(CUdeviceptr address) {
-  REQUIRE(!capture && allocations.count(address));
+  REQUIRE(!capture && queued.empty() && allocations.count(address));
   knobs["device_bytes"] -= allocations.extract(address).mapped();
   std::free(pointer(address));
   return CUDA_SUCCESS;
@@ -271,7 +323,7 @@ CUresult MemMap(CUdeviceptr address, size_t n_bytes, size_t offset, CUmemGeneric
 }
 
 CUresult MemUnmap(CUdeviceptr address, size_t n_bytes) {
-  REQUIRE(!capture && mappings.count(address) && mappings[address].n_bytes == n_bytes);
+  REQUIRE(!capture && queued.empty() && mappings.count(address) && mappings[address].n_bytes == n_bytes);
   drop(mappings.extract(address).mapped().physical);
   mmap(pointer(address), n_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED, -1, 0);
   return CUDA_SUCCESS;
@@ -295,18 +347,21 @@ CUresult MemsetD8Async(CUdeviceptr target, unsigned char value, size_t n_bytes, 
   return enqueue(stream, [=] { return std::memset(pointer(target), value, n_bytes), CUDA_SUCCESS; });
 }
 
-// A graph would keep the address of pageable memory that is long gone.
+// A graph would keep the address of pageable memory that is long gone. A copy with such memory may wait.
 CUresult MemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t n_bytes, CUstream stream) {
   OUTSIDE_CAPTURE();
   REQUIRE(is_accessible(target, n_bytes));
-  return enqueue(stream, [=] { return std::memcpy(pointer(target), source, n_bytes), CUDA_SUCCESS; });
+  ++knobs["uploads"];
+  const CUresult status = enqueue(stream, [=] { return std::memcpy(pointer(target), source, n_bytes), CUDA_SUCCESS; });
+  return status || is_within(pinned, reinterpret_cast<CUdeviceptr>(source), n_bytes) ? status : drain();
 }
 
 CUresult MemcpyDtoHAsync(void* target, CUdeviceptr source, size_t n_bytes, CUstream stream) {
   OUTSIDE_CAPTURE();
   REQUIRE(is_accessible(source, n_bytes));
   knobs["downloaded_bytes"] += n_bytes;
-  return enqueue(stream, [=] { return std::memcpy(target, pointer(source), n_bytes), CUDA_SUCCESS; });
+  const CUresult status = enqueue(stream, [=] { return std::memcpy(target, pointer(source), n_bytes), CUDA_SUCCESS; });
+  return status ? status : drain();
 }
 
 CUresult MemcpyAsync(CUdeviceptr target, CUdeviceptr source, size_t n_bytes, CUstream stream) {
@@ -342,22 +397,32 @@ CUresult FuncSetAttribute(CUfunction function, CUfunction_attribute attribute, i
   return answer(&reinterpret_cast<Function*>(function)->max_shared_bytes, value);
 }
 
-CUresult LaunchKernel(CUfunction handle, unsigned x, unsigned y, unsigned z, unsigned n_threads, unsigned threads_y,
-                      unsigned threads_z, unsigned shared_bytes, CUstream stream, void** arguments, void** extra) {
+CUresult LaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void** arguments, void** extra) {
   IN_CONTEXT();
   const Function& function = *reinterpret_cast<Function*>(handle);
   const FakeKernel* kernel = function.kernel;
-  REQUIRE(x > 0 && y > 0 && z > 0 && x < 1u << 31 && y <= 65535 && z <= 65535);
-  REQUIRE(n_threads > 0 && n_threads <= unsigned(kernel->max_threads) && threads_y == 1 && threads_z == 1);
-  REQUIRE(shared_bytes <= unsigned(function.max_shared_bytes) && !extra);
-  std::vector<unsigned long long> values(kernel->n_arguments);
-  for (size_t i = 0; i < values.size(); ++i) {
-    std::memcpy(&values[i], arguments[i], kernel->argument_bytes[i]);
-    REQUIRE(kernel->argument_bytes[i] == 4 || values[i] == 0 || is_accessible(values[i], 1) ||
-            is_accessible(values[i] - 1, 1));
+  const FakeGrid grid = {config->gridDimX, config->gridDimY, config->gridDimZ, config->blockDimX,
+                         config->sharedMemBytes};
+  REQUIRE(grid.x > 0 && grid.y > 0 && grid.z > 0 && grid.x < 1u << 31 && grid.y <= 65535 && grid.z <= 65535);
+  REQUIRE(grid.n_threads > 0 && grid.n_threads <= unsigned(kernel->max_threads));
+  REQUIRE(config->blockDimY == 1 && config->blockDimZ == 1);
+  REQUIRE(grid.shared_bytes <= unsigned(function.max_shared_bytes) && !extra);
+  const bool overlaps = config->numAttrs > 0;
+  REQUIRE(!overlaps || (config->numAttrs == 1 && knobs["arch"] >= 90 && knobs["driver_version"] >= 12030 &&
+                        config->attrs->id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION &&
+                        config->attrs->value.programmaticStreamSerializationAllowed == 1));
+  knobs["overlapped_launches"] += overlaps;
+  std::vector<CUdeviceptr> argument(kernel->argument_bytes / 8);
+  std::memcpy(argument.data(), arguments[0], kernel->argument_bytes);
+  for (const int* offset = kernel->pointer_offsets; *offset >= 0; ++offset) {
+    const CUdeviceptr address = argument[*offset / 8];
+    REQUIRE(address == 0 || is_accessible(address, 1) || is_accessible(address - 1, 1));
   }
-  return enqueue(stream, [=] {
-    const char* problem = kernel->run(values.data(), FakeGrid{x, y, z, n_threads, shared_bytes});
+  return enqueue(config->hStream, [=] {
+    const WordSet before = std::exchange(last_written, {});
+    FakeGrid launch = grid;
+    launch.unfinished = overlaps ? &before : nullptr, launch.written = &last_written;
+    const char* problem = kernel->run(*kernel, argument.data(), launch);
     return problem ? violation("a kernel", problem) : CUDA_SUCCESS;
   });
 }
@@ -390,9 +455,8 @@ CUresult GraphExecDestroy(CUgraphExec executable) { return destroy<Work>(executa
 CUresult GraphLaunch(CUgraphExec executable, CUstream stream) {
   OUTSIDE_CAPTURE();
   REQUIRE(alive.count(executable) && alive.count(stream));
-  for (const auto& action : *reinterpret_cast<Work*>(executable)) {
-    if (const CUresult status = action()) return status;
-  }
+  const Work& work = *reinterpret_cast<Work*>(executable);
+  queued.insert(queued.end(), work.begin(), work.end());
   return CUDA_SUCCESS;
 }
 
@@ -437,7 +501,13 @@ CUresult cuGetProcAddress_v2(const char* name, void** function, int, cuuint64_t,
       ENTRY(ModuleUnload),
       ENTRY(ModuleGetFunction),
       ENTRY(FuncSetAttribute),
-      ENTRY(LaunchKernel),
+      ENTRY(LaunchKernelEx),
+      ENTRY(EventCreate),
+      ENTRY(EventDestroy),
+      ENTRY(EventRecord),
+      ENTRY(EventElapsedTime),
+      ENTRY(MemAllocHost),
+      ENTRY(MemFreeHost),
       ENTRY(StreamBeginCapture),
       ENTRY(StreamEndCapture),
       ENTRY(GraphInstantiateWithFlags),
@@ -453,6 +523,7 @@ void fake_set(const char* name, long long value) { knobs[name] = value; }
 
 long long fake_get(const char* name) {
   if (std::strcmp(name, "alive")) return knobs[name];
-  return alive.size() + allocations.size() + reservations.size() + mappings.size() + knobs["contexts"] + !!capture;
+  return alive.size() + allocations.size() + pinned.size() + reservations.size() + mappings.size() + knobs["contexts"] +
+         !!capture;
 }
 }

@@ -10,9 +10,19 @@ struct Index {
 extern Index threadIdx, blockIdx, blockDim;
 extern void* block_shared_memory;
 
-const char* run_grid(FakeGrid grid, void (*thread)(const unsigned long long*), const unsigned long long* arguments);
 void __syncthreads();
+void await_inputs();
+void release_next_kernel();
 
-// Every lane of the warp hands in 32 bytes. Returns them all, as [lane][8 words].
-typedef unsigned LaneWords[8];
-const LaneWords* exchange_in_warp(const void* data, unsigned n_bytes);
+// A copy spoils its target at once, and fills it only when it is waited for.
+void start_copy(void* to, const void* from);
+void commit_copies();
+void finish_copies(unsigned n_pending);
+
+// Every lane of the warp hands in some words. Returns them all, after `transform` has been over them once.
+typedef unsigned LaneWords[12];
+const LaneWords* exchange_in_warp(const void* data, unsigned n_bytes, void (*transform)(LaneWords*) = nullptr);
+
+// The matrix instructions. A lane's words are four sums, four of the left operand and two of the right.
+void multiply_m16n8k32_s8(LaneWords*), multiply_m8n8k16_s8(LaneWords*);
+void multiply_m16n8k16_f16(LaneWords*), multiply_m16n8k8_f16(LaneWords*);

@@ -87,14 +87,26 @@ def open_backend(name, n_threads=2):
     return target_of(name).backend(n_threads)
 
 
+def card(arch):
+    """What lowering needs to know of a CUDA architecture, or with 0 of the smallest OpenCL GPU."""
+    shared_bytes = 32 << 10 if arch == 0 else 64 << 10 if arch < 80 else 227 << 10 if arch == 90 else 99 << 10
+    return DeviceInfo("cuda" if arch else "opencl", "any", "", 0, False, shared_bytes, arch, arch >= 90)
+
+
 @cache
-def flagship_launches(has_matrix_units):
-    """A launch of every kernel that the 27B needs under its 12 GB recipe."""
+def flagship(api, recipe="12gb-262k"):
+    """A back end that only counts, with the 27B's programs. The trunk's is the first."""
     with tempfile.TemporaryDirectory() as folder:
         file = read_gguf(write_flagship_header(Path(folder) / "27b.gguf"), header_only=True)
-    backend, device = GpuBackend("cuda"), DeviceInfo("cuda", "any", "", 0, False, 64 << 10, has_matrix_units)
-    assemble(file, backend, lay_out(file, resolve_settings("12gb-262k", {}).engine(), is_gpu=True))
-    return [launch for program in backend.programs for launch in program.launches(device)]
+    backend = GpuBackend(api)
+    assemble(file, backend, lay_out(file, resolve_settings(recipe, {}).engine(), is_gpu=True))
+    return backend
+
+
+def flagship_launches(arch, recipe="12gb-262k"):
+    """A launch of every kernel that the 27B can need."""
+    device = card(arch)
+    return [launch for program in flagship(device.api, recipe).programs for launch in program.launches(device)]
 
 
 def same_bits(a, b):

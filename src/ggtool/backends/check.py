@@ -10,14 +10,15 @@ import numpy as np
 from ggtool.backends import ops
 from ggtool.backends.base import Backend
 from ggtool.backends.reference.backend import ReferenceBackend
-from ggtool.formats.tensors import F16, Q4_0, Q8_0, RUNNABLE_TYPES, StoredTensor, TensorType
+from ggtool.formats.tensors import BF16, F16, Q4_0, Q8_0, RUNNABLE_TYPES, StoredTensor, TensorType
 from ggtool.weights.architecture import DeltaNetShape
 from ggtool.weights.random_blocks import random_blocks
 
 # Rounding activations to int8 costs about 1%. A wrong kernel costs about 100%.
 TOLERANCE = 0.05
-_WIDTHS = (130, 1, 5, 12)  # one of each kernel's range. The first takes the others past a split
+_WIDTHS = (130, 1, 5, 12, 20)  # one of each kernel's range. The first takes the others past a split
 _MAX_ROWS, _N_COLUMNS, _N_OUTPUTS = max(_WIDTHS), 1024, 40
+_N_VOCAB = 12_345  # enough for the best 20 tokens to leave some of a GPU's slices unread
 
 
 @dataclass(frozen=True)
@@ -51,22 +52,25 @@ EVERYTHING = Coverage(
 
 
 class _Probe:
-    """One program with an op of each kind. Every op reads random inputs, so one fault hides no other."""
+    """One program with an op of each kind. Each part reads random inputs, so one fault hides no other."""
 
     def __init__(self, backend: Backend, coverage: Coverage, folder: Path) -> None:
         self.backend = backend
         self._rng = np.random.default_rng(0)
+        self._folder = folder
         self._ops: list[ops.Op] = []
         self._outputs: dict[str, ops.Buffer] = {}
         self._n_rows = backend.buffer((1,), np.int32)
         self._positions, self._slots = (backend.buffer((_MAX_ROWS,), np.int32) for _ in range(2))
         self._spans = backend.buffer((1,), ops.SPAN)
         for kind in sorted(coverage.weight_types, key=repr):
-            self._add_products(kind, folder)
+            self._add_products(kind)
         for cache in sorted(coverage.caches, key=repr):
             self._add_attention(*cache)
         for size in sorted(coverage.delta_net_sizes):
             self._add_delta_net(DeltaNetShape(1, 2, size, 4))
+        if coverage.delta_net_sizes:
+            self._add_gates()
         x, base, extra = self._random(_MAX_ROWS, 32), self._random(2, 2, 32), self._random(_MAX_ROWS, 8)
         out = self._output("block_conv", 32)
         self._ops.append(ops.BlockConv(self._n_rows, self._slots, x, base, extra, 1, out, accumulate=False))
@@ -81,10 +85,22 @@ class _Probe:
         self._outputs[name] = self.backend.buffer((_MAX_ROWS, n_columns))
         return self._outputs[name]
 
-    def _add_products(self, kind: TensorType, folder: Path) -> None:
-        b, rows, path = self.backend, self._n_rows, folder / kind.name
-        path.write_bytes(random_blocks(self._rng, kind, _N_OUTPUTS, _N_COLUMNS))
-        matrix = b.matrix(StoredTensor(kind.name, (_N_OUTPUTS, _N_COLUMNS), kind, path, 0))
+    def _matrix(self, kind: TensorType, n_columns: int = _N_COLUMNS) -> ops.Matrix:
+        path = self._folder / f"{kind.name}-{self._rng.integers(1 << 62)}"
+        path.write_bytes(random_blocks(self._rng, kind, _N_OUTPUTS, n_columns))
+        return self.backend.matrix(StoredTensor(kind.name, (_N_OUTPUTS, n_columns), kind, path, 0))
+
+    def _add_gates(self) -> None:
+        """The products that feed DeltaNet, which a GPU fuses."""
+        b, rows, x, norm = self.backend, self._n_rows, self._random(_MAX_ROWS, _N_COLUMNS), self._random(_N_COLUMNS)
+        forms = {kind: b.activations(kind, _MAX_ROWS, _N_COLUMNS) for kind in (Q8_0, BF16)}
+        kinds = {"channels": Q8_0, "first gate": BF16, "second gate": BF16}
+        products = tuple(ops.Product(forms[kind], self._matrix(kind)) for kind in kinds.values())
+        self._ops += [ops.Prepare(rows, x, norm, 1e-6, None, form) for form in forms.values()]
+        self._ops.append(ops.MatMul(rows, products, tuple(self._output(name, _N_OUTPUTS) for name in kinds)))
+
+    def _add_products(self, kind: TensorType) -> None:
+        b, rows, matrix = self.backend, self._n_rows, self._matrix(kind)
         rotation = ops.Rotation(256, b.constant(self._rng.choice(np.array([-1, 1], np.float32), _N_COLUMNS)))
         product = ops.Product(b.activations(kind, _MAX_ROWS, _N_COLUMNS), matrix)
         tokens = b.constant(self._rng.integers(_N_OUTPUTS, size=_MAX_ROWS, dtype=np.int32))
@@ -120,17 +136,23 @@ class _Probe:
                 norm=self._random(shape.head_size),
                 eps=1e-6,
                 state=b.recurrent_state(shape, 1, 1),
-                out=self._output("delta_net", shape.n_values),
+                out=(mixed := b.buffer((_MAX_ROWS, shape.n_values))),
             )
         )
+        # As in a model, so that the norm ends in the same kernel.
+        product = ops.Product(b.activations(BF16, _MAX_ROWS, shape.n_values), self._matrix(BF16, shape.n_values))
+        self._ops += [
+            ops.Prepare(self._n_rows, mixed, None, 0, None, product.x),
+            ops.MatMul(self._n_rows, (product,), (self._output(f"delta_net of {shape.head_size}", _N_OUTPUTS),)),
+        ]
 
     def _add_choose(self) -> ops.Choose:
         b = self.backend
         cases = ((0, 0, 2), (1, 1, 0), (20, 0, 0))  # top-k, mask and tokens proposed
         settings = np.array([(7, 0.8, 0.9, 0.01, k, 3, 2, 0, 1, *rest) for k, *rest in cases], ops.CHOICE_SETTINGS)
-        masks = b.constant(self._rng.integers(2**32, size=(1, 32), dtype=np.uint32))
+        masks = b.constant(self._rng.integers(2**32, size=(1, _N_VOCAB // 32 + 1), dtype=np.uint32))
         proposed = b.constant(np.array([[(9, 0.6), (5, 0.4)]] * 3, ops.PROPOSED))
-        inputs = (np.array([3], np.int32), self._rng.standard_normal((3, 999), np.float32), settings)
+        inputs = (np.array([3], np.int32), self._rng.standard_normal((3, _N_VOCAB), np.float32), settings)
         adjustments = b.constant(np.array([(5, 3, 1.1, 0.2)], ops.ADJUSTMENT))
         count, logits, rules = map(b.constant, inputs)
         results = (b.buffer((3,), ops.CHOICE), b.buffer((3, 2), ops.CANDIDATE))
@@ -150,13 +172,18 @@ class _Probe:
             yield from ((f"{name}, {width} rows", b.read(out, width)) for name, out in self._outputs.items())
             position += width
         chosen = np.hstack([b.read(self._choose.choices, 3)["token"], b.read(self._choose.top, 3)["token"].ravel()])
-        yield "choose", (chosen[:, None] == np.arange(999)).astype(np.float32)
+        yield "choose", (chosen[:, None] == np.arange(_N_VOCAB)).astype(np.float32)
+
+
+def probe_results(backend: Backend, coverage: Coverage) -> dict[str, np.ndarray]:
+    """What each kernel gives at each width. `backend` must be new."""
+    with tempfile.TemporaryDirectory() as folder:
+        return dict(_Probe(backend, coverage, Path(folder)).results())
 
 
 def kernel_errors(backend: Backend, coverage: Coverage) -> dict[str, float]:
     """The relative error of each kernel at each width. `backend` must be new."""
-    with tempfile.TemporaryDirectory() as folder:
-        found, expected = (dict(_Probe(b, coverage, Path(folder)).results()) for b in (backend, ReferenceBackend()))
+    found, expected = (probe_results(each, coverage) for each in (backend, ReferenceBackend()))
     with np.errstate(all="ignore"):
         return {
             name: float(np.linalg.norm(found[name] - right) / np.linalg.norm(right)) for name, right in expected.items()

@@ -1,20 +1,29 @@
 """From a model file and settings to an engine."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 
 from ggtool.backends.gpu.backend import GpuBackend
 from ggtool.backends.gpu.device import DeviceError
+from ggtool.backends.gpu.tuning import Pass, tune
 from ggtool.backends.select import Target, open_target
-from ggtool.engine.assembly import assemble
+from ggtool.engine.assembly import Models, assemble
 from ggtool.engine.engine import Engine
 from ggtool.engine.plan import plan_memory
 from ggtool.engine.settings import EngineSettings
 from ggtool.formats.gguf_read import Gguf
+from ggtool.models.batch import Span
+from ggtool.models.chooser import Rule
+from ggtool.models.mtp import MtpHead
+from ggtool.models.trunk import Trunk
 from ggtool.progress import format_gib
 from ggtool.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+
+MIN_TUNED_BYTES = 1 << 30  # of weights. A smaller model is bound by launches, which no variant changes
 
 
 def _check_kernels(backend: GpuBackend, target: Target) -> None:
@@ -26,6 +35,21 @@ def _check_kernels(backend: GpuBackend, target: Target) -> None:
     if problem := disagreement(kernel_errors(target.backend(), coverage)):
         raise DeviceError(f"{backend.description} computes wrongly: {problem}; update its driver, or use --backend cpu")
     backend.device.release()
+
+
+def _typical_passes(models: Models) -> Iterator[Pass]:
+    """A draft's verification, the widths that have a choice of kernel, and a draft. Each starts slot 0 afresh."""
+    backend, capacity = models.trunk.recorder.backend, models.trunk.recorder.capacity
+
+    def run(model: Trunk | MtpHead, n_rows: int) -> bytes:
+        model.run([Span(0, 0, [row % 2 for row in range(n_rows)], n_outputs=1)], [Rule()])
+        return backend.read(models.trunk.chooser.logits, 1).tobytes()
+
+    for n_rows in (4, 32, 64, 128):
+        if n_rows <= min(capacity.max_rows, capacity.n_positions):
+            yield partial(run, models.trunk, n_rows)
+    if models.head:
+        yield partial(run, models.head, 1)
 
 
 def load_engine(
@@ -58,5 +82,7 @@ def load_engine(
         if isinstance(backend, GpuBackend):
             _check_kernels(backend, target)
         backend.load()
+        if isinstance(backend, GpuBackend) and backend.name == "cuda" and plan.items["weights"] >= MIN_TUNED_BYTES:
+            tune(backend, list(_typical_passes(models)))
         on_failure.pop_all()
     return Engine(models, tokenizer, plan, settings)

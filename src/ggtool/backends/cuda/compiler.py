@@ -12,7 +12,7 @@ from ggtool.backends.gpu.device import DeviceError, Source
 from ggtool.errors import GgtoolError
 from ggtool.formats.output import whole_or_nothing
 
-PRELUDE = ("ptx.h", "prelude_cuda.h")
+PRELUDE = ("cuda/ptx.h", "cuda/prelude.h")
 
 
 @dataclass(frozen=True)

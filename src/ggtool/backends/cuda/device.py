@@ -1,6 +1,7 @@
 """A CUDA device as one stream, with each recording a captured graph."""
 
 import ctypes
+import struct
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -13,19 +14,10 @@ from numpy.typing import NDArray
 from ggtool import system
 from ggtool.backends.cuda import compiler
 from ggtool.backends.cuda.driver import attribute, call, cu
+from ggtool.backends.cuda.stream import EventStopwatch, Stream
 from ggtool.backends.cuda.tiers import map_tiers
-from ggtool.backends.gpu.device import (
-    Copy,
-    Device,
-    DeviceError,
-    DeviceInfo,
-    Launch,
-    Recording,
-    Region,
-    Source,
-    Step,
-    Tiers,
-)
+from ggtool.backends.gpu.arguments import Region, fields_of, values_of
+from ggtool.backends.gpu.device import Copy, Device, DeviceError, DeviceInfo, Launch, Recording, Source, Step, Tiers
 from ggtool.progress import format_bytes
 
 
@@ -51,10 +43,19 @@ def _target_architecture(device: Any, name: str, driver_version: int) -> int:
     return max(usable)
 
 
-def _typed(value: Region | int | float | None) -> tuple[int | float, type]:
-    if isinstance(value, int | float):
-        return value, ctypes.c_int if isinstance(value, int) else ctypes.c_float
-    return value.address if value else 0, ctypes.c_void_p
+def _packed(launch: Launch) -> bytearray:
+    data = bytearray(fields_of(launch.source.structure)[1])
+    for field, value in values_of(launch.arguments):
+        if not field.is_pointer:
+            struct.pack_into(field.c_type[0], data, field.offset, value)
+        elif value:
+            struct.pack_into("Q", data, field.offset, value.region.address + value.offset)
+    return data
+
+
+def _launch(configuration: Any, function: Any, arguments: bytearray) -> None:
+    addresses = (ctypes.c_void_p * 1)(ctypes.addressof(ctypes.c_char.from_buffer(arguments)))
+    call(cu.cuLaunchKernelEx, configuration, function, ctypes.addressof(addresses), 0)
 
 
 class CudaDevice(Device):
@@ -77,8 +78,8 @@ class CudaDevice(Device):
             context = call(cu.cuDevicePrimaryCtxRetain, device)
             undo.callback(cu.cuDevicePrimaryCtxRelease, device)
             call(cu.cuCtxSetCurrent, context)
-            self._stream = call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-            undo.callback(cu.cuStreamDestroy, self._stream)
+            self._queue = Stream(undo)
+            self._stream, self.stopwatch = self._queue.handle, EventStopwatch(self._queue, undo)
             undo.callback(self.release)
             self.info = DeviceInfo(
                 api="cuda",
@@ -87,7 +88,8 @@ class CudaDevice(Device):
                 memory_bytes=call(cu.cuMemGetInfo)[0],
                 is_unified=bool(attribute(device, "INTEGRATED")),
                 shared_bytes=attribute(device, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-                has_matrix_units=True,
+                arch=self.arch,
+                overlaps_launches=self.arch >= 90 and version >= 12030,  # older drivers cannot capture that
             )
             self._lifetime = undo.pop_all()
 
@@ -104,7 +106,7 @@ class CudaDevice(Device):
                 region.address, address = address, address + region.n_bytes
         if tiers:
             map_tiers(tiers, self._device, self._stream, self._memory)
-        call(cu.cuStreamSynchronize, self._stream)
+        self.wait()
 
     def release(self) -> None:
         cu.cuStreamSynchronize(self._stream)
@@ -116,12 +118,14 @@ class CudaDevice(Device):
         self._lifetime.close()
 
     def upload(self, region: Region, offset: int, data: NDArray[np.uint8]) -> None:
-        # From pageable memory, the driver takes its own copy before it returns.
-        call(cu.cuMemcpyHtoDAsync, region.address + offset, data.ctypes.data, data.nbytes, self._stream)
+        self._queue.upload(region.address + offset, data)
 
     def download(self, region: Region, offset: int, data: NDArray[np.uint8]) -> None:
         call(cu.cuMemcpyDtoHAsync, data.ctypes.data, region.address + offset, data.nbytes, self._stream)
-        call(cu.cuStreamSynchronize, self._stream)
+        self.wait()
+
+    def wait(self) -> None:
+        self._queue.wait()
 
     def _compile(self, source: Source) -> bytes:
         return compiler.cached_cubin(source, self.arch)
@@ -134,26 +138,33 @@ class CudaDevice(Device):
                 self._lifetime.callback(cu.cuModuleUnload, self._modules[source])
 
     def _function(self, launch: Launch) -> Any:
-        key = (launch.source, launch.kernel)
+        key = (source := launch.source, launch.kernel)
         if key not in self._functions:
-            function = call(cu.cuModuleGetFunction, self._modules[launch.source], launch.kernel.encode())
+            function = call(cu.cuModuleGetFunction, self._modules[source], launch.kernel.encode())
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             call(cu.cuFuncSetAttribute, function, limit, self.info.shared_bytes)
             self._functions[key] = function
         return self._functions[key]
 
-    def _issuer(self, step: Step) -> Callable[[], object]:
+    def _issuer(self, step: Step, previous: Step | None) -> Callable[[], object]:
         """Does here whatever is not allowed during a capture."""
         if isinstance(step, Copy):
             addresses = (step.target.address + step.offset, step.source.address + step.offset)
             return partial(call, cu.cuMemcpyAsync, *addresses, step.n_bytes, self._stream)
-        arguments = tuple(zip(*map(_typed, step.arguments), strict=True))
-        sizes = (*step.groups, step.n_threads, 1, 1, step.shared_bytes)
-        return partial(call, cu.cuLaunchKernel, self._function(step), *sizes, self._stream, arguments, 0)
+        configuration = cu.CUlaunchConfig()
+        configuration.gridDimX, configuration.gridDimY, configuration.gridDimZ = step.groups
+        configuration.blockDimX, configuration.blockDimY, configuration.blockDimZ = step.n_threads, 1, 1
+        configuration.sharedMemBytes, configuration.hStream = step.shared_bytes, self._stream
+        if self.info.overlaps_launches and isinstance(previous, Launch):
+            overlap = cu.CUlaunchAttribute()
+            overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            configuration.attrs, configuration.numAttrs = [overlap], 1
+        return partial(_launch, configuration, self._function(step), _packed(step))
 
     def record(self, steps: Sequence[Step]) -> Recording:
         self.build([step.source for step in steps if isinstance(step, Launch)])
-        issuers = list(map(self._issuer, steps))
+        issuers = list(map(self._issuer, steps, [None, *steps]))
         call(cu.cuStreamBeginCapture, self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         try:
             for issue in issuers:

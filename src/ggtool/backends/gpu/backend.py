@@ -1,8 +1,8 @@
 """The back end for any GPU. Without a device it can only count."""
 
 import math
-from collections.abc import Hashable, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,44 +11,66 @@ from numpy.typing import DTypeLike, NDArray
 from ggtool import _native, system
 from ggtool.backends.base import Backend, Item, Program
 from ggtool.backends.extents import Extent, tier_runs
-from ggtool.backends.gpu.delta_net import record_bytes
-from ggtool.backends.gpu.device import ALIGNMENT, CUDA_PAGE_BYTES, Api, Device, DeviceExtent, Region, Tiers
+from ggtool.backends.gpu.arguments import Region
+from ggtool.backends.gpu.device import ALIGNMENT, CUDA_PAGE_BYTES, Api, Device, DeviceExtent, Tiers
+from ggtool.backends.gpu.inputs import Array, InputArray, Inputs
 from ggtool.backends.gpu.layouts import (
     ROW_PADDING,
+    ActivationForm,
     ActivationRows,
-    Array,
     CacheRegions,
     StateRegions,
+    StoredMatrix,
     cell_bytes,
     weight_layout,
 )
+from ggtool.backends.gpu.lowering.context import Variants
+from ggtool.backends.gpu.lowering.delta_net import record_bytes, state_bytes
+from ggtool.backends.gpu.lowering.products import to_fragments
 from ggtool.backends.gpu.program import GpuProgram, scratch_needs
-from ggtool.backends.ops import Activations, Buffer, KvCache, KvShape, Op, RecurrentState
+from ggtool.backends.ops import INPUT_TYPES, Activations, Buffer, KvCache, KvShape, Op, RecurrentState
 from ggtool.backends.panels import GPU_PANELS, panels_of
 from ggtool.backends.repack_cache import RepackCache
 from ggtool.formats.tensors import StoredTensor, TensorType
 from ggtool.rounding import round_up
 from ggtool.weights.architecture import DeltaNetShape
 
+_LAYOUT_VERSION = 2  # see `layout_name`
+
 
 class GpuBackend(Backend):
     """Everything is allocated by `load`, so nothing can run out later."""
+
+    name: Api
+    is_queued = True
 
     def __init__(self, api: Api, device: Device | None = None) -> None:
         super().__init__()
         self.name = api
         self.description = f"{api} ({device.info.name})" if device else api
         self.programs: list[GpuProgram] = []
+        self.variants = Variants()
+        self.stopwatch = device.stopwatch if device else self.stopwatch
         self._device = device
+        self._inputs = Inputs()
+        self._stale: set[Inputs] = set()  # written since they were last uploaded
+        self._unordered: list[StoredMatrix] = []  # that `load` has yet to put in fragments
         self._regions: list[Region] = []
         self._tiers: list[Tiers] = []
-        self._scratch: dict[Hashable, Region] = {}
+        self._scratch: dict[str, Region] = {}
         self._repacked = RepackCache(GPU_PANELS)
 
     @property
     def device(self) -> Device:
         assert self._device is not None, "this back end only counts"
         return self._device
+
+    @property
+    def layout_name(self) -> str:
+        return f"{self.name}-{_LAYOUT_VERSION}"
+
+    def wait(self) -> None:
+        self.device.wait()
 
     def _counted(self, n_bytes: int, item: Item, multiple: int = ALIGNMENT) -> Region:
         region = Region(round_up(n_bytes, multiple))
@@ -59,7 +81,7 @@ class GpuBackend(Backend):
         self._regions.append(self._counted(max(1, n_bytes), item))
         return self._regions[-1]
 
-    def _shared_region(self, name: Hashable, n_bytes: int, item: Item) -> Region:
+    def _shared_region(self, name: str, n_bytes: int, item: Item) -> Region:
         """One region for everything that asks by this name, as large as the largest."""
         if name not in self._scratch:
             self._scratch[name] = self._region(n_bytes, item)
@@ -71,51 +93,58 @@ class GpuBackend(Backend):
         return region
 
     def buffer(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32, item: Item = "scratch") -> Buffer:
-        return Buffer(
-            shape, Array(self._region(math.prod(shape) * np.dtype(dtype).itemsize, item), np.dtype(dtype), [0])
-        )
+        if (dtype := np.dtype(dtype)) not in INPUT_TYPES:
+            return Buffer(shape, Array(self._region(math.prod(shape) * dtype.itemsize, item), 0, dtype))
+        array = self._inputs.add(shape, dtype)
+        self.ledger[item] += self._inputs.region.n_bytes - array.offset
+        return Buffer(shape, array)
 
     def write(self, buffer: Buffer, rows: Sequence[Any] | NDArray[Any]) -> None:
-        array: Array = buffer.handle
-        data = np.ascontiguousarray(rows, array.dtype)
-        if len(data) > buffer.shape[0] or (len(data) and data.shape[1:] != buffer.shape[1:]):
-            raise ValueError(f"rows of shape {data.shape} do not fit a buffer of shape {buffer.shape}")
-        if array.dtype == np.int32:
-            # Kernels only read these, and from step to step most stay the same.
-            previous, array.written = array.written, data.tolist()
-            if array.written == previous:
-                return
-        if data.size:
+        if isinstance(array := buffer.handle, InputArray):
+            array.mirror[: len(rows)] = rows
+            self._stale.add(array.inputs)
+        elif len(rows):
+            data = np.ascontiguousarray(rows, array.dtype)
+            if len(data) > buffer.shape[0] or data.shape[1:] != buffer.shape[1:]:
+                raise ValueError(f"rows of shape {data.shape} do not fit a buffer of shape {buffer.shape}")
             self.device.upload(array.region, 0, data.reshape(-1).view(np.uint8))
 
     def read(self, buffer: Buffer, n_rows: int) -> NDArray[Any]:
-        data = np.empty((min(n_rows, buffer.shape[0]), *buffer.shape[1:]), buffer.handle.dtype)
+        if isinstance(array := buffer.handle, InputArray):
+            return array.mirror[:n_rows].copy()
+        data = np.empty((min(n_rows, buffer.shape[0]), *buffer.shape[1:]), array.dtype)
         if data.size:
-            self.device.download(buffer.handle.region, 0, data.reshape(-1).view(np.uint8))
+            self.device.download(array.region, 0, np.frombuffer(data, np.uint8))
         return data
 
     @cached_property
     def _repacker(self) -> _native.Executor:
         return _native.Executor(system.physical_cores(), "portable")
 
-    def _matrix_storage(self, tensor: StoredTensor, item: Item) -> Region:
-        return self._region(math.prod(GPU_PANELS.shape(tensor)), item)
+    def _matrix_storage(self, tensor: StoredTensor, item: Item) -> StoredMatrix:
+        n_bytes, layout = math.prod(GPU_PANELS.shape(tensor)), weight_layout(tensor.type, self.name)
+        matrix = StoredMatrix(self._region(n_bytes, item), layout, n_bytes // (4 * layout.unit_words))
+        self._unordered += [matrix] * layout.in_fragments
+        return matrix
 
-    def _load_rows(self, tensor: StoredTensor, rows: range, storage: Region) -> None:
+    def _load_rows(self, tensor: StoredTensor, rows: range, storage: StoredMatrix) -> None:
         mapped, part = self._repacked.find(tensor), panels_of(rows)
         panels = GPU_PANELS.repack(self._repacker, tensor, rows) if mapped is None else mapped[part]
-        self.device.upload(storage, part.start * panels.shape[1], panels.reshape(-1))
+        self.device.upload(storage.region, part.start * panels.shape[1], panels.reshape(-1))
 
-    def activation_form(self, weight_type: TensorType) -> int:
-        return weight_layout(weight_type).group_size
+    def activation_form(self, weight_type: TensorType) -> ActivationForm:
+        return weight_layout(weight_type, self.name).activation_form
 
     def activations(self, weight_type: TensorType, max_rows: int, n_columns: int) -> Activations:
-        layout = weight_layout(weight_type)
-        stride = round_up(n_columns, layout.unit_columns)
+        form, stride = self.activation_form(weight_type), round_up(n_columns, weight_layout(weight_type).unit_columns)
         n_values = round_up(max_rows, ROW_PADDING) * stride
-        values = self._region(n_values * (1 if layout.group_size else 4), "scratch")
-        terms = self._region(n_values // layout.group_size * 8, "scratch") if layout.group_size else None
-        return Activations(n_columns, ActivationRows(max_rows, stride, layout.group_size, values, terms))
+        n_groups, terms = n_values // form.group_size if form.group_size else 0, None
+        if form.in_fragments:
+            values = self._region(n_values + 16 * n_groups, "scratch")
+        else:
+            values = self._region(n_values * (1 if n_groups else 4), "scratch")
+            terms = self._region(8 * n_groups, "scratch") if n_groups else None
+        return Activations(n_columns, ActivationRows(max_rows, stride, form, values, terms))
 
     def kv_cache(self, shape: KvShape) -> KvCache:
         fast_bytes, slow_bytes = (
@@ -133,7 +162,7 @@ class GpuBackend(Backend):
         return KvCache(shape, CacheRegions(tiers.fast, tiers.slow, staging))
 
     def recurrent_state(self, shape: DeltaNetShape, n_slots: int, max_logged: int) -> RecurrentState:
-        state = self._region(4 * n_slots * shape.n_values * shape.head_size, "recurrent")
+        state = self._region(n_slots * state_bytes(shape), "recurrent")
         history = self._region(n_slots * (shape.conv_size - 1 + max_logged) * record_bytes(shape), "recurrent")
         return RecurrentState(shape, max_logged, StateRegions(n_slots, state, history))
 
@@ -153,25 +182,42 @@ class GpuBackend(Backend):
 
     def state_extents(self, state: RecurrentState, slot: int, n_logged: int) -> list[Extent]:
         shape, n_window, record = state.shape, state.shape.conv_size - 1, record_bytes(state.shape)
-        n_bytes, history_start = 4 * shape.n_values * shape.head_size, slot * (n_window + state.max_logged) * record
+        n_bytes, history_start = state_bytes(shape), slot * (n_window + state.max_logged) * record
         return [
             DeviceExtent(self.device, state.handle.state, slot * n_bytes, n_bytes),
             DeviceExtent(self.device, state.handle.history, history_start, (n_window + n_logged) * record),
         ]
 
+    def _play(self, program: GpuProgram) -> None:
+        device = self.device
+        while self._stale:
+            inputs = self._stale.pop()
+            device.upload(inputs.region, 0, inputs.mirror)
+        program.play(device)
+
     def compile(self, ops: Sequence[Op], /) -> Program:
         for op in ops:
-            for name, n_bytes in scratch_needs(op).items():
+            for name, n_bytes in scratch_needs(op, self.name).items():
                 self._shared_region(name, n_bytes, "scratch")
-        self.programs.append(GpuProgram(ops, self._scratch, self._device))
-        return self.programs[-1]
+        self.programs.append(GpuProgram(ops, self._scratch, self.variants))
+        return partial(self._play, self.programs[-1])
 
     def load(self) -> None:
-        regions, tiers, self._regions, self._tiers = self._regions, self._tiers, [], []
-        self.device.allocate(regions, tiers)
+        regions, tiers, inputs, unordered = self._regions, self._tiers, self._inputs, self._unordered
+        self._regions, self._tiers, self._inputs, self._unordered = [], [], Inputs(), []
+        # The inputs come last, since their size is no multiple of the alignment.
+        self.device.allocate(regions + [inputs.region] * (inputs.region.n_bytes > 0), tiers)
+        inputs.load()
         super().load()
+        if unordered:
+            self.device.run_once(list(map(to_fragments, unordered)))
         vars(self).pop("_repacker", None)  # ends its threads
         self._repacked = RepackCache(GPU_PANELS)  # unmaps the files
+
+    def forget_recordings(self) -> None:
+        """After the variants have changed."""
+        for program in self.programs:
+            program.forget()
 
     def build_every_kernel(self) -> None:
         """So that no request waits for a compiler, or meets a kernel that does not fit."""

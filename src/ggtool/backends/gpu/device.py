@@ -1,19 +1,22 @@
 """What the shared GPU code needs from a driver."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ggtool.backends.gpu.arguments import Region, Structure, declaration
+from ggtool.backends.stopwatch import Stopwatch
 from ggtool.errors import GgtoolError
 
 Api = Literal["cuda", "opencl"]
 ALIGNMENT = 256
 CUDA_PAGE_BYTES = 2 << 20  # what virtual memory is mapped in
+MAX_QUEUED_UPLOAD = 256 << 10
 
 
 class DeviceError(GgtoolError):
@@ -28,15 +31,8 @@ class DeviceInfo:
     memory_bytes: int  # free, where the driver can tell
     is_unified: bool  # its memory is the host's
     shared_bytes: int  # for one group
-    has_matrix_units: bool
-
-
-@dataclass(eq=False)
-class Region:
-    """Zeroed device memory. `address` is the device's own, and is set when it allocates."""
-
-    n_bytes: int
-    address: Any = None
+    arch: int = 0  # CUDA's compute capability, such as 89
+    overlaps_launches: bool = False  # a kernel may start before the last one ends
 
 
 @dataclass(frozen=True)
@@ -50,29 +46,35 @@ class Tiers:
 
 @dataclass(frozen=True)
 class Source:
-    """Files of `kernels/`, compiled together after the device's prelude, with these macros."""
+    """Files of `kernels/`, compiled together after the device's prelude. Their kernels all take `structure`."""
 
     files: tuple[str, ...]
+    structure: type
     macros: tuple[tuple[str, int], ...] = ()
 
     def text(self, prelude: Sequence[str]) -> str:
-        folder = resources.files("ggtool").joinpath("kernels")
-        parts = [f"#define {name} {value}\n" for name, value in self.macros]
-        for name in (*prelude, "common.h", *self.files):
-            parts += [f'#line 1 "{name}"\n', folder.joinpath(name).read_text(encoding="utf-8")]
-        return "".join(parts)
+        def included(name: str) -> str:
+            path = resources.files("ggtool").joinpath("kernels", *name.split("/"))
+            return f'#line 1 "{name}"\n{path.read_text(encoding="utf-8")}'
+
+        macros = (f"#define {name} {value}\n" for name, value in self.macros)
+        own = map(included, ("common.h", *self.files))
+        return "".join([*macros, *map(included, prelude), declaration(self.structure), *own])
 
 
 @dataclass(frozen=True)
 class Launch:
-    """An argument is a region, None for a null pointer, a 32-bit int or a 32-bit float."""
-
-    source: Source
+    files: tuple[str, ...]
+    macros: Mapping[str, int]
     kernel: str
     groups: tuple[int, int, int]
     n_threads: int
     shared_bytes: int
-    arguments: tuple[Region | int | float | None, ...]
+    arguments: Structure
+
+    @property
+    def source(self) -> Source:
+        return Source(self.files, type(self.arguments), tuple(self.macros.items()))
 
 
 @dataclass(frozen=True)
@@ -88,10 +90,17 @@ class Copy:
 Step = Launch | Copy
 
 
+@dataclass(frozen=True)
+class Recording:
+    play: Callable[[], object]
+    discard: Callable[[], None]
+
+
 class Device(ABC):
     """One queue: calls take effect in order. `close` frees everything, even after a failed call."""
 
     info: DeviceInfo
+    stopwatch: Stopwatch
 
     @abstractmethod
     def allocate(self, regions: Sequence[Region], tiers: Sequence[Tiers]) -> None: ...
@@ -102,21 +111,31 @@ class Device(ABC):
 
     @abstractmethod
     def upload(self, region: Region, offset: int, data: NDArray[np.uint8]) -> None:
-        """`data` may be changed as soon as this returns."""
+        """`data` may be changed as soon as this returns. Up to MAX_QUEUED_UPLOAD bytes, it does not wait."""
 
     @abstractmethod
     def download(self, region: Region, offset: int, data: NDArray[np.uint8]) -> None:
         """Waits for everything before it."""
 
     @abstractmethod
+    def wait(self) -> None: ...
+
+    @abstractmethod
     def build(self, sources: Sequence[Source]) -> None:
         """Compile ahead of the first launch."""
 
     @abstractmethod
-    def record(self, steps: Sequence[Step]) -> "Recording": ...
+    def record(self, steps: Sequence[Step]) -> Recording:
+        """Playing it does not wait."""
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def run_once(self, steps: Sequence[Step]) -> None:
+        recording = self.record(steps)
+        recording.play()
+        self.wait()
+        recording.discard()
 
 
 @dataclass(frozen=True)
@@ -131,9 +150,3 @@ class DeviceExtent:
 
     def copy_from(self, data: NDArray[np.uint8]) -> None:
         self.device.upload(self.region, self.offset, data)
-
-
-@dataclass(frozen=True)
-class Recording:
-    play: Callable[[], None]
-    discard: Callable[[], None]

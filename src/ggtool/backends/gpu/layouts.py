@@ -1,23 +1,28 @@
-"""How matrices, activations and caches lie in GPU memory. `kernels/weights.h` and `kv_cache.h` describe them."""
+"""How matrices, activations and caches lie in GPU memory. The headers in `kernels/` describe them."""
 
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
-
-import numpy as np
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
+from typing import NamedTuple
 
 from ggtool import _native
-from ggtool.backends.gpu.device import Region, Source
-from ggtool.backends.ops import Buffer, KvShape
+from ggtool.backends.gpu.arguments import Region
+from ggtool.backends.gpu.device import Api
+from ggtool.backends.ops import KvShape
 from ggtool.formats.tensors import TensorType
 from ggtool.rounding import ceil_div, round_up
 
 ROW_PADDING = 64  # activations fill the widest tile
 
 
+class ActivationForm(NamedTuple):
+    group_size: int  # 0 for floats
+    in_fragments: bool
+    zero: int  # of the weights, which fragments take into account
+
+
 @dataclass(frozen=True)
 class WeightLayout:
-    """The fields of `GpuLayout` in `native/repack.h`."""
+    """The fields of `GpuLayout` in `native/repack.h`, and whether the device then reorders the matrix."""
 
     float_bits: int
     is_bfloat: int
@@ -29,39 +34,42 @@ class WeightLayout:
     float_terms: int
     unit_columns: int
     unit_words: int
+    in_fragments: int = 0
 
     def panel_bytes(self, n_columns: int) -> int:
         return 4 * self.unit_words * ceil_div(n_columns, self.unit_columns)
 
-    def source(self, *files: str) -> Source:
-        integer_names = ("base3", "bits", "group_size", "zero", "n_terms", "float_terms")
+    @cached_property
+    def macros(self) -> dict[str, int]:
+        integer_names = ("base3", "bits", "group_size", "zero", "n_terms", "float_terms", "in_fragments")
         names = ("float_bits", "is_bfloat") if self.float_bits else integer_names
-        return Source(("weights.h", *files), tuple((name.upper(), getattr(self, name)) for name in names))
+        return {name.upper(): int(getattr(self, name)) for name in names}
+
+    @property
+    def activation_form(self) -> ActivationForm:
+        return ActivationForm(self.group_size, bool(self.in_fragments), self.zero * self.in_fragments)
 
 
 @cache
-def weight_layout(kind: TensorType) -> WeightLayout:
-    return WeightLayout(*_native.gpu_layout(kind.ggml_id))
+def weight_layout(kind: TensorType, api: Api | None = None) -> WeightLayout:
+    """Without an API, as it is repacked. CUDA multiplies the ternary types, Q4_0 and Q8_0 on matrix units."""
+    layout = WeightLayout(*_native.gpu_layout(kind.ggml_id))
+    has_one_scale = layout.n_terms == 1 and not layout.float_terms
+    return replace(layout, in_fragments=api == "cuda" and layout.bits in (2, 4, 8) and has_one_scale)
 
 
-@dataclass(eq=False)
-class Array:
-    """A buffer's handle. Launches are sized from `written`, the host's copy of a small index buffer."""
-
+@dataclass(frozen=True)
+class StoredMatrix:
     region: Region
-    dtype: np.dtype[Any]
-    written: list[Any]
-
-
-def region_of(buffer: Buffer | None) -> Region | None:
-    return buffer.handle.region if buffer else None
+    layout: WeightLayout
+    n_units: int  # in all its panels
 
 
 @dataclass(frozen=True)
 class ActivationRows:
     max_rows: int
     stride: int  # in columns
-    group_size: int  # 0 for floats
+    form: ActivationForm
     values: Region
     terms: Region | None
 
@@ -88,8 +96,10 @@ def padded_head_size(shape: KvShape) -> int:
     return round_up(shape.head_size, 32)
 
 
+def head_bytes(kind: TensorType, shape: KvShape) -> int:
+    return round_up(kind.row_bytes(padded_head_size(shape)), 16)
+
+
 def cell_bytes(shape: KvShape) -> int:
     """One position's keys and values, in one layer."""
-    return shape.n_heads * sum(
-        round_up(kind.row_bytes(padded_head_size(shape)), 16) for kind in (shape.key_type, shape.value_type)
-    )
+    return shape.n_heads * (head_bytes(shape.key_type, shape) + head_bytes(shape.value_type, shape))

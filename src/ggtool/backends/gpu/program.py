@@ -1,90 +1,106 @@
 """A step program on a GPU: one recording for each bucket of batch width and context depth."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from ggtool.backends import ops
-from ggtool.backends.gpu import attention, delta_net, products, rows
-from ggtool.backends.gpu.context import Context, depth_bucket, width_bucket
-from ggtool.backends.gpu.device import Device, DeviceError, DeviceInfo, Launch, Recording, Region, Step
+from ggtool.backends.gpu.arguments import Region
+from ggtool.backends.gpu.device import Api, Device, DeviceError, DeviceInfo, Launch, Recording, Step
+from ggtool.backends.gpu.lowering import attention, choose, delta_net, fusion, kv_cache, prepare, products, rows
+from ggtool.backends.gpu.lowering.context import Context, Variants, depth_bucket, width_bucket
 
 MAX_RECORDINGS = 24
 _LOWERINGS: dict[type, Callable[[Any, Context], Iterable[Step]]] = {
     ops.Embed: rows.embed,
-    ops.Norm: rows.norm,
+    ops.Norm: prepare.norm,
     ops.CopyRows: rows.copy_rows,
-    ops.Prepare: rows.prepare,
+    fusion.Preparation: prepare.prepare,
     ops.MatMul: products.mat_mul,
     ops.SwiGlu: products.swi_glu,
-    ops.StoreKv: attention.store_kv,
+    ops.StoreKv: kv_cache.store_kv,
     ops.Attention: attention.attention,
     ops.BlockConv: rows.block_conv,
     ops.DeltaNet: delta_net.delta_net,
-    ops.Choose: rows.choose,
-}
-_SCRATCH: dict[type, Callable[[Any], dict[Hashable, int]]] = {
-    ops.Attention: attention.scratch,
-    ops.DeltaNet: delta_net.scratch,
-    ops.Choose: rows.choose_scratch,
+    fusion.Recurrence: delta_net.recurrence,
+    ops.Choose: choose.choose,
 }
 
 
-def scratch_needs(op: ops.Op) -> dict[Hashable, int]:
-    """Bytes that only matter while `op` runs, in the two regions that all ops share."""
-    return _SCRATCH[type(op)](op) if type(op) in _SCRATCH else {}
+def scratch_needs(op: ops.Op, api: Api) -> dict[str, int]:
+    """Bytes of the regions that `Context` describes."""
+    match op:
+        case ops.Attention():
+            return attention.scratch(op, api)
+        case ops.DeltaNet():
+            return delta_net.scratch(op)
+        case ops.Choose():
+            return choose.scratch(op)
+    return {}
 
 
 class GpuProgram:
-    def __init__(self, program: Sequence[ops.Op], scratch: dict[Hashable, Region], device: Device | None) -> None:
+    def __init__(self, program: Sequence[ops.Op], scratch: dict[str, Region], variants: Variants) -> None:
         self.ops = tuple(program)
-        self._scratch = scratch
-        self._device = device
+        self._scratch, self._variants = scratch, variants
         self._counts = list(dict.fromkeys(op.n_rows for op in self.ops))
         self._attention = next((op for op in self.ops if isinstance(op, ops.Attention)), None)
         self._recordings: dict[Hashable, Recording] = {}  # least recently used first
 
-    def _lower(self, context: Context) -> Iterator[Step]:
-        for op in self.ops:
-            for step in _LOWERINGS[type(op)](op, context) if context.widths[op.n_rows] else ():
-                if isinstance(step, Launch) and step.shared_bytes > context.device.shared_bytes:
+    @cached_property
+    def _nodes(self) -> list[fusion.Node]:
+        return list(fusion.fuse(self.ops))
+
+    def _lower(
+        self, device: DeviceInfo, variants: Variants, widths: Sequence[int], depths: dict[int, int]
+    ) -> Iterator[Step]:
+        context = Context(device, dict(zip(self._counts, widths, strict=True)), depths, self._scratch, variants)
+        for node in self._nodes:
+            for step in _LOWERINGS[type(node)](node, context) if context.widths[node.n_rows] else ():
+                if isinstance(step, Launch) and step.shared_bytes > device.shared_bytes:
                     raise DeviceError(
                         f"the kernel {step.kernel} needs {step.shared_bytes:,} bytes of shared memory for this model, "
-                        f"and {context.device.name} has {context.device.shared_bytes:,}"
+                        f"and {device.name} has {device.shared_bytes:,}"
                     )
                 yield step
 
+    def steps_at(self, device: DeviceInfo, width: int, depth: int = 1, option: int = 0) -> list[Step]:
+        """For one sequence, with every count at `width`, and that option of every variant."""
+        return list(self._lower(device, Variants(option), [width] * len(self._counts), {0: depth}))
+
     def launches(self, device: DeviceInfo) -> Iterator[Launch]:
         """A launch of every kernel that any batch can need."""
-        for width in (1, 2, 4, 8, 16, 32, 64, 128):
-            steps = self._lower(Context(device, dict.fromkeys(self._counts, width), {0: 1}, self._scratch))
-            yield from (step for step in steps if isinstance(step, Launch))
+        # The second options of variants add no kernel at other widths, and the later ones none at all.
+        for width, option in (*((1 << i, 0) for i in range(8)), (32, 1), (128, 1)):
+            yield from (step for step in self.steps_at(device, width, option=option) if isinstance(step, Launch))
 
-    def _depths(self) -> dict[int, int]:
+    def _shape(self) -> tuple[list[int], dict[int, int]]:
+        """The buckets of the batch that was last written."""
+        widths = [width_bucket(count.handle.mirror.item(0)) for count in self._counts]
         if (op := self._attention) is None:
-            return {}
-        # Positions rise within a slot, so its last row is the one that stays.
-        last = dict(
-            zip(op.slots.handle.written[: op.n_rows.handle.written[0]], op.positions.handle.written, strict=False)
+            return widths, {}
+        slots, positions = (
+            op.slots.handle.mirror[: op.n_rows.handle.mirror.item(0)].tolist(),
+            op.positions.handle.mirror,
         )
-        return {slot: depth_bucket(position + 1, op.cache) for slot, position in last.items()}
+        # Positions rise within a slot, so its last row is the one that stays.
+        last_rows = {slot: row for row, slot in enumerate(slots)}
+        return widths, {slot: depth_bucket(positions.item(row) + 1, op.cache) for slot, row in last_rows.items()}
 
-    def _context(self) -> Context:
-        assert self._device is not None
-        widths = {count: width_bucket(count.handle.written[0]) for count in self._counts}
-        return Context(self._device.info, widths, self._depths(), self._scratch)
-
-    def current_steps(self) -> list[Step]:
+    def current_steps(self, device: DeviceInfo) -> list[Step]:
         """What the batch that was last written runs as."""
-        return list(self._lower(self._context()))
+        return list(self._lower(device, self._variants, *self._shape()))
 
-    def __call__(self) -> None:
-        assert self._device is not None
-        context = self._context()
-        key = (*context.widths.values(), *context.depths.items())
-        recording = self._recordings.pop(key, None)
+    def play(self, device: Device) -> None:
+        widths, depths = self._shape()
+        recording = self._recordings.pop(key := (*widths, *depths.items()), None)
         if recording is None:
             if len(self._recordings) == MAX_RECORDINGS:
                 self._recordings.pop(next(iter(self._recordings))).discard()
-            recording = self._device.record(self.current_steps())
+            recording = device.record(self.current_steps(device.info))
         self._recordings[key] = recording
         recording.play()
+
+    def forget(self) -> None:
+        while self._recordings:
+            self._recordings.popitem()[1].discard()

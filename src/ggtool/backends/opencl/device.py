@@ -10,10 +10,22 @@ import numpy as np
 import pyopencl as cl
 from numpy.typing import NDArray
 
-from ggtool.backends.gpu.device import Device, DeviceError, DeviceInfo, Launch, Recording, Region, Source, Step, Tiers
+from ggtool.backends.gpu.arguments import Region, fields_of, values_of
+from ggtool.backends.gpu.device import (
+    MAX_QUEUED_UPLOAD,
+    Device,
+    DeviceError,
+    DeviceInfo,
+    Launch,
+    Recording,
+    Source,
+    Step,
+    Tiers,
+)
+from ggtool.backends.stopwatch import Stopwatch
 from ggtool.progress import format_bytes
 
-_PRELUDE = ("prelude_opencl.h",)
+_MAX_UNFINISHED_UPLOADS = 256
 
 
 @contextmanager
@@ -53,7 +65,6 @@ def describe(device: Any) -> DeviceInfo:
         device.global_mem_size,
         bool(device.host_unified_memory),
         device.local_mem_size,
-        False,
     )
 
 
@@ -74,12 +85,47 @@ def build_options(name: str, version: str, extensions: str) -> list[str]:
     return options + ([f"-cl-std=CL{standard[1]}.0"] if standard and options else [])
 
 
+def source_text(source: Source) -> str:
+    """With the macros by which the prelude passes a structure field by field. A pointer is a buffer and an offset."""
+    parameters, assignments = [], []
+    for index, field in enumerate(fields_of(source.structure)[0]):
+        if field.is_pointer:
+            parameters.append(f"__global uchar* field{index}, int offset{index}")
+            assignments.append(f"args.{field.path} = (__global {field.c_type}*)(field{index} + offset{index})")
+        else:
+            parameters.append(f"{field.c_type} field{index}")
+            assignments.append(f"args.{field.path} = field{index}")
+    macros = f"#define FIELDS {', '.join(parameters)}\n#define ASSIGN_FIELDS {'; '.join(assignments)}\n"
+    return macros + source.text(["prelude_opencl.h"])
+
+
+class _Markers(Stopwatch):
+    def __init__(self, queue: Any) -> None:
+        self._queue = queue
+        self._markers: list[Any] = []
+
+    def start(self) -> None:
+        self._markers = []
+        self.stop()
+
+    def stop(self) -> None:
+        with _checked("mark its queue"):
+            self._markers.append(cl.enqueue_marker(self._queue))
+
+    def seconds(self) -> float:
+        with _checked("time its work"):
+            self._markers[-1].wait()
+            return float(self._markers[-1].profile.end - self._markers[0].profile.end) / 1e9
+
+
 class OpenClDevice(Device):
     def __init__(self, device: Any) -> None:
         with _checked(f"open {device.name}"):
             self.info = describe(device)
             self._context = cl.Context([device])
-            self._queue = cl.CommandQueue(self._context)
+            self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+        self.stopwatch = _Markers(self._queue)
+        self._uploads: list[Any] = []  # their events keep their bytes alive, and wait when they are dropped
         self._max_buffer_bytes = device.max_mem_alloc_size
         self._options = build_options(device.name, device.version, device.extensions)
         self._options += [] if is_gpu(device) else ["-DON_CPU"]
@@ -108,6 +154,7 @@ class OpenClDevice(Device):
     def release(self) -> None:
         with suppress(cl.Error):
             self._queue.finish()
+        self._uploads.clear()
         while self._buffers:
             self._buffers.pop().release()
 
@@ -116,11 +163,24 @@ class OpenClDevice(Device):
 
     def upload(self, region: Region, offset: int, data: NDArray[np.uint8]) -> None:
         with _checked("write to the device"):
-            cl.enqueue_copy(self._queue, region.address, data, dst_offset=offset)
+            if len(data) > MAX_QUEUED_UPLOAD or len(self._uploads) == _MAX_UNFINISHED_UPLOADS:
+                cl.enqueue_copy(self._queue, region.address, data, dst_offset=offset)
+                self._uploads.clear()
+            else:
+                own = data.copy()
+                self._uploads.append(
+                    cl.enqueue_copy(self._queue, region.address, own, dst_offset=offset, is_blocking=False)
+                )
 
     def download(self, region: Region, offset: int, data: NDArray[np.uint8]) -> None:
         with _checked("read from the device"):
             cl.enqueue_copy(self._queue, data, region.address, src_offset=offset)
+        self._uploads.clear()
+
+    def wait(self) -> None:
+        with _checked("finish its work"):
+            self._queue.finish()
+        self._uploads.clear()
 
     def build(self, sources: Sequence[Source]) -> None:
         for source in sources:
@@ -129,17 +189,19 @@ class OpenClDevice(Device):
                     _checked(f"compile {source.files[-1]}"),
                     warnings.catch_warnings(action="ignore", category=cl.CompilerWarning),
                 ):
-                    self._programs[source] = cl.Program(self._context, source.text(_PRELUDE)).build(self._options)
+                    self._programs[source] = cl.Program(self._context, source_text(source)).build(self._options)
 
     def _bind(self, launch: Launch) -> tuple[Any, tuple[int, ...], tuple[int, ...]]:
         """A kernel object of the launch's own, so that its arguments are set only once."""
         kernel: Any = cl.Kernel(self._programs[launch.source], launch.kernel)
-        for index, value in enumerate(launch.arguments):
-            if isinstance(value, int | float):
-                kernel.set_arg(index, np.int32(value) if isinstance(value, int) else np.float32(value))
+        values: list[Any] = []
+        for field, value in values_of(launch.arguments):
+            if field.is_pointer:
+                values += [value.region.address, np.int32(value.offset)] if value else [None, np.int32(0)]
             else:
-                kernel.set_arg(index, value.address if value else None)
-        kernel.set_arg(len(launch.arguments), cl.LocalMemory(max(16, launch.shared_bytes)))
+                values.append(np.int32(value) if field.c_type == "int" else np.float32(value))
+        for index, value in enumerate([*values, cl.LocalMemory(max(16, launch.shared_bytes))]):
+            kernel.set_arg(index, value)
         return kernel, (launch.groups[0] * launch.n_threads, *launch.groups[1:]), (launch.n_threads, 1, 1)
 
     def record(self, steps: Sequence[Step]) -> Recording:
@@ -153,5 +215,6 @@ class OpenClDevice(Device):
             with _checked("launch a kernel"):
                 for kernel, n_items, group_size in bound:
                     cl.enqueue_nd_range_kernel(self._queue, kernel, n_items, group_size)
+                self._queue.flush()
 
         return Recording(play, bound.clear)

@@ -2,10 +2,16 @@
 // Follows ptx.h.
 
 // The 1 lets the assembler take the registers it needs. Left to itself it spills a few to raise occupancy.
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
+#define KERNEL(name, threads)                     \
+  DEVICE void name##_body(const Arguments& args); \
+  EAGER_KERNEL(name, threads, 1) {                \
+    await_inputs();                               \
+    release_next_kernel();                        \
+    name##_body(args);                            \
+  }                                               \
+  DEVICE void name##_body(const Arguments& args)
 #define GLOBAL
 #define LOCAL
-#define SHARED_PARAMETER
 #define SHARED(type) ((type*)shared_memory)
 
 #define THREAD ((int)threadIdx.x)
@@ -21,14 +27,30 @@
 // Bytes 1 and 3 of each word, as even.1, odd.1, even.3, odd.3.
 DEVICE u32 interleave_high_bytes(u32 even, u32 odd) { return __byte_perm(even, odd, 0x7351); }
 
+#define LOG2_E 1.44269504f
+DEVICE float quick_silu(float x) { return x * quick_reciprocal(1.0f + quick_exp2(x * -LOG2_E)); }
+
+#if __CUDA_ARCH__ < 800
+DEVICE void copy_async(uint4* to, const uint4* from) { *to = *from; }
+DEVICE void commit_copies() {}
+template <int Pending>
+DEVICE void await_copies() {}
+#endif
+
+#define LANE ((int)(threadIdx.x % 32))
 #define SUBGROUPS
-#define SUBGROUP (THREAD / 32)
+#define SUBGROUP ((int)(threadIdx.x / 32))
 #define N_SUBGROUPS ((int)blockDim.x / 32)
-#define LEADS_SUBGROUP (THREAD % 32 == 0)
+#define LEADS_SUBGROUP (LANE == 0)
 
 DEVICE float subgroup_sum(float x) {
   UNROLL for (int stride = 16; stride > 0; stride /= 2) x += __shfl_xor_sync(~0u, x, stride);
   return x;
+}
+
+// One level of a Hadamard transform, between lanes that are `stride` apart.
+DEVICE float butterfly(float x, int stride) {
+  return fma(x, LANE & stride ? -1.0f : 1.0f, __shfl_xor_sync(~0u, x, stride));
 }
 
 // In the fragments of a matrix instruction, a lane is g = lane / 4 and t = lane % 4. Its four sums

@@ -1,11 +1,15 @@
-"""What lowering an op to launches may use, and the batch shapes that launches are made for."""
+"""What lowering may use, and the batch shapes that launches are made for."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
 
-from ggtool.backends.gpu.device import DeviceInfo, Region
+from ggtool.backends.gpu.arguments import Region
+from ggtool.backends.gpu.device import DeviceInfo
 from ggtool.backends.ops import Buffer, KvCache
 from ggtool.rounding import round_up
+
+T = TypeVar("T")
 
 
 def width_bucket(n_rows: int) -> int:
@@ -21,12 +25,30 @@ def depth_bucket(depth: int, cache: KvCache) -> int:
     return min(round_up(depth, max(1024, 1 << max(0, depth.bit_length() - 3))), n_unstaged)
 
 
+@dataclass
+class Variants:
+    """The choices that change a launch's speed and never its bits. `tuning.py` makes them."""
+
+    default: int = 0
+    chosen: dict[str, int] = field(default_factory=dict)
+    offered: dict[str, int] = field(default_factory=dict)  # the number of options of each choice that was met
+
+    def pick(self, name: str, options: Sequence[T]) -> T:
+        """The first is the best guess."""
+        if len(options) > 1:
+            self.offered[name] = len(options)
+        return options[self.chosen.get(name, self.default) % len(options)]
+
+
 @dataclass(frozen=True)
 class Context:
+    """Scratch is shared by all ops. "large" and "small" last until the next op ends; "counters" rest at zero."""
+
     device: DeviceInfo
     widths: dict[Buffer, int]  # the bucket of each count
     depths: dict[int, int]  # for each slot in the batch, the bucket of its length
-    scratch: dict[Hashable, Region]
+    scratch: dict[str, Region]
+    variants: Variants
 
     def width(self, count: Buffer, rows: Buffer | None = None) -> int:
         """No more than the buffer `rows` has."""

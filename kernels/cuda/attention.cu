@@ -1,0 +1,247 @@
+// Attention on half-float matrix instructions, for heads of 64, 128 or 256, at every width.
+//
+// Positions lie on the 16-wide side of the instruction and queries on the 8-wide side, in TILES tiles, so
+// that one row's query heads fill a tile. The cache goes to shared memory as it is, 64 positions at a time,
+// and is decoded in registers once for all queries. For the scores the four warps share out the positions,
+// and for the values the columns. Values load during the scores, and the next keys during the values.
+
+#define THREADS 128
+#define POSITIONS 64
+#define QUERIES (8 * TILES)
+#define OCTETS (HEAD_SIZE / 32)        // runs of 8 columns that a lane holds of a key
+#define LANE_COLUMNS (HEAD_SIZE / 32)  // that a lane holds of a value
+#define COLUMN_TILES (LANE_COLUMNS / 2)
+// The four t take turns along a key, 16 bytes each where it has that many.
+#define TURN_OCTETS (16 / KEY_BITS < OCTETS ? 16 / KEY_BITS : OCTETS)
+#define HEAD_QUADS(bits) (HEAD_WORDS(bits) / 4)
+#define STRIDE(bits) (HEAD_QUADS(bits) | 1)  // odd, so that a warp's reads fall in separate banks
+// Turing copies at once, and has less shared memory. There the values take the place of the keys.
+#define IS_PIPELINED (__CUDA_ARCH__ >= 800)
+#define VALUES_START (IS_PIPELINED ? POSITIONS * STRIDE(KEY_BITS) : 0)
+#define WIDER_BITS (KEY_BITS > VALUE_BITS ? KEY_BITS : VALUE_BITS)
+
+struct Staged {
+  uint4 cells[VALUES_START + POSITIONS * STRIDE(IS_PIPELINED ? VALUE_BITS : WIDER_BITS)];
+  uint4 queries[TILES][OCTETS][32];  // fragments, scaled for a softmax in base 2
+  float4 peaks[QUERIES];             // of each warp's positions
+  u32 weights[QUERIES][32 + 4];      // [t][warp][2]: the warp's positions 2t + i and 2t + i + 8, as a pair
+  Query table[QUERIES];
+};
+
+// A lane's share of the softmaxes of queries 2t and 2t + 1 of each tile. A total is the sum for a column of ones.
+struct Softmax {
+  float peaks[TILES][2], totals[TILES][4], sums[TILES][COLUMN_TILES][4];
+};
+
+DEVICE int first_column_of(int octet) {
+  return 8 * ((octet / TURN_OCTETS * 4 + LANE % 4) * TURN_OCTETS + octet % TURN_OCTETS);
+}
+
+// The lane scores this one of its warp's 16 positions, and the one 8 later. Neighbours are 4 apart, for the banks.
+DEVICE int scored_position() { return LANE / 4 % 2 * 4 + LANE / 8; }
+
+DEVICE void stage_queries(const Arguments& args, Run run, Staged& staged) {
+  BARRIER();
+  if (THREAD < QUERIES) staged.table[THREAD] = find_query(args, run, THREAD);
+  BARRIER();
+  _Pragma("unroll 2") for (int i = SUBGROUP; i < TILES * OCTETS; i += THREADS / 32) {
+    const Query query = staged.table[i / OCTETS * 8 + LANE / 4];
+    float x[8] = {};
+    UNROLL for (int j = 0; j < 8; j += 4) {
+      if (query.last >= 0)
+        load_floats(args.queries + (u64)query.index * HEAD_SIZE + first_column_of(i % OCTETS) + j, x + j);
+    }
+    u32 pairs[4];
+    UNROLL for (int j = 0; j < 4; ++j) {
+      pairs[j] = pack_halves(x[paired_column(j, 0)] * LOG2_E, x[paired_column(j, 1)] * LOG2_E);
+    }
+    staged.queries[i / OCTETS][i % OCTETS][LANE] = {pairs[0], pairs[1], pairs[2], pairs[3]};
+  }
+}
+
+// Four threads copy a position, and each does so for two.
+struct Sources {
+  const uint4* keys[2];
+};
+
+// A position that the run does not see may hold anything. The nearest that it does see is read in its place.
+DEVICE Sources find_sources(const Arguments& args, Run run, int start, int first_cell) {
+  Sources sources;
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const int position = max(run.first_position, min(start + 32 * i + THREAD / 4, run.last_position));
+    sources.keys[i] =
+        (const uint4*)key_in_cell(args.cache, run.slot, first_cell + position - start, GROUP_Y) + THREAD % 4;
+  }
+  return sources;
+}
+
+template <int Bits>
+DEVICE void stage_heads(uint4* to, Sources sources, int offset) {
+  UNROLL for (int i = 0; i < 2; ++i) {
+    UNROLL for (int quad = 0; quad < HEAD_QUADS(Bits); quad += 4) {
+      if (quad + 4 > HEAD_QUADS(Bits) && quad + THREAD % 4 >= HEAD_QUADS(Bits)) break;
+      copy_async(to + (32 * i + THREAD / 4) * STRIDE(Bits) + THREAD % 4 + quad, sources.keys[i] + offset + quad);
+    }
+  }
+}
+
+DEVICE void score_keys(const Staged& staged, float (&scores)[TILES][4]) {
+  UNROLL for (int turn = 0; turn < OCTETS; turn += TURN_OCTETS) {
+    u32 words[2][4], scales[2];
+    UNROLL for (int h = 0; h < 2; ++h) {
+      const u8* key = (const u8*)(staged.cells + (16 * SUBGROUP + scored_position() + 8 * h) * STRIDE(KEY_BITS));
+      load_bytes<TURN_OCTETS * KEY_BITS>(key + first_column_of(turn) / 8 * KEY_BITS, words[h]);
+      scales[h] = pair_scales<KEY_BITS>(key, key, first_column_of(turn));
+    }
+    UNROLL for (int octet = 0; octet < TURN_OCTETS; ++octet) {
+      u32 k[2][4];
+      UNROLL for (int h = 0; h < 2; ++h) decode_key(words[h] + octet * KEY_BITS / 4, scales[h], k[h]);
+      const u32 a[8] = {k[0][0], k[1][0], k[0][1], k[1][1], k[0][2], k[1][2], k[0][3], k[1][3]};
+      UNROLL for (int tile = 0; tile < TILES; ++tile) {
+        const uint4 q = staged.queries[tile][turn + octet][LANE];
+        const u32 b[4] = {q.x, q.y, q.z, q.w};
+        multiply_half(scores[tile], a, b);
+        multiply_half(scores[tile], a + 4, b + 2);
+      }
+    }
+  }
+}
+
+// Of scores[tile][i], and of every other fragment's element i.
+DEVICE int query_of(int tile, int i) { return 8 * tile + LANE % 4 * 2 + i % 2; }
+
+DEVICE void mask_scores(const Staged& staged, int start, float (&scores)[TILES][4]) {
+  UNROLL for (int i = 0; i < 4 * TILES; ++i) {
+    const int position = start + 16 * SUBGROUP + scored_position() + i % 4 / 2 * 8;
+    if (!sees(staged.table[query_of(i / 4, i)], position)) scores[i / 4][i % 4] = -INFINITE;
+  }
+}
+
+// The first shuffle gives each of a lane's two queries to half of the g, so the others serve both at once.
+DEVICE void share_peaks(Staged& staged, const float (&scores)[TILES][4]) {
+  const bool is_odd = LANE / 4 % 2;
+  UNROLL for (int tile = 0; tile < TILES; ++tile) {
+    const float even = fmax(scores[tile][0], scores[tile][2]), odd = fmax(scores[tile][1], scores[tile][3]);
+    float peak = fmax(is_odd ? odd : even, __shfl_xor_sync(~0u, is_odd ? even : odd, 4));
+    UNROLL for (int stride = 8; stride < 32; stride *= 2) peak = fmax(peak, __shfl_xor_sync(~0u, peak, stride));
+    if (LANE < 8) (&staged.peaks[query_of(tile, is_odd)].x)[SUBGROUP] = ceil(peak);
+  }
+}
+
+DEVICE void weigh_scores(Staged& staged, const float (&scores)[TILES][4], Softmax& softmax) {
+  UNROLL for (int tile = 0; tile < TILES; ++tile) {
+    float peaks[2];
+    UNROLL for (int h = 0; h < 2; ++h) {
+      const float4 all = staged.peaks[query_of(tile, h)];
+      peaks[h] = fmax(softmax.peaks[tile][h], fmax(fmax(all.x, all.y), fmax(all.z, all.w)));
+      staged.weights[query_of(tile, h)][scored_position() / 2 * 8 + 2 * SUBGROUP + scored_position() % 2] =
+          pack_halves(quick_exp2(scores[tile][h] - peaks[h]), quick_exp2(scores[tile][2 + h] - peaks[h]));
+    }
+    if (!__any_sync(~0u, peaks[0] != softmax.peaks[tile][0] || peaks[1] != softmax.peaks[tile][1])) continue;
+    UNROLL for (int h = 0; h < 2; ++h) {
+      const float decay = share_of(softmax.peaks[tile][h] - peaks[h]);
+      UNROLL for (int i = 0; i < LANE_COLUMNS; ++i) softmax.sums[tile][i / 2][i % 2 * 2 + h] *= decay;
+      softmax.totals[tile][h] *= decay;
+      softmax.peaks[tile][h] = peaks[h];
+    }
+  }
+}
+
+// The lane's column i is half i % 2 of column tile i / 2.
+DEVICE void add_values(const Staged& staged, Softmax& softmax) {
+  const u32 ones[4] = {HALVES_ONE, 0, HALVES_ONE, 0};
+  UNROLL for (int step = 0; step < POSITIONS / 16; ++step) {
+    u32 v[2][8];
+    UNROLL for (int i = 0; i < 2; ++i) {
+      const uint4* low = staged.cells + VALUES_START + (16 * step + LANE % 4 * 2 + i) * STRIDE(VALUE_BITS);
+      decode_values<LANE_COLUMNS>((const u8*)low, (const u8*)(low + 8 * STRIDE(VALUE_BITS)), THREAD / 4 * LANE_COLUMNS,
+                                  v[i]);
+    }
+    UNROLL for (int tile = 0; tile < TILES; ++tile) {
+      u32 weights[2];
+      load_bytes<8>((const u8*)&staged.weights[8 * tile + LANE / 4][LANE % 4 * 8 + 2 * step], weights);
+      UNROLL for (int i = 0; i < LANE_COLUMNS; i += 2) {
+        const u32 a[4] = {v[0][i], v[0][i + 1], v[1][i], v[1][i + 1]};
+        multiply_half(softmax.sums[tile][i / 2], a, weights);
+      }
+      multiply_half(softmax.totals[tile], ones, weights);
+    }
+  }
+}
+
+// Each warp has a slice of the part to itself.
+DEVICE void publish(const Arguments& args, const Staged& staged, int split, const Softmax& softmax) {
+  UNROLL for (int i = 0; i < 2 * TILES; ++i) {
+    const int tile = i / 2, h = i % 2;
+    const Target target = find_target(args, staged.table[query_of(tile, h)], split, SUBGROUP, softmax.peaks[tile][h],
+                                      softmax.totals[tile][h]);
+    __syncwarp();
+    if (!target.is_wanted) continue;
+    if (LANE < 4) publish_softmax(target);
+    float2* values = (float2*)(target.part + 4 + LANE / 4 * LANE_COLUMNS);
+    float2 old[COLUMN_TILES];
+    UNROLL for (int j = 0; j < COLUMN_TILES; ++j) old[j] = target.is_first ? float2{0.0f, 0.0f} : values[j];
+    UNROLL for (int j = 0; j < COLUMN_TILES; ++j) {
+      values[j] = {merge_value(target.merge, old[j].x, softmax.sums[tile][j][h]),
+                   merge_value(target.merge, old[j].y, softmax.sums[tile][j][2 + h])};
+    }
+  }
+}
+
+DEVICE void attend_run(const Arguments& args, Run run, Staged& staged) {
+  // Every query of the run sees the positions between these two.
+  const int all_first = first_position(args.positions[run.end_row - 1], args.window),
+            all_last = args.lasts[run.first_row];
+  const int end = min(split_start(run.end_split, args.window), run.last_position + 1);
+  int start = max(split_start(run.first_split, args.window), run.first_position & -POSITIONS);
+  int cell = start % args.cache.n_cells;
+  stage_queries(args, run, staged);
+  Sources sources = find_sources(args, run, start, cell);
+  stage_heads<KEY_BITS>(staged.cells, sources, 0);
+  commit_copies();
+
+  NO_UNROLL for (int split = run.first_split; split < run.end_split; ++split) {
+    Softmax softmax = {};
+    UNROLL for (int i = 0; i < 2 * TILES; ++i) softmax.peaks[i / 2][i % 2] = NO_PEAK;
+    NO_UNROLL for (const int split_end = min(split_start(split + 1, args.window), end); start < split_end;
+                   start += POSITIONS) {
+      const auto stage_values = [&] {
+        stage_heads<VALUE_BITS>(staged.cells + VALUES_START, sources, HEAD_QUADS(KEY_BITS));
+        commit_copies();
+      };
+      const auto stage_next_keys = [&] {
+        cell = cell + POSITIONS == args.cache.n_cells ? 0 : cell + POSITIONS;
+        if (start + POSITIONS < end)
+          stage_heads<KEY_BITS>(staged.cells, sources = find_sources(args, run, start + POSITIONS, cell), 0);
+        commit_copies();
+      };
+      await_copies<0>();
+      BARRIER();
+      if (IS_PIPELINED) stage_values();
+      float scores[TILES][4] = {};
+      score_keys(staged, scores);
+      if (start < all_first || start + POSITIONS - 1 > all_last) mask_scores(staged, start, scores);
+      share_peaks(staged, scores);
+      BARRIER();
+      IS_PIPELINED ? stage_next_keys() : stage_values();
+      weigh_scores(staged, scores, softmax);
+      await_copies<1>();
+      BARRIER();
+      add_values(staged, softmax);
+      if (!IS_PIPELINED) BARRIER(), stage_next_keys();
+    }
+    publish(args, staged, split, softmax);
+  }
+}
+
+// Shared: a Staged.
+EAGER_KERNEL(attention, THREADS, TILES == 1 ? 4 : TILES == 3 ? 3 : 2) {
+  const int end_row = END_ROW;
+  await_inputs();
+  release_next_kernel();
+  for (int row = FIRST_QUERY / N_SHARING; row < end_row;) {
+    const Run run = find_run(args, row, end_row);
+    row = run.end_row;
+    if (run.first_split < run.end_split) attend_run(args, run, *SHARED(Staged));
+  }
+}

@@ -1,0 +1,166 @@
+"""Launches for attention. `kernels/attention.h` defines the splits, and the parts that they leave."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ggtool.backends import ops
+from ggtool.backends.gpu.arguments import Floats, Ints, OutFloats, OutInts, Structure
+from ggtool.backends.gpu.device import Api, DeviceInfo, Launch, Step
+from ggtool.backends.gpu.layouts import head_bytes, padded_head_size
+from ggtool.backends.gpu.lowering.context import Context
+from ggtool.backends.gpu.lowering.kv_cache import Cache, cache_macros, stage_tail
+from ggtool.formats.tensors import F32
+from ggtool.rounding import ceil_div
+
+_THREADS = 128
+_QUERY_BYTES = 20
+MAX_ROWS_TO_SPLIT = 128  # more rows fill the device by themselves
+ROWS_OF_PARTS = 8  # scratch holds this many rows' parts at the greatest depth. More rows take turns
+# Multiply-adds in one launch, on matrix units; others get an eighth. A display driver resets a device
+# that is busy for about two seconds, and the slowest card with such units should need a quarter of that.
+MAX_LAUNCH_WORK = 1 << 39
+
+
+@dataclass(frozen=True)
+class AttentionArguments(Structure):
+    n_rows: Ints
+    positions: Ints
+    lasts: Ints
+    slots: Ints
+    queries: Floats
+    gates: Floats
+    out: OutFloats
+    parts: OutFloats
+    counters: OutInts
+    cache: Cache
+    n_heads: int
+    window: int
+    group_queries: int
+    first_row: int  # this and the next bound the rows that the launch takes
+    end_row: int
+    n_parts: int  # for each query. With several, each group takes one split
+    first_split: int = 0  # this and the next are the splits that each group takes
+    n_splits: int = 1
+
+
+@dataclass(frozen=True)
+class _Family:
+    """It depends only on the cache and the back end, because the two kernels round differently."""
+
+    shape: ops.KvShape
+    on_matrix_units: bool
+
+    @staticmethod
+    def of(shape: ops.KvShape, api: Api) -> "_Family":
+        is_supported = shape.head_size in (64, 128, 256) and F32 not in (shape.key_type, shape.value_type)
+        return _Family(shape, api == "cuda" and is_supported)
+
+    @property
+    def first_split(self) -> int:
+        return 64 if self.on_matrix_units else 128
+
+    @property
+    def n_slices(self) -> int:
+        return 4 if self.on_matrix_units else 1
+
+    @property
+    def macros(self) -> dict[str, int]:
+        own = {"FIRST_SPLIT": self.first_split, "PART_SLICES": self.n_slices, "WHOLE_PEAKS": int(self.on_matrix_units)}
+        return cache_macros(self.shape) | own
+
+    def split_widths(self, n_positions: int) -> list[int]:
+        """Of the most splits that the rows of one group can see."""
+        if window := self.shape.window:
+            # A group spans up to 64 rows, each may see 64 ahead, and both ends may cut a split.
+            return [2 * self.first_split] * (min(n_positions, window + 128) // (2 * self.first_split) + 2)
+        widths: list[int] = []
+        while n_positions > 0:
+            widths.append(self.first_split << max(0, len(widths) // 32 - 1))
+            n_positions -= widths[-1]
+        return widths
+
+    def max_parts(self, max_rows: int) -> int:
+        """That scratch holds for each query head."""
+        return max(max_rows, min(max_rows, ROWS_OF_PARTS) * len(self.split_widths(self.shape.n_positions)))
+
+
+def scratch(op: ops.Attention, api: Api) -> dict[str, int]:
+    family, (max_rows, n_columns) = _Family.of(op.cache.shape, api), op.queries.shape
+    n_heads, part_floats = n_columns // family.shape.head_size, 4 * family.n_slices + padded_head_size(family.shape)
+    return {"large": 4 * family.max_parts(max_rows) * n_heads * part_floats, "counters": 4 * max_rows * n_heads}
+
+
+def _staged_bytes(shape: ops.KvShape, n_tiles: int, device: DeviceInfo) -> int:
+    """The size of `Staged` in `kernels/cuda/attention.cu`."""
+    strides = [head_bytes(kind, shape) | 16 for kind in (shape.key_type, shape.value_type)]
+    query_bytes = 2 * shape.head_size + 16 + 4 * 36 + _QUERY_BYTES
+    return 64 * (sum(strides) if device.arch >= 80 else max(strides)) + 8 * n_tiles * query_bytes
+
+
+def _kernels(family: _Family, n_queries: int, device: DeviceInfo, arguments: Structure) -> tuple[int, Launch, Launch]:
+    """The most queries that a group holds, the kernel, and the one that finishes. Their groups are left open."""
+    shape, macros, headers, groups = family.shape, family.macros, ("kv_cache.h", "attention.h"), (0, 0, 0)
+    if family.on_matrix_units:
+        fitting = [1, *(n for n in (3, 6) if _staged_bytes(shape, n, device) <= device.shared_bytes)]
+        n_tiles = next((n for n in fitting if 8 * n >= n_queries), fitting[-1])
+        files, n_bytes = (*headers, "cuda/kv_decode.h", "cuda/attention.cu"), _staged_bytes(shape, n_tiles, device)
+        attend = Launch(files, macros | {"TILES": n_tiles}, "attention", groups, _THREADS, n_bytes, arguments)
+        finish = Launch((*headers, "cuda/attention_finish.cu"), macros, "attention_finish", groups, 32, 0, arguments)
+        return 8 * n_tiles, attend, finish
+    size = padded_head_size(shape)
+    n_held = 8 if n_queries <= 8 or size > 256 else 16
+    macros, n_bytes = macros | {"QUERIES": n_held}, n_held * (4 * (size + _THREADS + 1 + 3) + _QUERY_BYTES)
+    attend = Launch((*headers, "attention.cl"), macros, "attention", groups, _THREADS, n_bytes, arguments)
+    return n_held, attend, replace(attend, kernel="attention_finish", shared_bytes=4 * size)
+
+
+def _short_runs(widths: list[int], max_positions: int) -> Iterator[range]:
+    """The splits, in runs of at most that many positions, or of one split."""
+    start = n_positions = 0
+    for split, width in enumerate(widths):
+        if n_positions and n_positions + width > max_positions:
+            yield range(start, split)
+            start, n_positions = split, 0
+        n_positions += width
+    yield range(start, len(widths))
+
+
+def attention(op: ops.Attention, context: Context) -> Iterator[Step]:
+    shape, regions, family = op.cache.shape, op.cache.handle, _Family.of(op.cache.shape, context.device.api)
+    width, splits = context.width(op.n_rows, op.queries), family.split_widths(max(context.depths.values()))
+    n_heads = op.queries.shape[1] // shape.head_size
+    n_sharing, n_parts = n_heads // shape.n_heads, len(splits) if width <= MAX_ROWS_TO_SPLIT else 1
+    turn_rows = min(width, family.max_parts(op.queries.shape[0]) // n_parts)
+    max_work = MAX_LAUNCH_WORK if family.on_matrix_units else MAX_LAUNCH_WORK // 8
+    runs = [range(1)] if n_parts > 1 else list(_short_runs(splits, max_work // (2 * width * op.queries.shape[1])))
+    arguments = AttentionArguments(
+        n_rows=op.n_rows,
+        positions=op.positions,
+        lasts=op.lasts or op.positions,
+        slots=op.slots,
+        queries=op.queries,
+        gates=op.gates,
+        out=op.out,
+        parts=context.scratch["large"],
+        counters=context.scratch["counters"],
+        cache=Cache.of(op.cache, regions.staging or regions.slow),
+        n_heads=n_heads,
+        window=shape.window,
+        group_queries=0,
+        first_row=0,
+        end_row=0,
+        n_parts=n_parts,
+    )
+    # A group takes its sequences one after another, so it is sized for one, and takes whole rows if it can.
+    sequence_rows = min(turn_rows, ceil_div(width, len(context.depths)))
+    n_held, attend, finish = _kernels(family, sequence_rows * n_sharing, context.device, arguments)
+    group_queries = n_held // n_sharing * n_sharing or n_held
+
+    yield from stage_tail(op.cache, context.depths)
+    for first_row in range(0, width, turn_rows):
+        n_rows = min(turn_rows, width - first_row)
+        turn = replace(arguments, group_queries=group_queries, first_row=first_row, end_row=first_row + n_rows)
+        groups = (ceil_div(n_rows * n_sharing, group_queries), shape.n_heads, n_parts)
+        for run in runs:
+            yield replace(attend, groups=groups, arguments=replace(turn, first_split=run.start, n_splits=len(run)))
+        yield replace(finish, groups=(n_heads, n_rows, family.n_slices), arguments=turn)

@@ -1,0 +1,91 @@
+"""The launch that writes the KV cache, and the staging of a cache's slow tier."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated
+
+from ggtool.backends import ops
+from ggtool.backends.gpu.arguments import Floats, Ints, Memory, OutFloats, OutWords, Region, Structure
+from ggtool.backends.gpu.device import Copy, Launch
+from ggtool.backends.gpu.layouts import cell_bytes, element_bits, padded_head_size
+from ggtool.backends.gpu.lowering.context import Context
+
+_THREADS = 128
+
+
+@dataclass(frozen=True)
+class Cache(Structure):
+    fast: OutWords
+    slow: OutWords
+    n_fast: int
+    n_cells: int
+    n_heads: int
+
+    @staticmethod
+    def of(cache: ops.KvCache, slow: Region | None) -> "Cache":
+        return Cache(cache.handle.fast, slow, cache.shape.n_fast, cache.shape.n_cells, cache.shape.n_heads)
+
+
+@dataclass(frozen=True)
+class StoreKvArguments(Structure):
+    n_rows: Ints
+    positions: Ints
+    slots: Ints
+    q: Floats
+    k: Floats
+    v: Floats
+    q_norm: Floats
+    k_norm: Floats
+    turns: Annotated[Memory, "const u64"]
+    queries: OutFloats
+    cache: Cache
+    eps: float
+    n_pairs: int
+    adjacent_pairs: bool
+    gated: bool
+    n_heads: int
+
+
+def cache_macros(shape: ops.KvShape) -> dict[str, int]:
+    key_bits, value_bits = element_bits(shape.key_type), element_bits(shape.value_type)
+    return {"HEAD_SIZE": shape.head_size, "KEY_BITS": key_bits, "VALUE_BITS": value_bits}
+
+
+def store_kv(op: ops.StoreKv, context: Context) -> Iterator[Launch]:
+    shape = op.cache.shape
+    n_heads = op.queries.shape[1] // shape.head_size
+    yield Launch(
+        ("kv_cache.h", "store_kv.cl"),
+        cache_macros(shape),
+        "store_kv",
+        (n_heads + 2 * shape.n_heads, context.width(op.n_rows, op.queries), 1),
+        _THREADS,
+        4 * (padded_head_size(shape) + _THREADS + 16),
+        StoreKvArguments(
+            n_rows=op.n_rows,
+            positions=op.positions,
+            slots=op.slots,
+            q=op.q,
+            k=op.k,
+            v=op.v,
+            q_norm=op.q_norm,
+            k_norm=op.k_norm,
+            turns=op.turns,
+            queries=op.queries,
+            cache=Cache.of(op.cache, op.cache.handle.slow),
+            eps=op.eps,
+            n_pairs=op.turns.shape[0],
+            adjacent_pairs=op.pairs == "adjacent",
+            gated=op.gated,
+            n_heads=n_heads,
+        ),
+    )
+
+
+def stage_tail(cache: ops.KvCache, depths: dict[int, int]) -> Iterator[Copy]:
+    """The copy engine reads host memory faster than a kernel does, and reads each row only once."""
+    shape, regions = cache.shape, cache.handle
+    n_slow, row_bytes = shape.n_cells - shape.n_fast, cell_bytes(shape)
+    for slot, depth in depths.items():
+        if regions.staging and depth > shape.n_fast:
+            yield Copy(regions.slow, regions.staging, slot * n_slow * row_bytes, (depth - shape.n_fast) * row_bytes)

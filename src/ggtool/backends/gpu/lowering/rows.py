@@ -1,0 +1,92 @@
+"""Launches for the ops that look up, copy or convolve rows."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Annotated
+
+from ggtool.backends import ops
+from ggtool.backends.gpu.arguments import Floats, Ints, Memory, OutFloats, Structure, Words
+from ggtool.backends.gpu.device import Launch
+from ggtool.backends.gpu.lowering.context import Context
+from ggtool.backends.gpu.lowering.prepare import chunk_of
+from ggtool.rounding import ceil_div
+
+_THREADS = 256
+
+
+@dataclass(frozen=True)
+class EmbedArguments(Structure):
+    n_rows: Ints
+    tokens: Ints
+    choices: Annotated[Memory, "const Choice"]
+    table: Words
+    signs: Floats
+    out: OutFloats
+    n_columns: int
+    block_size: int
+    chunk: int
+
+
+def embed(op: ops.Embed, context: Context) -> Iterator[Launch]:
+    n_columns, chunk, table, rotation = op.out.shape[1], chunk_of(op.rotation), op.table.handle, op.rotation
+    arguments = EmbedArguments(
+        n_rows=op.n_rows,
+        tokens=op.tokens,
+        choices=op.choices,
+        table=table.region,
+        signs=rotation.signs if rotation else None,
+        out=op.out,
+        n_columns=n_columns,
+        block_size=rotation.block_size if rotation else 0,
+        chunk=chunk,
+    )
+    groups = (ceil_div(n_columns, chunk), context.width(op.n_rows, op.out), 1)
+    yield Launch(("weights.h", "embed.cl"), table.layout.macros, "embed", groups, _THREADS, 4 * chunk, arguments)
+
+
+@dataclass(frozen=True)
+class CopyArguments(Structure):
+    n_rows: Ints
+    source: Floats
+    source_rows: Ints
+    target: OutFloats
+    target_rows: Ints
+    n_columns: int
+    target_stride: int
+    target_column: int
+
+
+def copy_rows(op: ops.CopyRows, context: Context) -> Iterator[Launch]:
+    arguments = CopyArguments(
+        n_rows=op.n_rows,
+        source=op.source,
+        source_rows=op.source_rows,
+        target=op.target,
+        target_rows=op.target_rows,
+        n_columns=op.source.shape[1],
+        target_stride=op.target.shape[1],
+        target_column=op.column,
+    )
+    groups = (ceil_div(op.source.shape[1], _THREADS), context.width(op.n_rows), 1)
+    yield Launch(("copy_rows.cl",), {}, "copy_rows", groups, _THREADS, 0, arguments)
+
+
+@dataclass(frozen=True)
+class BlockConvArguments(Structure):
+    n_rows: Ints
+    slots: Ints
+    x: Floats
+    base: Floats
+    extra: Floats
+    out: OutFloats
+    n_columns: int
+    n_taps: int
+    n_groups: int
+    side: int
+    accumulate: bool
+
+
+def block_conv(op: ops.BlockConv, context: Context) -> Iterator[Launch]:
+    arguments = BlockConvArguments(**vars(op), n_columns=op.x.shape[1], n_taps=op.n_taps, n_groups=op.n_groups)
+    groups = (ceil_div(op.x.shape[1], _THREADS), context.width(op.n_rows, op.x), 1)
+    yield Launch(("block_conv.cl",), {}, "block_conv", groups, _THREADS, 0, arguments)

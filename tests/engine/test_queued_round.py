@@ -1,0 +1,136 @@
+"""A round whose drafts are queued with their verification gives what a stepwise round gives."""
+
+from dataclasses import replace
+
+import pytest
+from support.backends import GPUS
+from support.engines import (
+    GREEDY,
+    LONG,
+    NANS,
+    SAMPLED,
+    SHORT,
+    engine_for,
+    generate,
+    generate_together,
+    ids,
+    record_passes,
+)
+from support.files import rewrite
+
+from ggtool.engine.request import Request
+from ggtool.engine.settings import Sampling
+from ggtool.formats.metadata import u32
+from ggtool.models.batch import Span
+from ggtool.models.chooser import Rule
+
+BIASED = Sampling(seed=3, temperature=0.7, top_k=20, logit_bias={100: 2.0})
+
+
+def was_queued(passes):
+    return any(token < 0 for spans in passes for span in spans for token in span.tokens)
+
+
+def both_ways(engine, requests):
+    """The replies, which must be the same either way down to their counts of drafts."""
+    outcomes, passes = [], record_passes(engine.trunk)
+    for queues in (False, True):
+        engine.chain.queues_drafts = queues
+        replies = generate_together(engine, [replace(request, cache_prompt=False, n_probs=3) for request in requests])
+        outcomes.append(
+            [(tokens, done.reason, done.timings.n_drafted, done.timings.n_accepted) for tokens, done in replies]
+        )
+        assert was_queued(passes) == queues
+    assert outcomes[0] == outcomes[1]
+    return outcomes[0]
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, BIASED], ids=["greedy", "sampled"])
+@pytest.mark.parametrize("backend", ["cpu", *GPUS])
+def test_a_stop_token_or_a_limit_inside_a_draft(grafted, tmp_path, backend, sampling):
+    engine = engine_for(grafted, backend=backend, max_draft=3, n_ctx=64)
+    assert engine.chain.queues_drafts == (backend != "cpu")
+    passes = record_passes(engine.trunk)
+    ((whole, reason, _, n_accepted),) = both_ways(engine, [Request(SHORT, sampling, 14)])
+    assert (len(whole), reason) == (14, "limit") and n_accepted > 1
+
+    # A token that was accepted as a draft is never an anchor. It now ends the reply, or is the last drafted.
+    anchors = {spans[0].position - len(SHORT) for spans in passes}
+    place = next(i for i in range(1, 13) if i not in anchors and whole[i].id not in ids(whole[:i]))
+    ((tokens, reason, _, _),) = both_ways(engine, [Request(SHORT, sampling, place + 2)])
+    assert (ids(tokens), reason) == (ids(whole[: place + 2]), "limit")
+    ending = rewrite(grafted, tmp_path / "eos.gguf", {"tokenizer.ggml.eos_token_id": u32(whole[place].id)})
+    ((tokens, reason, _, _),) = both_ways(
+        engine_for(ending, backend=backend, max_draft=3, n_ctx=64), [Request(SHORT, sampling, 14)]
+    )
+    assert (ids(tokens), reason) == (ids(whole[: place + 1]), "eos")
+
+
+@pytest.mark.parametrize("spec_type", ["draft-mtp", "draft-mtp-adaptive", "ngram-mod,draft-mtp", "draft-mtp,ngram-mod"])
+def test_several_slots_with_unequal_drafts_beside_a_prompt(grafted, spec_type):
+    settings = {
+        "spec_type": spec_type,
+        "max_draft": 5,
+        "n_slots": 3,
+        "width_band": 11,
+        "prefill_rows": 16,
+        "min_copy_match": 3,
+    }
+    requests = [Request(SHORT, GREEDY, 50), Request(SHORT[:9], BIASED, 33), Request(LONG, BIASED, 40)]
+    queued, stepwise = (engine_for(grafted, **settings) for _ in range(2))
+    queued.chain.queues_drafts, passes = True, record_passes(queued.trunk)
+    found, expected = (
+        [
+            (tokens, done.timings.n_drafted, done.timings.n_accepted)
+            for tokens, done in generate_together(engine, requests)
+        ]
+        for engine in (queued, stepwise)
+    )
+    assert found == expected and was_queued(passes)
+
+
+def test_a_head_that_chooses_nothing_costs_only_its_drafts(grafted, tmp_path, caplog):
+    engine = engine_for(rewrite(grafted, tmp_path / "head.gguf", tensors={"blk.4.attn_norm.weight": NANS}))
+    ((tokens, _, n_drafted, _),) = both_ways(engine, [Request(SHORT, GREEDY, 24)])
+    assert (tokens, n_drafted) == (generate(engine_for(grafted), SHORT, max_tokens=24)[0], 0)
+    assert "acceptance is near zero" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("sampling", "settings"),
+    [(SAMPLED, {}), (GREEDY, {"draft_p_min": 0.2}), (BIASED, {"draft_sampling": "probabilistic"})],
+    ids=["penalties", "confidence", "proposals"],
+)
+def test_what_needs_the_host_between_tokens_stays_stepwise(grafted, sampling, settings):
+    engine = engine_for(grafted, **settings)
+    engine.chain.queues_drafts, passes = True, record_passes(engine.trunk)
+    assert generate(engine, SHORT, sampling)[1].timings.n_drafted > 0 and not was_queued(passes)
+
+
+def test_the_planner_is_charged_the_devices_time_for_drafts_and_the_rest_for_the_pass(grafted, monkeypatch):
+    """By a clock on which the host takes 1 to queue the drafts, they run for 30, and the pass for 500 after them."""
+    engine, now, costs = engine_for(grafted, max_draft=3), [0], []
+    engine.chain.queues_drafts = True
+    job = engine.submit(Request(SHORT, GREEDY), lambda _: None)
+    while not job.is_decoding:
+        engine.step()
+
+    def taking(seconds, action):
+        return lambda *arguments: now.append(now[-1] + seconds) or action(*arguments)
+
+    (drafter,) = engine.chain.drafters
+    monkeypatch.setattr("time.perf_counter", lambda: now[-1])
+    monkeypatch.setattr(drafter, "queue", taking(1, drafter.queue))
+    monkeypatch.setattr(engine.backend.stopwatch, "seconds", lambda: 30)
+    monkeypatch.setattr(engine.trunk, "run", taking(29 + 500, engine.trunk.run))
+    monkeypatch.setattr(engine.chain.planner, "add_cost", lambda *cost: costs.append(cost))
+    engine.step()
+    assert costs == [(drafter, 3, 30), (None, 4, 500)] and job.timings.n_drafted == 3
+
+
+def test_a_stand_in_is_refused_once_its_round_is_over(grafted):
+    engine = engine_for(grafted)
+    (stand_in,) = engine.models.head.queue([Span(0, 0, [1], n_outputs=1)], [Rule()])
+    engine.trunk.run([Span(0, 0, [1, stand_in], n_outputs=1)], [Rule()])
+    with pytest.raises(ValueError, match="does not fit"):
+        engine.trunk.run([Span(0, 0, [1, stand_in], n_outputs=1)], [Rule()])
