@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from ggtool.backends.base import Backend
 from ggtool.engine.draft_files import DraftFile, check_draft_file, draft_lengths
+from ggtool.engine.drafting.kinds import DRAFTERS, uses_head
 from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
@@ -68,13 +69,14 @@ def lay_out(file: Gguf, settings: EngineSettings, is_gpu: bool, draft_file: Gguf
         draft_key_type=_KV_TYPES[settings.draft_key_type or settings.key_type],
         draft_value_type=_KV_TYPES[settings.draft_value_type or settings.value_type],
     )
-    return Layout(capacity, prefill_rows, drafts, drafter if drafter and drafter.name in drafts else None)
+    uses_file = any(DRAFTERS[name].source in ("dflash", "model") for name in drafts)
+    return Layout(capacity, prefill_rows, drafts, drafter if uses_file else None)
 
 
 def assemble(file: Gguf, backend: Backend, layout: Layout) -> Models:
     drafter = layout.draft_file
     trunk = Trunk(Weights(file, backend), layout.capacity, drafter.dflash.taps if drafter and drafter.dflash else ())
-    head = MtpHead(trunk) if any(name.startswith("draft-mtp") for name in layout.drafts) else None
+    head = MtpHead(trunk) if uses_head(list(layout.drafts)) else None
     if drafter is None:
         return Models(trunk, head)
     weights = Weights(drafter.file, backend, drafter.arch)

@@ -2,14 +2,12 @@
 
 from dataclasses import dataclass
 
-from ggtool.engine.settings import MAX_DRAFT, EngineSettings
+from ggtool.engine.drafting.kinds import DRAFTERS, drafter_for
+from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
 from ggtool.weights.architecture import Architecture, check_model, head_names
 from ggtool.weights.dflash import DflashShape, check_dflash, is_dflash
-
-_DEFAULT_LENGTHS = {"draft-mtp": 2, "draft-mtp-adaptive": 12, "draft-simple": 3, "draft-dflash": MAX_DRAFT}
-_MEASURED_LENGTH = 8  # under `auto`, for the drafters that take a pass for each token
 
 
 @dataclass(frozen=True)
@@ -20,7 +18,7 @@ class DraftFile:
 
     @property
     def name(self) -> str:
-        return "draft-dflash" if self.dflash else "draft-simple"
+        return drafter_for("dflash" if self.dflash else "model")
 
 
 def check_draft_file(file: Gguf, model: Gguf, target: Architecture) -> DraftFile:
@@ -45,16 +43,19 @@ def _chain(model: Gguf, drafter: DraftFile | None, settings: EngineSettings) -> 
     if settings.spec_type == "none" or (settings.spec_type == "auto" and settings.max_draft == 0):
         return []
     if settings.spec_type == "auto":
-        return ["ngram-mod", *([drafter.name] if drafter else ["draft-mtp"] if head_names(model) else [])]
+        return [
+            drafter_for("context"),
+            *([drafter.name] if drafter else [drafter_for("head")] * bool(head_names(model))),
+        ]
     names = settings.spec_type.split(",")
     for name in names:
-        if name.startswith("draft-mtp") and not head_names(model):
+        if (source := DRAFTERS[name].source) == "head" and not head_names(model):
             raise model.metadata.error(
                 "it has no MTP head to draft with; add one with `ggtool graft`, or pass --spec-type none"
             )
-        if name in ("draft-dflash", "draft-simple") and drafter is None:
+        if source in ("dflash", "model") and drafter is None:
             raise GgtoolError(f"--spec-type {name} needs a file to draft with: pass -md FILE")
-        if name in ("draft-dflash", "draft-simple") and drafter and drafter.name != name:
+        if source in ("dflash", "model") and drafter and DRAFTERS[drafter.name].source != source:
             raise drafter.file.metadata.error(f"it drafts as --spec-type {drafter.name}, not as {name}")
     return names
 
@@ -63,13 +64,12 @@ def draft_lengths(model: Gguf, drafter: DraftFile | None, settings: EngineSettin
     """The longest draft of each drafter, in the order that they are asked."""
     lengths = {}
     for name in _chain(model, drafter, settings):
-        if name == "ngram-mod":
+        if (kind := DRAFTERS[name]).source == "context":
             lengths[name] = settings.max_copy
         elif settings.max_draft is not None:
             lengths[name] = settings.max_draft
         else:
-            is_measured = settings.spec_type == "auto" and name != "draft-dflash"
-            lengths[name] = _MEASURED_LENGTH if is_measured else _DEFAULT_LENGTHS[name]
-    if drafter and drafter.dflash and drafter.name in lengths:
-        lengths[drafter.name] = min(lengths[drafter.name], drafter.dflash.block_size - 1)
+            lengths[name] = kind.measured_length if settings.spec_type == "auto" else kind.default_length
+        if kind.source == "dflash" and drafter and drafter.dflash:
+            lengths[name] = min(lengths[name], drafter.dflash.block_size - 1)
     return {name: length for name, length in lengths.items() if length}

@@ -7,7 +7,6 @@ from typing import Annotated, Literal
 from annotated_types import Interval
 
 MAX_DRAFT = 32
-DRAFTERS = ("ngram-mod", "draft-mtp", "draft-mtp-adaptive", "draft-dflash", "draft-simple")
 _INT_MAX = 2**31 - 1
 
 Temperature = Annotated[float, Interval(ge=0, le=100)]

@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ggtool.engine.drafting.kinds import uses_head
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf, read_gguf, shard_paths
 from ggtool.formats.gguf_write import encode_header, place
@@ -213,7 +214,7 @@ class Grafted(_Cached):
 
 
 def _drafts_with_a_head(settings: Settings) -> bool:
-    is_asked = "draft-mtp" in settings.spec_type or (settings.spec_type == "auto" and not settings.model_draft)
+    is_asked = uses_head(settings.spec_type.split(",")) or (settings.spec_type == "auto" and not settings.model_draft)
     return is_asked and (settings.spec_draft_n_max != 0 or settings.spec_type != "auto")
 
 

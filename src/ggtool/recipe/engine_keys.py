@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from annotated_types import Interval
 from pydantic import BeforeValidator
 
-from ggtool.engine.settings import DRAFTERS, MAX_DRAFT, DraftSampling, EngineSettings, Probability
+from ggtool.engine.drafting.kinds import DRAFTERS
+from ggtool.engine.settings import MAX_DRAFT, DraftSampling, EngineSettings, Probability
 from ggtool.recipe.setting import Positions, Size, drafting_key, runtime_key, setting
 
 CacheType = Literal["f16", "q8_0", "q4_0", "f32"]

@@ -4,37 +4,18 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pkgutil import resolve_name
 
 from ggtool.engine.assembly import Layout, Models
 from ggtool.engine.drafting.base import Draft, Drafter
-from ggtool.engine.drafting.copying import CopyingDrafter
-from ggtool.engine.drafting.dflash import DflashDrafter
+from ggtool.engine.drafting.kinds import DRAFTERS
 from ggtool.engine.drafting.learned import LearnedDrafter
-from ggtool.engine.drafting.mtp import MtpDrafter
 from ggtool.engine.drafting.planner import MeasuringPlanner, Offer, Planner
-from ggtool.engine.drafting.small_model import SmallModelDrafter
 from ggtool.engine.settings import EngineSettings
 from ggtool.engine.slot import Slot
 from ggtool.errors import GgtoolError
 
 log = logging.getLogger(__name__)
-
-_MIN_MATCH = 8  # for copying at a fixed length. A measured one can afford to try from 2
-
-
-def _make_drafter(name: str, length: int, models: Models, settings: EngineSettings) -> Drafter:
-    capacity = models.trunk.recorder.capacity
-    if name == "ngram-mod":
-        min_match = settings.min_copy_match or (2 if settings.spec_type == "auto" else _MIN_MATCH)
-        return CopyingDrafter(name, length, min_match, capacity.n_positions)
-    if name == "draft-simple":
-        assert models.small is not None
-        return SmallModelDrafter(name, length, models.small, settings)
-    if name == "draft-dflash":
-        assert models.dflash is not None and models.trunk.taps is not None
-        return DflashDrafter(name, length, models.dflash, models.trunk.taps, capacity, settings)
-    assert models.head is not None
-    return MtpDrafter(name, length, models.head, capacity, settings)
 
 
 @dataclass(slots=True)
@@ -48,7 +29,10 @@ class Chain:
     """Where the back end queues its programs, drafts go out with the pass that verifies them, and `resolve` follows."""
 
     def __init__(self, models: Models, layout: Layout, settings: EngineSettings) -> None:
-        self.drafters = [_make_drafter(name, length, models, settings) for name, length in layout.drafts.items()]
+        self.drafters: list[Drafter] = [
+            resolve_name(f"{__package__}.{DRAFTERS[name].implementation}")(name, length, models, settings)
+            for name, length in layout.drafts.items()
+        ]
         self.learned = [drafter for drafter in self.drafters if isinstance(drafter, LearnedDrafter)]
         self.planner = MeasuringPlanner() if settings.spec_type == "auto" else Planner()
         backend = models.trunk.recorder.backend

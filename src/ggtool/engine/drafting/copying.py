@@ -4,9 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ggtool.engine.assembly import Models
 from ggtool.engine.drafting.base import Draft, Drafter, cumulative_odds
+from ggtool.engine.settings import EngineSettings
 from ggtool.engine.slot import Slot
 
+_MIN_MATCH = 8  # for copying at a fixed length. A measured one can afford to try from 2
 _LONGEST_MATCH = 64  # longer ones are not told apart
 _MAX_CANDIDATES = 4096
 _DECAY = 0.98
@@ -65,9 +68,10 @@ class _Copier:
 
 
 class CopyingDrafter(Drafter):
-    def __init__(self, name: str, max_length: int, min_match: int, n_positions: int) -> None:
+    def __init__(self, name: str, max_length: int, models: Models, settings: EngineSettings) -> None:
         super().__init__(name, max_length)
-        self._min_match, self._n_positions = min_match, n_positions
+        self._min_match = settings.min_copy_match or (2 if settings.spec_type == "auto" else _MIN_MATCH)
+        self._n_positions = models.trunk.recorder.capacity.n_positions
         self._copiers: dict[Slot, _Copier] = {}
 
     def begin(self, slot: Slot) -> None:

@@ -4,14 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ggtool.engine.assembly import Models
 from ggtool.engine.drafting.base import Draft
 from ggtool.engine.drafting.learned import LearnedDrafter
 from ggtool.engine.settings import EngineSettings
 from ggtool.engine.slot import Slot
-from ggtool.models.batch import Capacity, Span
+from ggtool.models.batch import Span
 from ggtool.models.chooser import Rule
-from ggtool.models.dflash import Dflash
-from ggtool.models.trunk import Taps
 
 _CANDIDATES = 32  # for each row, without a selector
 
@@ -19,11 +18,10 @@ _CANDIDATES = 32  # for each row, without a selector
 class DflashDrafter(LearnedDrafter):
     """A row's penalties and mask depend on the rows before it. So the pass lists candidates, and a walk picks."""
 
-    def __init__(
-        self, name: str, max_length: int, model: Dflash, taps: Taps, capacity: Capacity, settings: EngineSettings
-    ) -> None:
-        super().__init__(name, max_length, model.memory, capacity, settings)
-        self._model, self._taps = model, taps
+    def __init__(self, name: str, max_length: int, models: Models, settings: EngineSettings) -> None:
+        assert models.dflash and models.trunk.taps
+        self._model, self._taps = models.dflash, models.trunk.taps
+        super().__init__(name, max_length, self._model.memory, models.trunk.recorder.capacity, settings)
 
     def before_pass(self, spans: Mapping[Slot, Span]) -> None:
         self._taps.select(self._select(spans)[0])

@@ -34,12 +34,14 @@ class Reach:
 
 
 class LearnedDrafter(Drafter):
+    cuts_sampled = False  # see `Picker`
+
     def __init__(
         self, name: str, max_length: int, memory: Memory, capacity: Capacity, settings: EngineSettings
     ) -> None:
         super().__init__(name, max_length)
         self._memory, self._capacity = memory, capacity
-        self._picker = Picker(settings.draft_sampling, settings.draft_p_min, cuts_sampled=name == "draft-simple")
+        self._picker = Picker(settings.draft_sampling, settings.draft_p_min, self.cuts_sampled)
         self._last_position = settings.draft_depth_max or capacity.n_positions
         windows = [cache.shape.window for cache in memory.caches]
         useful = max(windows) if windows and all(windows) else 0
@@ -108,7 +110,8 @@ class LearnedDrafter(Drafter):
 
     @property
     def state_key(self) -> str:
-        return f"{type(self).__name__} {self._memory.layout}"
+        """Saved slots hold it. An adaptive drafter has the state of the plain one."""
+        return f"{type(self).__name__.removeprefix('Adaptive')} {self._memory.layout}"
 
     def save(self, slot: Slot, is_whole: bool) -> DrafterState:
         """Unless it `is_whole`, only what a rewind would lose."""

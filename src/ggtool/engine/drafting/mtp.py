@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 from ggtool.backends.extents import Extent
+from ggtool.engine.assembly import Models
 from ggtool.engine.drafting.acceptance import AdaptiveLength
 from ggtool.engine.drafting.base import Draft
 from ggtool.engine.drafting.learned import ChainDrafter
 from ggtool.engine.settings import EngineSettings
 from ggtool.engine.slot import Slot
-from ggtool.models.batch import Capacity, Span
+from ggtool.models.batch import Span
 from ggtool.models.chooser import Choice, Rule
-from ggtool.models.mtp import MtpHead
 
 
 class MtpDrafter(ChainDrafter):
@@ -19,22 +19,10 @@ class MtpDrafter(ChainDrafter):
     Rows made along a draft were fed the head's own, so the accepted ones are read again.
     """
 
-    def __init__(self, name: str, max_length: int, head: MtpHead, capacity: Capacity, settings: EngineSettings) -> None:
-        super().__init__(name, max_length, head.memory, capacity, settings)
-        self._head = head
-        self._floor = settings.min_adaptive_draft if name == "draft-mtp-adaptive" else max_length
-        self._lengths: dict[Slot, AdaptiveLength] = {}
-
-    def begin(self, slot: Slot) -> None:
-        super().begin(slot)
-        self._lengths[slot] = AdaptiveLength(self._floor, self.max_length)
-
-    def offer(self, slot: Slot) -> list[float]:
-        return super().offer(slot)[: self._lengths[slot].length]
-
-    def learn(self, slot: Slot, n_asked: int, n_accepted: int) -> None:
-        super().learn(slot, n_asked, n_accepted)
-        self._lengths[slot].add(n_asked, n_accepted)
+    def __init__(self, name: str, max_length: int, models: Models, settings: EngineSettings) -> None:
+        assert models.head
+        self._head = models.head
+        super().__init__(name, max_length, self._head.memory, models.trunk.recorder.capacity, settings)
 
     def can_queue(self, slot: Slot) -> bool:
         return not self._picker.needs_tokens(slot.running)
@@ -71,3 +59,20 @@ class MtpDrafter(ChainDrafter):
 
     def _next(self, previous: Span, draft: Draft) -> Span:
         return Span(previous.slot, previous.positions.stop, draft.tokens[-1:], n_outputs=1)
+
+
+class AdaptiveMtpDrafter(MtpDrafter):
+    def __init__(self, name: str, max_length: int, models: Models, settings: EngineSettings) -> None:
+        super().__init__(name, max_length, models, settings)
+        self._floor, self._lengths = settings.min_adaptive_draft, dict[Slot, AdaptiveLength]()
+
+    def begin(self, slot: Slot) -> None:
+        super().begin(slot)
+        self._lengths[slot] = AdaptiveLength(self._floor, self.max_length)
+
+    def offer(self, slot: Slot) -> list[float]:
+        return super().offer(slot)[: self._lengths[slot].length]
+
+    def learn(self, slot: Slot, n_asked: int, n_accepted: int) -> None:
+        super().learn(slot, n_asked, n_accepted)
+        self._lengths[slot].add(n_asked, n_accepted)

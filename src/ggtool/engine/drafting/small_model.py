@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
+from ggtool.engine.assembly import Models
 from ggtool.engine.drafting.base import Draft
 from ggtool.engine.drafting.learned import ChainDrafter
 from ggtool.engine.settings import EngineSettings
 from ggtool.engine.slot import DrafterState, Slot, shared_length
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Choice, Rule
-from ggtool.models.trunk import Trunk
 
 
 class SmallModelDrafter(ChainDrafter):
@@ -17,9 +17,12 @@ class SmallModelDrafter(ChainDrafter):
     The rows along a draft stay tentative over all its passes, so that a recurrent model can undo them.
     """
 
-    def __init__(self, name: str, max_length: int, model: Trunk, settings: EngineSettings) -> None:
-        super().__init__(name, max_length, model.memory, model.recorder.capacity, settings)
-        self._model = model
+    cuts_sampled = True
+
+    def __init__(self, name: str, max_length: int, models: Models, settings: EngineSettings) -> None:
+        assert models.small
+        self._model = models.small
+        super().__init__(name, max_length, self._model.memory, self._model.recorder.capacity, settings)
         self._tentative: dict[Slot, list[int]] = {}  # the drafts that it has read past its reach
 
     def _earliest_start(self, slot: Slot) -> int:
