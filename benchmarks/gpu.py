@@ -46,9 +46,9 @@ def check(target: Target) -> None:
     print(f"{len(errors)} kernel checks agree with the reference")
     golden = np.load(DATA / "bonsai-tiny.npz")
     tokens, expected, runs = golden["long_tokens"].tolist(), golden["long_logits"], []
-    for width, n_fast in ((300, None), (1, None), (5, 100), (12, 0), (40, 256)):
+    for width, vram_cells in ((300, None), (1, None), (5, 100), (12, 0), (40, 256)):
         settings = EngineSettings(
-            n_ctx=512, n_fast_cells=n_fast, min_verify_rows=width, key_type="q8_0", value_type="q8_0"
+            n_ctx=512, kv_vram_cells=vram_cells, min_verify_rows=width, key_type="q8_0", value_type="q8_0"
         )
         engine, rows = load_engine(read_gguf(DATA / "bonsai-tiny.gguf"), settings, target), []
         for start in range(0, len(tokens), width):

@@ -1,5 +1,5 @@
 // One layer's cache. Each tier is [slot][cell][KV head][key, value]. A position's cell is its
-// remainder by n_cells; the first n_fast cells are in the fast tier and the others in the slow one.
+// remainder by n_cells; the first vram_cells cells are in the fast tier and the others in the slow one.
 //
 // A head is PADDED_SIZE elements of KEY_BITS or VALUE_BITS each, lowest first. 32 and 16 are floats.
 // 8 and 4 are codes, of the head after a Hadamard transform, and a half-float scale for each 32
@@ -11,8 +11,9 @@
 
 // The value is HEAD_WORDS(KEY_BITS) further on.
 DEVICE GLOBAL u32* key_in_cell(Cache cache, int slot, int cell, int kv_head) {
-  const bool is_fast = cell < cache.n_fast;
-  const int row = is_fast ? slot * cache.n_fast + cell : slot * (cache.n_cells - cache.n_fast) + (cell - cache.n_fast);
+  const bool is_fast = cell < cache.vram_cells;
+  const int row =
+      is_fast ? slot * cache.vram_cells + cell : slot * (cache.n_cells - cache.vram_cells) + (cell - cache.vram_cells);
   return (is_fast ? cache.fast : cache.slow) +
          (u64)(u32)(row * cache.n_heads + kv_head) * (HEAD_WORDS(KEY_BITS) + HEAD_WORDS(VALUE_BITS));
 }

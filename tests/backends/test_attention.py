@@ -30,7 +30,7 @@ class Layer:
         self.buffers = [b.buffer((max_rows, width)) for width in widths]
         self.rows = (count(b, 0), b.buffer((max_rows,), np.int32), b.buffer((max_rows,), np.int32))
         norms = [b.constant(rng.uniform(1, 2, size).astype(np.float32)) if gated else None for _ in range(2)]
-        cells = {"n_cells": n_positions, "n_fast": cache.get("n_cells", n_positions)}
+        cells = {"n_cells": n_positions, "vram_cells": cache.get("n_cells", n_positions)}
         cache = b.kv_cache(ops.KvShape(*types, 2, n_positions, n_kv_heads, size, **cells | cache))
         queries, self.out = (b.buffer((max_rows, n_heads * size)) for _ in range(2))
         turns = b.constant(ops.as_turns(1e4 ** -np.linspace(0, 1, size // 4)))
@@ -126,14 +126,14 @@ def test_rotation_spreads_an_outlier_in_a_q4_0_cache(backend):
 
 
 @every_fast_backend
-@pytest.mark.parametrize("n_fast", [0, 37, 48])
-def test_tiers_change_no_bit(name, n_fast):
+@pytest.mark.parametrize("vram_cells", [0, 37, 48])
+def test_tiers_change_no_bit(name, vram_cells):
     def attend(backend, **cache):
         layer = Layer(backend, (Q8_0, Q8_0), 300, **cache)
         steps = [(range(35), 1), (range(35, 39), 1), (range(60), 0), (range(39, 150), 1), ([60, 150], [0, 1])]
         return np.vstack([layer.feed(*step) for step in steps])
 
-    assert same_bits(attend(open_backend(name), n_fast=n_fast), attend(open_backend(name)))
+    assert same_bits(attend(open_backend(name), vram_cells=vram_cells), attend(open_backend(name)))
 
 
 @every_fast_backend
@@ -170,7 +170,7 @@ def test_the_last_position_of_the_longest_window_with_its_tail_on_disk():
             layer.feed(range(start, start + 256), store_only=True)
         return layer.feed([262_143]), layer.backend.ledger["slow_kv"]
 
-    (tiered, disk_bytes), (flat, _) = attend(n_fast=256), attend()
+    (tiered, disk_bytes), (flat, _) = attend(vram_cells=256), attend()
     assert np.isfinite(flat).all() and same_bits(tiered, flat)
     assert disk_bytes == 2 * (262_144 - 256) * 128
 

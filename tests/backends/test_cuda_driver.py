@@ -28,7 +28,7 @@ from ggtool.recipe.schema import Settings
 from ggtool.server import serve
 from ggtool.server.app import create_app
 
-TIERED = EngineSettings(backend="cuda", n_ctx=4096, n_fast_cells=2, prefill_rows=4)
+TIERED = EngineSettings(backend="cuda", n_ctx=4096, kv_vram_cells=2, prefill_rows=4)
 
 
 @pytest.fixture
@@ -118,17 +118,17 @@ def test_a_failure_at_each_allocation_is_a_clear_error_and_leaks_nothing(driver,
         assert driver["alive"] == alive, failing
 
 
-@pytest.mark.parametrize("n_fast", [None, 0, 2100])
-def test_the_plan_is_what_the_driver_hands_out(driver, unchecked, grafted, n_fast):
+@pytest.mark.parametrize("vram_cells", [None, 0, 2100])
+def test_the_plan_is_what_the_driver_hands_out(driver, unchecked, grafted, vram_cells):
     before = driver["device_bytes"]
 
     def compare(engine):
         plan = engine.plan
         assert driver["device_bytes"] - before == plan.device_bytes - plan.items["reserve"]
         assert driver["host_bytes"] == plan.host_bytes - (512 << 20)
-        assert (driver["host_bytes"] > 0) == (n_fast is not None)
+        assert (driver["host_bytes"] > 0) == (vram_cells is not None)
 
-    complete(grafted, replace(TIERED, n_fast_cells=n_fast, draft_window=256, n_slots=2, n_ctx=8192), 4, compare)
+    complete(grafted, replace(TIERED, kv_vram_cells=vram_cells, draft_window=256, n_slots=2, n_ctx=8192), 4, compare)
 
 
 def test_steady_decoding_replays_one_graph_stages_the_tail_and_reads_back_no_logits(driver, unchecked):
@@ -175,7 +175,7 @@ def test_unified_memory_is_one_budget_whatever_the_device_reports(driver, unchec
     def inspect(engine):
         assert engine.plan.kv_vram_cells == 4096 and engine.plan.host_bytes > engine.plan.device_bytes > 1 << 30
 
-    complete(TRUNK, replace(TIERED, n_fast_cells=None), inspect=inspect)
+    complete(TRUNK, replace(TIERED, kv_vram_cells=None), inspect=inspect)
 
 
 def test_auto_prefers_cuda_and_says_why_when_it_cannot(driver):
@@ -208,7 +208,7 @@ def test_turing_runs_on_its_smaller_matrix_instructions_and_memory(driver):
 
 def test_overlapped_launches_read_and_write_nothing_too_early(driver, unchecked, grafted):
     settings = replace(
-        TIERED, spec_type="draft-mtp", max_draft=1, key_type="q4_0", value_type="q4_0", n_fast_cells=None
+        TIERED, spec_type="draft-mtp", max_draft=1, key_type="q4_0", value_type="q4_0", kv_vram_cells=None
     )
     expected = complete(grafted, settings, 4)
     assert driver["overlapped_launches"] == 0

@@ -45,7 +45,7 @@ def bytes_read(launch, depth):
     if launch.kernel == "choose":  # the survey, and a slice for each of the recipe's 20 candidates, twice over
         return own.slices.n_bytes // TRUNK.ops[-1].logits.shape[0] + 2 * 20 * 4 * choose.SLICE_TOKENS
     if launch.kernel == "attention":
-        return own.cache.fast.n_bytes // own.cache.n_fast * depth
+        return own.cache.fast.n_bytes // own.cache.vram_cells * depth
     if launch.kernel == "attention_finish":
         return own.n_heads * own.n_parts * 4 * 256
     regions = {view.region for field, view in values_of(own) if view and field.c_type.startswith("const")}

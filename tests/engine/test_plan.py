@@ -38,7 +38,7 @@ def plan(header, monkeypatch):
 
 @pytest.mark.parametrize("backend", ["cuda", "opencl"])
 @pytest.mark.parametrize(
-    ("recipe", "gib", "n_ctx", "n_fast"),
+    ("recipe", "gib", "n_ctx", "vram_cells"),
     [
         ("12gb-262k", 12, 262_144, 242_176),
         ("12gb-262k-q8", 12, 262_144, 119_000),
@@ -47,10 +47,10 @@ def plan(header, monkeypatch):
         ("24gb-262k", 24, 262_144, 262_144),
     ],
 )
-def test_each_recipe_plans_its_whole_window(plan, backend, recipe, gib, n_ctx, n_fast):
+def test_each_recipe_plans_its_whole_window(plan, backend, recipe, gib, n_ctx, vram_cells):
     found = plan(recipe, backend)
     assert (found.n_ctx, found.items["reserve"], "draft-mtp" in found.layout.drafts) == (n_ctx, GIB, True)
-    assert found.kv_vram_cells >= n_fast and found.device_bytes <= gib * GIB
+    assert found.kv_vram_cells >= vram_cells and found.device_bytes <= gib * GIB
     # Base 3 on the device takes what the file does.
     assert found.items["weights"] == pytest.approx(5_935_527_936, rel=1e-5)
 
@@ -63,11 +63,12 @@ def test_auto_takes_every_position_that_fits(plan):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "n_fast"), [("12gb-262k", 262_144), ("12gb-262k-q8", 130_048), ("8gb", 36_352), ("16gb-262k", 262_144)]
+    ("recipe", "vram_cells"),
+    [("12gb-262k", 262_144), ("12gb-262k-q8", 130_048), ("8gb", 36_352), ("16gb-262k", 262_144)],
 )
-def test_drafts_get_shorter_so_that_what_version_0_1_planned_still_fits(plan, recipe, n_fast):
-    free, pinned = plan(recipe), plan(recipe, kv_vram_cells=n_fast)
-    assert free.kv_vram_cells < pinned.kv_vram_cells == n_fast
+def test_drafts_get_shorter_so_that_what_version_0_1_planned_still_fits(plan, recipe, vram_cells):
+    free, pinned = plan(recipe), plan(recipe, kv_vram_cells=vram_cells)
+    assert free.kv_vram_cells < pinned.kv_vram_cells == vram_cells
     assert 2 <= max(pinned.layout.drafts.values()) < max(free.layout.drafts.values())
 
 
@@ -108,7 +109,7 @@ def test_the_command_plans_without_a_gpu_and_its_advice_works(header):
 
 
 def test_the_plan_is_what_opencl_allocates(grafted):
-    engine = load_engine(read_gguf(grafted), EngineSettings(n_ctx=4096, n_fast_cells=256), target_of("opencl"))
+    engine = load_engine(read_gguf(grafted), EngineSettings(n_ctx=4096, kv_vram_cells=256), target_of("opencl"))
     plan, buffers = engine.plan, device_of("opencl")._buffers
     on_host = sum(buffer.size for buffer in buffers if buffer.flags & 16)  # CL_MEM_ALLOC_HOST_PTR
     assert on_host == 3 * (4096 - 256) * 1024
@@ -120,5 +121,5 @@ def test_the_plan_is_what_the_cpu_allocates(grafted, monkeypatch):
 
     sizes, allocate = [], _native.allocate
     monkeypatch.setattr(_native, "allocate", lambda n_bytes: sizes.append(n_bytes) or allocate(n_bytes))
-    plan = load_engine(read_gguf(grafted), EngineSettings("cpu", n_ctx=4096, n_fast_cells=256)).plan
+    plan = load_engine(read_gguf(grafted), EngineSettings("cpu", n_ctx=4096, kv_vram_cells=256)).plan
     assert (sum(sizes), plan.disk_bytes) == (plan.device_bytes - plan.items["reserve"], 3 * (4096 - 256) * 1024)

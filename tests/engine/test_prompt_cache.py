@@ -85,7 +85,7 @@ def dense(tmp_path_factory):
 @pytest.mark.parametrize(
     ("model", "draft", "settings"),
     [
-        ("hybrid", None, {"n_slots": 1, "n_fast_cells": 304}),
+        ("hybrid", None, {"n_slots": 1, "kv_vram_cells": 304}),
         ("hybrid", "dflash2", {"n_slots": 3, "spec_type": "ngram-mod,draft-dflash", "cache_bytes": 9 << 20}),
         (
             "hybrid",
@@ -128,7 +128,7 @@ def test_any_mix_of_turns_edits_and_cancellations_gives_the_cold_text(
 
 @pytest.mark.parametrize("backend", ["reference", *GPUS])
 def test_pages_and_checkpoints_come_back_on_every_back_end(grafted, backend):
-    engine = engine_for(grafted, backend=backend, n_slots=2, n_ctx=256, n_fast_cells=2 * 37)
+    engine = engine_for(grafted, backend=backend, n_slots=2, n_ctx=256, kv_vram_cells=2 * 37)
     first, _ = generate(engine, LONG[:70], max_tokens=4, slot=1)
     generate(engine, turn(1, 40), max_tokens=1, slot=1)
     for slot in (0, 1):

@@ -23,7 +23,7 @@ def saved(grafted, tmp_path_factory):
 
 def test_a_new_engine_goes_on_with_the_same_text_and_drafts(grafted, saved):
     path, prompt, (expected, before) = saved
-    engine = engine_for(grafted, max_draft=4, n_slots=2, n_ctx=2048, n_fast_cells=200)
+    engine = engine_for(grafted, max_draft=4, n_slots=2, n_ctx=2048, kv_vram_cells=200)
     generate(engine, SHORT, slot=1)
     assert engine.restore_slot(1, path) == (len(prompt) - 2, path.stat().st_size)
     tokens, done = generate(engine, prompt)

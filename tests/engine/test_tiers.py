@@ -28,7 +28,7 @@ def test_drafts_that_cross_the_tier_boundary_give_the_bits_of_a_flat_cache(name,
     monkeypatch.setattr(check, "kernel_errors", lambda backend, coverage: {})  # tested apart
     flat, _ = generate(grafted, name, PROMPT[:254], 12, max_draft=0)
     # The first draft is positions 255 to 258.
-    tiered, timings = generate(grafted, name, PROMPT[:254], 12, max_draft=4, n_fast_cells=256, prefill_rows=100)
+    tiered, timings = generate(grafted, name, PROMPT[:254], 12, max_draft=4, kv_vram_cells=256, prefill_rows=100)
     assert tiered == flat and timings.n_accepted > 0
 
 

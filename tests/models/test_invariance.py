@@ -23,7 +23,7 @@ def test_instruction_sets_and_threads_agree(kv_type):
 @pytest.mark.parametrize("kv_type", [F16, Q4_0], ids=lambda kind: kind.name)
 def test_chunks_tiers_neighbours_and_rejected_drafts_change_no_bit(backend, n_tokens, kv_type):
     whole = Model(TRUNK, open_backend(backend, 1), kv_type=kv_type).logits(TOKENS[:n_tokens])
-    model, rng = Model(TRUNK, backend, kv_type=kv_type, n_slots=2, n_fast=37), np.random.default_rng(0)
+    model, rng = Model(TRUNK, backend, kv_type=kv_type, n_slots=2, vram_cells=37), np.random.default_rng(0)
     position = n_kept = 0
     while position < n_tokens:
         true = TOKENS[position : min(n_tokens, position + rng.choice([1, 1, 2, 5, 9, 33]))]

@@ -63,12 +63,12 @@ def restore(extents: Sequence[Extent], data: Bytes) -> None:
         extent.copy_from(part)
 
 
-def tier_runs(start: int, stop: int, n_fast: int, n_cells: int) -> Iterator[tuple[bool, int, int]]:
+def tier_runs(start: int, stop: int, boundary: int, n_cells: int) -> Iterator[tuple[bool, int, int]]:
     """Positions as runs of cells: whether in the fast tier, and the bounds within that tier."""
     while start < stop:
         cell = start % n_cells
-        is_fast = cell < n_fast
-        n = min(stop - start, (n_fast if is_fast else n_cells) - cell)
-        first = cell if is_fast else cell - n_fast
+        is_fast = cell < boundary
+        n = min(stop - start, (boundary if is_fast else n_cells) - cell)
+        first = cell if is_fast else cell - boundary
         yield is_fast, first, first + n
         start += n

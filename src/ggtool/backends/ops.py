@@ -65,7 +65,7 @@ class Activations:
 
 @dataclass(frozen=True)
 class KvShape:
-    """Position p of a slot is in cell p % n_cells, and the first `n_fast` cells are in the fast tier.
+    """Position p of a slot is in cell p % n_cells, and the first `vram_cells` cells are in the fast tier.
 
     With a `window`, p attends to no position before p + 1 - window. Only then may there be fewer
     cells than positions, and they are a multiple of 128.
@@ -78,7 +78,7 @@ class KvShape:
     n_heads: int
     head_size: int
     n_cells: int
-    n_fast: int
+    vram_cells: int
     window: int = 0
 
 

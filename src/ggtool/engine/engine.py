@@ -55,7 +55,7 @@ class Engine:
 
     def status(self) -> Status:
         with self._arrival:
-            slots = [SlotStatus.of(slot, self.capacity.n_fast) for slot in self._slots]
+            slots = [SlotStatus.of(slot, self.capacity.vram_cells) for slot in self._slots]
             n_waiting, totals = sum(not job.is_over for job in self._waiting), self._totals
             for job in (slot.job for slot in self._slots if slot.job and slot.job.is_over):
                 totals = added(totals, job.timings)

@@ -46,7 +46,7 @@ class Plan:
     @property
     def kv_vram_cells(self) -> int:
         capacity = self.layout.capacity
-        return self.n_ctx if capacity.n_fast is None else capacity.n_slots * capacity.n_fast
+        return self.n_ctx if capacity.vram_cells is None else capacity.n_slots * capacity.vram_cells
 
     @property
     def device_bytes(self) -> int:
@@ -78,17 +78,17 @@ def _budget(target: Target, settings: EngineSettings) -> Budget:
     return Budget(device_bytes, host_bytes, disk_bytes, bool(info and info.is_unified))
 
 
-class _Planner:
+class _MemorySearch:
     def __init__(self, file: Gguf, draft_file: Gguf | None, target: Target, budget: Budget) -> None:
         self._file, self._draft_file, self._target, self._budget = file, draft_file, target, budget
 
-    def _count(self, settings: EngineSettings, layout: Layout, n_fast: int) -> Plan:
-        if self._target.name == "reference" or n_fast >= layout.capacity.n_positions:
+    def _count(self, settings: EngineSettings, layout: Layout, vram_cells: int) -> Plan:
+        if self._target.name == "reference" or vram_cells >= layout.capacity.n_positions:
             tiered = layout
         else:
             # The CPU's cache is in tiles of 16 positions.
-            n_fast -= 0 if self._target.is_gpu else n_fast % 16
-            tiered = replace(layout, capacity=replace(layout.capacity, n_fast=n_fast))
+            vram_cells -= 0 if self._target.is_gpu else vram_cells % 16
+            tiered = replace(layout, capacity=replace(layout.capacity, vram_cells=vram_cells))
         backend = self._target.backend(only_count=True)
         assemble(self._file, backend, tiered)
         items: dict[str, int] = {item: backend.ledger[item] for item in _FAST_ITEMS}
@@ -103,8 +103,8 @@ class _Planner:
     def plan(self, settings: EngineSettings) -> Plan:
         """The plan that comes nearest to fitting."""
         layout = lay_out(self._file, settings, self._target.is_gpu, self._draft_file)
-        if settings.n_fast_cells is not None:
-            return self._count(settings, layout, settings.n_fast_cells // settings.n_slots)
+        if settings.kv_vram_cells is not None:
+            return self._count(settings, layout, settings.kv_vram_cells // settings.n_slots)
         flat = self._count(settings, layout, layout.capacity.n_positions)
         if flat.device_bytes <= self._budget.device_bytes:
             return flat
@@ -122,8 +122,8 @@ class _Planner:
 
     def _changes(self, settings: EngineSettings, failed: Plan) -> Iterator[tuple[str, EngineSettings]]:
         """Ever greater concessions, each on top of the last."""
-        if settings.n_fast_cells is not None:
-            yield "--kv-vram-cells auto", (settings := replace(settings, n_fast_cells=None))
+        if settings.kv_vram_cells is not None:
+            yield "--kv-vram-cells auto", (settings := replace(settings, kv_vram_cells=None))
         if (settings.key_type, settings.value_type) != ("q4_0", "q4_0") and failed.layout.capacity.n_positions > 1024:
             yield "-ctk q4_0 -ctv q4_0", (settings := replace(settings, key_type="q4_0", value_type="q4_0"))
         if failed.layout.prefill_rows > 128:
@@ -172,15 +172,15 @@ def _with_ever_shorter_drafts(settings: EngineSettings) -> Iterator[EngineSettin
 
 def plan_memory(file: Gguf, settings: EngineSettings, target: Target, draft_file: Gguf | None = None) -> Plan:
     """Needs only the file's header. A GPU target needs a device, or else `vram_bytes`."""
-    planner = _Planner(file, draft_file, target, _budget(target, settings))
+    search = _MemorySearch(file, draft_file, target, _budget(target, settings))
     for attempt in _with_ever_shorter_drafts(settings):
-        if (plan := planner.plan(attempt)).fits:
+        if (plan := search.plan(attempt)).fits:
             break
     else:
         uses = ", ".join(f"{item} {format_gib(n_bytes)}" for item, n_bytes in plan.items.items() if n_bytes)
         raise GgtoolError(
             f"{file.path.name} does not fit on {target.name} with {plan.n_ctx} positions, {plan.kv_vram_cells} of them "
-            f"in the fast tier: {next(plan.shortfalls())} ({uses}); {planner.advice(attempt, plan)}"
+            f"in the fast tier: {next(plan.shortfalls())} ({uses}); {search.advice(attempt, plan)}"
         )
     # Half of what is left, since the rest of the machine needs memory too.
     spare = (plan.budget.host_bytes - plan.host_bytes) // 2

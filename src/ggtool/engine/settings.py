@@ -62,7 +62,7 @@ class EngineSettings:
     width_band: int = 16
     cache_bytes: int | None = 8 << 30  # for the prompt cache. None is all that the host can spare
     max_checkpoints: int = 32
-    n_fast_cells: int | None = None  # for all slots together. None is as many as fit
+    kv_vram_cells: int | None = None  # for all slots together. None is as many as fit
     vram_bytes: int | None = None
     vram_reserve_bytes: int = 1 << 30  # with less free, Windows pages VRAM silently and runs ten times slower
     min_verify_rows: int = 1  # room for wider passes than the drafter needs, to time them

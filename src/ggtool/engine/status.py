@@ -21,9 +21,9 @@ class SlotStatus:
     n_remain: int = -1
 
     @staticmethod
-    def of(slot: Slot, n_fast: int | None) -> "SlotStatus":
+    def of(slot: Slot, vram_cells: int | None) -> "SlotStatus":
         job, length = slot.job, len(slot.consumed)
-        place = (slot.index, length, length if n_fast is None else min(length, n_fast))
+        place = (slot.index, length, length if vram_cells is None else min(length, vram_cells))
         if job is None or job.is_over:
             return SlotStatus(*place)
         return SlotStatus(*place, True, job.id, job.request, job.timings, job.timings.n_predicted, job.n_wanted)

@@ -21,7 +21,7 @@ class Capacity:
     max_logged: int = 0  # uncommitted rows, in each slot
     key_type: TensorType = F16
     value_type: TensorType = F16
-    n_fast: int | None = None  # positions of each slot in the fast tier; None is all
+    vram_cells: int | None = None  # each slot's share of `kv_vram_cells`, the fast tier; None is all
     draft_window: int = 0  # positions that a drafter attends to; 0 is all
     draft_key_type: TensorType | None = None  # None is the trunk's
     draft_value_type: TensorType | None = None

@@ -20,11 +20,11 @@ def kv_cache(r: Recorder, capacity: Capacity, window: int) -> ops.KvCache:
     # A ring holds the window, a whole batch, and rejected drafts beyond that.
     ring_cells = round_up(window + capacity.max_rows + capacity.max_logged, 128)
     if window and ring_cells < capacity.n_positions:
-        n_cells = n_fast = ring_cells
+        n_cells = vram_cells = ring_cells
     else:
         n_cells = capacity.n_positions
-        n_fast = n_cells if capacity.n_fast is None else min(n_cells, capacity.n_fast)
-    return r.backend.kv_cache(ops.KvShape(capacity.key_type, capacity.value_type, *sizes, n_cells, n_fast, window))
+        vram_cells = n_cells if capacity.vram_cells is None else min(n_cells, capacity.vram_cells)
+    return r.backend.kv_cache(ops.KvShape(capacity.key_type, capacity.value_type, *sizes, n_cells, vram_cells, window))
 
 
 def store_kv(r: Recorder, block: str, cache: ops.KvCache, q: Buffer, k: Buffer, v: Buffer) -> Buffer:

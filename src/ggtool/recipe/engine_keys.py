@@ -105,6 +105,6 @@ class EngineKeys:
         return EngineSettings(
             **{target: getattr(self, key) for target, key in targets.items() if target},
             cache_bytes=None if self.cache_ram < 0 else self.cache_ram << 20,
-            n_fast_cells=None if self.kv_vram_cells == "auto" else self.kv_vram_cells,
+            kv_vram_cells=None if self.kv_vram_cells == "auto" else self.kv_vram_cells,
             vram_reserve_bytes=EngineSettings.vram_reserve_bytes if self.vram_reserve is None else self.vram_reserve,
         )

@@ -85,10 +85,10 @@ class CpuBackend(HostBackend):
             _native.panel_bytes(kind.ggml_id, shape.head_size) for kind in (shape.key_type, shape.value_type)
         )
         n_tiles = _n_panels(shape.n_cells)
-        n_fast = n_tiles if shape.n_fast == shape.n_cells else shape.n_fast // LANES
+        n_fast_tiles = n_tiles if shape.vram_cells == shape.n_cells else shape.vram_cells // LANES
         tiers = {
-            "fast": self.zeros((shape.n_slots, n_fast, shape.n_heads, tile_bytes), np.uint8, "kv"),
-            "slow": self.zeros((shape.n_slots, n_tiles - n_fast, shape.n_heads, tile_bytes), np.uint8, "slow_kv"),
+            "fast": self.zeros((shape.n_slots, n_fast_tiles, shape.n_heads, tile_bytes), np.uint8, "kv"),
+            "slow": self.zeros((shape.n_slots, n_tiles - n_fast_tiles, shape.n_heads, tile_bytes), np.uint8, "slow_kv"),
         }
         return KvCache(shape, tiers)
 

@@ -24,8 +24,8 @@ def _value(value: object) -> object:
             return _value({"n_columns": value.n_columns, **value.handle})
         case ops.KvCache(shape, tiers):
             types = {"key_type": shape.key_type.ggml_id, "value_type": shape.value_type.ggml_id}
-            n_fast, n_slow = (tier.shape[1] for tier in tiers.values())
-            return _value(asdict(shape) | types | tiers | {"n_tiles": n_fast + n_slow, "n_fast_tiles": n_fast})
+            fast, slow = (tier.shape[1] for tier in tiers.values())
+            return _value(asdict(shape) | types | tiers | {"n_tiles": fast + slow, "n_fast_tiles": fast})
         case ops.Rotation() | ops.Product():
             return _value(vars(value))
         case tuple():

@@ -148,7 +148,7 @@ class GpuBackend(Backend):
 
     def kv_cache(self, shape: KvShape) -> KvCache:
         fast_bytes, slow_bytes = (
-            shape.n_slots * n * cell_bytes(shape) for n in (shape.n_fast, shape.n_cells - shape.n_fast)
+            shape.n_slots * n * cell_bytes(shape) for n in (shape.vram_cells, shape.n_cells - shape.vram_cells)
         )
         if not slow_bytes:
             return KvCache(shape, CacheRegions(self._region(fast_bytes, "kv"), None, None))
@@ -173,9 +173,11 @@ class GpuBackend(Backend):
     def cache_extents(self, cache: KvCache, slot: int, positions: range) -> list[Extent]:
         shape, size = cache.shape, cell_bytes(cache.shape)
         extents: list[Extent] = []
-        for is_fast, start, stop in tier_runs(positions.start, positions.stop, shape.n_fast, shape.n_cells):
+        for is_fast, start, stop in tier_runs(positions.start, positions.stop, shape.vram_cells, shape.n_cells):
             region, n = (
-                (cache.handle.fast, shape.n_fast) if is_fast else (cache.handle.slow, shape.n_cells - shape.n_fast)
+                (cache.handle.fast, shape.vram_cells)
+                if is_fast
+                else (cache.handle.slow, shape.n_cells - shape.vram_cells)
             )
             extents.append(DeviceExtent(self.device, region, (slot * n + start) * size, (stop - start) * size))
         return extents

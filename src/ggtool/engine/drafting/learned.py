@@ -135,7 +135,7 @@ class LearnedDrafter(Drafter):
                 reach.origin, reach.end = state.origin, state.end
 
 
-class ChainDrafter(LearnedDrafter):
+class SerialDrafter(LearnedDrafter):
     """One pass for each token, with all slots in it."""
 
     is_serial = True

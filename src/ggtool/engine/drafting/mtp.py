@@ -6,14 +6,14 @@ from ggtool.backends.extents import Extent
 from ggtool.engine.assembly import Models
 from ggtool.engine.drafting.acceptance import AdaptiveLength
 from ggtool.engine.drafting.base import Draft
-from ggtool.engine.drafting.learned import ChainDrafter
+from ggtool.engine.drafting.learned import SerialDrafter
 from ggtool.engine.settings import EngineSettings
 from ggtool.engine.slot import Slot
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Choice, Rule
 
 
-class MtpDrafter(ChainDrafter):
+class MtpDrafter(SerialDrafter):
     """The head's cache is true only where it was fed the trunk's hidden states.
 
     Rows made along a draft were fed the head's own, so the accepted ones are read again.

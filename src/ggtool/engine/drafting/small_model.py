@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 
 from ggtool.engine.assembly import Models
 from ggtool.engine.drafting.base import Draft
-from ggtool.engine.drafting.learned import ChainDrafter
+from ggtool.engine.drafting.learned import SerialDrafter
 from ggtool.engine.settings import EngineSettings
 from ggtool.engine.slot import DrafterState, Slot, shared_length
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Choice, Rule
 
 
-class SmallModelDrafter(ChainDrafter):
+class SmallModelDrafter(SerialDrafter):
     """It needs only tokens, so it reads a reply only when it is asked to draft.
 
     The rows along a draft stay tentative over all its passes, so that a recurrent model can undo them.

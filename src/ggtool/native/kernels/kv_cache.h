@@ -40,10 +40,11 @@ class KvHead {
         head_bytes_(key_bytes_ + panel_bytes(cache.value_type, cache.head_size)) {}
 
   uint8_t* keys(int position) const {
-    const int unwrapped = position / kLanes, n_fast = cache_.n_fast_tiles;
+    const int unwrapped = position / kLanes, boundary = cache_.n_fast_tiles;
     const int tile = unwrapped < cache_.n_tiles ? unwrapped : unwrapped % cache_.n_tiles;
-    const size_t index = tile < n_fast ? slot_ * n_fast + tile : slot_ * (cache_.n_tiles - n_fast) + (tile - n_fast);
-    return (tile < n_fast ? cache_.fast : cache_.slow) + (index * cache_.n_heads + head_) * head_bytes_;
+    const size_t index =
+        tile < boundary ? slot_ * boundary + tile : slot_ * (cache_.n_tiles - boundary) + (tile - boundary);
+    return (tile < boundary ? cache_.fast : cache_.slow) + (index * cache_.n_heads + head_) * head_bytes_;
   }
 
   uint8_t* values(int position) const { return keys(position) + key_bytes_; }

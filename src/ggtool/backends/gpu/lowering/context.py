@@ -19,7 +19,7 @@ def width_bucket(n_rows: int) -> int:
 
 def depth_bucket(depth: int, cache: KvCache) -> int:
     """Wide where the excess is only idle groups, so that programs are recorded rarely. Narrow where it is copied."""
-    n_unstaged = cache.shape.n_fast if cache.handle.staging else cache.shape.n_positions
+    n_unstaged = cache.shape.vram_cells if cache.handle.staging else cache.shape.n_positions
     if depth > n_unstaged:
         return min(round_up(depth, 1024), cache.shape.n_positions)
     return min(round_up(depth, max(1024, 1 << max(0, depth.bit_length() - 3))), n_unstaged)

@@ -17,13 +17,13 @@ _THREADS = 128
 class Cache(Structure):
     fast: OutWords
     slow: OutWords
-    n_fast: int
+    vram_cells: int
     n_cells: int
     n_heads: int
 
     @staticmethod
     def of(cache: ops.KvCache, slow: Region | None) -> "Cache":
-        return Cache(cache.handle.fast, slow, cache.shape.n_fast, cache.shape.n_cells, cache.shape.n_heads)
+        return Cache(cache.handle.fast, slow, cache.shape.vram_cells, cache.shape.n_cells, cache.shape.n_heads)
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def store_kv(op: ops.StoreKv, context: Context) -> Iterator[Launch]:
 def stage_tail(cache: ops.KvCache, depths: dict[int, int]) -> Iterator[Copy]:
     """The copy engine reads host memory faster than a kernel does, and reads each row only once."""
     shape, regions = cache.shape, cache.handle
-    n_slow, row_bytes = shape.n_cells - shape.n_fast, cell_bytes(shape)
+    n_slow, row_bytes = shape.n_cells - shape.vram_cells, cell_bytes(shape)
     for slot, depth in depths.items():
-        if regions.staging and depth > shape.n_fast:
-            yield Copy(regions.slow, regions.staging, slot * n_slow * row_bytes, (depth - shape.n_fast) * row_bytes)
+        if regions.staging and depth > shape.vram_cells:
+            yield Copy(regions.slow, regions.staging, slot * n_slow * row_bytes, (depth - shape.vram_cells) * row_bytes)
