@@ -29,9 +29,9 @@ endif()
 
 nanobind_add_module(_native NOMINSIZE NOSTRIP
   ${native}/bindings.cpp ${native}/choose.cpp ${native}/executor.cpp
-  ${native}/codec_bindings.cpp ${native}/encode_blocks.cpp ${native}/gguf_blocks.cpp
+  ${native}/codecs/codec_bindings.cpp ${native}/codecs/encode_blocks.cpp ${native}/codecs/gguf_blocks.cpp
   ${native}/os.cpp ${native}/profile.cpp
-  ${native}/repack_cpu.cpp ${native}/repack_gpu.cpp ${native}/thread_pool.cpp)
+  ${native}/repack/repack_cpu.cpp ${native}/repack/repack_gpu.cpp ${native}/thread_pool.cpp)
 target_link_libraries(_native PRIVATE settings Threads::Threads)
 
 # The linker keeps the first copy of an inline function, so the plainest set is added first.

@@ -1,4 +1,4 @@
-// How a matrix is stored. native/repack_gpu.cpp writes this, and backends/gpu/layouts.py sets the macros.
+// How a matrix is stored. native/repack/repack_gpu.cpp writes this, and backends/gpu/layouts.py sets the macros.
 //
 // A panel of 16 rows is a run of units along the columns, padded with zeros. A unit is also the
 // segment of the arithmetic contract: its groups fold in order from zero, then units add in order.

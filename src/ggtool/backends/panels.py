@@ -1,4 +1,4 @@
-"""The two orders in which kernels read a matrix. Both are panels of 16 rows; `native/repack.h` fills them."""
+"""The two orders in which kernels read a matrix. Both are panels of 16 rows; `native/repack/repack.h` fills them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

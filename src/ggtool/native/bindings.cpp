@@ -4,7 +4,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "codec_bindings.h"
+#include "codecs/codec_bindings.h"
 #include "executor.h"
 
 namespace nb = nanobind;

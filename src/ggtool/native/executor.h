@@ -7,7 +7,7 @@
 
 #include "kernel_set.h"
 #include "profile.h"
-#include "repack.h"
+#include "repack/repack.h"
 
 namespace gg {
 

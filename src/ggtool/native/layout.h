@@ -10,7 +10,7 @@
 #include <cstring>
 #include <stdexcept>
 
-#include "half.h"
+#include "codecs/half.h"
 
 namespace gg {
 

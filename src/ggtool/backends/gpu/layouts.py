@@ -22,7 +22,7 @@ class ActivationForm(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightLayout:
-    """The fields of `GpuLayout` in `native/repack.h`, and whether the device then reorders the matrix."""
+    """The fields of `GpuLayout` in `native/repack/repack.h`, and whether the device then reorders the matrix."""
 
     float_bits: int
     is_bfloat: int

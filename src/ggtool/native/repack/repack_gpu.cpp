@@ -1,7 +1,7 @@
 #include <array>
 #include <vector>
 
-#include "gguf_blocks.h"
+#include "../codecs/gguf_blocks.h"
 #include "repack.h"
 
 namespace gg {

@@ -1,7 +1,7 @@
 // The block types of GGUF, to and from codes and terms. Both repackers start from these.
 #pragma once
 
-#include "layout.h"
+#include "../layout.h"
 
 namespace gg {
 

@@ -1,6 +1,6 @@
 #include "repack.h"
 
-#include "gguf_blocks.h"
+#include "../codecs/gguf_blocks.h"
 
 namespace gg {
 namespace {

@@ -1,7 +1,7 @@
 // From GGUF rows to the panels that kernels read. Codes and scales are moved, never rounded.
 #pragma once
 
-#include "layout.h"
+#include "../layout.h"
 
 namespace gg {
 

@@ -1,7 +1,7 @@
 // Floats to the dense types of GGUF. The bytes depend on neither the processor nor how rows are cut up.
 #pragma once
 
-#include "layout.h"
+#include "../layout.h"
 
 namespace gg {
 
