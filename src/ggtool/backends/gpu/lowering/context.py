@@ -22,7 +22,7 @@ def depth_bucket(depth: int, cache: KvCache) -> int:
     n_unstaged = cache.shape.vram_cells if cache.handle.staging else cache.shape.n_positions
     if depth > n_unstaged:
         return min(round_up(depth, 1024), cache.shape.n_positions)
-    return min(round_up(depth, max(1024, 1 << max(0, depth.bit_length() - 3))), n_unstaged)
+    return min(max(1024, 1 << (depth - 1).bit_length()), n_unstaged)
 
 
 @dataclass
