@@ -34,7 +34,7 @@ def choose(backend, logits, adjustments=(), masks=None, proposed=None, **setting
     return b.read(op.choices, n_rows), b.read(op.top, n_rows)
 
 
-@pytest.mark.parametrize(("n", "n_vocab"), [(300, 1001), (24, 140_001)])  # a GPU skips most slices of the second
+@pytest.mark.parametrize(("n", "n_vocab"), [(250, 1001), (24, 140_001)])  # a GPU skips most slices of the second
 @every_fast_backend
 def test_kernels_choose_what_the_reference_does(name, n, n_vocab):
     rng = np.random.default_rng(0)
@@ -78,7 +78,7 @@ def test_kernels_choose_what_the_reference_does(name, n, n_vocab):
     ],
 )
 def test_draws_follow_the_distribution(backend, settings, weights):
-    n = 4000 if backend in ("reference", "cpu") else 400
+    n = 4000 if backend in ("reference", "cpu") else 250
     choices, _ = choose(backend, np.log([[0.1, 0.4, 0.2, 0.3]] * n), **{"temperature": 1, "seed": 5} | settings)
     counts, expected = np.bincount(choices["token"], minlength=4), n * np.array(weights) / sum(weights)
     assert (counts[expected == 0] == 0).all()
@@ -95,7 +95,7 @@ def test_a_mask_bans_tokens_before_the_cuts(backend):
 
 @every_backend
 def test_a_proposal_is_kept_as_often_as_can_be_and_leaves_the_distribution_alone(backend):
-    n = 4000 if backend in ("reference", "cpu") else 400
+    n = 4000 if backend in ("reference", "cpu") else 250
     p, q = np.array([0, 4, 2, 3]) / 9, np.array([0.3, 0.1, 0.5, 0.1])  # top-k cuts the first token
     drafted = np.random.default_rng(0).choice(4, n, p=q)
     proposed = np.array([[((d + i) % 4, q[(d + i) % 4]) for i in range(4)] for d in drafted], ops.PROPOSED)

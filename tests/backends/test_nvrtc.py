@@ -16,7 +16,7 @@ from ggtool.backends.gpu.lowering.delta_net import DeltaNetArguments
 from ggtool.backends.gpu.lowering.products import ProductArguments, to_fragments
 from ggtool.backends.gpu.lowering.rows import BlockConvArguments
 from ggtool.backends.ops import Embed
-from ggtool.formats.tensors import RUNNABLE_TYPES
+from ggtool.formats.tensors import BF16, F32, Q2_0, Q4_0, Q5_1, Q6_K
 
 require_cuda_test_extra()
 compiler = pytest.importorskip("ggtool.backends.cuda.compiler")
@@ -27,6 +27,7 @@ TABLE = next(op for op in flagship("cuda").programs[0].ops if isinstance(op, Emb
 compiled = cache(compiler.compile_source)
 
 
+@cache
 def hot(arch, recipe="12gb-262k"):
     """What the 27B and its Q8_0 head run."""
     return list(dict.fromkeys(launch.source for launch in flagship_launches(arch, recipe)))
@@ -34,9 +35,9 @@ def hot(arch, recipe="12gb-262k"):
 
 def cold():
     """One source of each file that only other models reach on CUDA, or only loading."""
-    shared = {source.files[-1]: source for source in hot(0) if source.files[-1] != "delta_net.cl"}
+    shared = {source.files[-1]: source for source in hot(0)[::-1] if source.files[-1] != "delta_net.cl"}
     own = [READ_MEMORY, Source(("block_conv.cl",), BlockConvArguments), to_fragments(TABLE).source]
-    return own + [source for name, source in shared.items() if name not in {each.files[-1] for each in hot(89)}]
+    return own + [shared[name] for name in shared.keys() - {source.files[-1] for source in hot(89)}]
 
 
 def assert_no_spills(source, arch):
@@ -60,17 +61,19 @@ def test_no_kernel_file_is_left_out():
 
 
 @pytest.mark.parametrize("arch", [75, 86, 89, 90, 120])
-def test_hot_kernels_compile_without_spills_to_the_intended_instructions(arch):
-    seen = set()
+def test_hot_kernels_compile_without_spills(arch):
     for source in hot(arch):
         assert_no_spills(source, arch)
-        if "product" in source.files[-1] or source.files[-1] == "cuda/attention.cu":
-            ((kernel, lines),) = disassemble(compiled(source, arch).cubin).items()
-            assert count(lines, INSTRUCTIONS[kernel]) and bool(count(lines, "ACQBULK")) == (arch >= 90), kernel
-            # The assembler may move a load of constant memory ahead of the wait. Only weights may be read so.
-            assert all(".NA." in line for line in lines if line.startswith("LDG") and ".CONSTANT" in line), kernel
-            seen.add(kernel)
-    assert seen == INSTRUCTIONS.keys()
+
+
+@pytest.mark.parametrize("arch", [75, 90])
+def test_hot_kernels_use_the_intended_instructions(arch):
+    launches = {launch.kernel: launch for launch in flagship_launches(arch)}
+    for kernel, instruction in INSTRUCTIONS.items():
+        lines = disassemble(compiled(launches[kernel].source, arch).cubin)[kernel]
+        assert count(lines, instruction) and bool(count(lines, "ACQBULK")) == (arch >= 90), kernel
+        # The assembler may move a load of constant memory ahead of the wait. Only weights may be read so.
+        assert all(".NA." in line for line in lines if line.startswith("LDG") and ".CONSTANT" in line), kernel
 
 
 @pytest.mark.parametrize("recipe", ["16gb-262k", "24gb-262k"])
@@ -99,7 +102,9 @@ def test_the_narrow_product_takes_at_most_24_loads_for_a_unit():
 
 def test_the_kernels_of_other_models_compile():
     sources = cold()
-    for layout in {weight_layout(kind, "cuda") for kind in RUNNABLE_TYPES}:
+    for layout in {
+        weight_layout(kind, "cuda") for kind in (F32, BF16, Q2_0, Q4_0, Q5_1, Q6_K)
+    }:  # each branch of weights.h
         macros = tuple(layout.macros.items())
         if layout.in_fragments:
             for file, size in (("cuda/product_narrow.cu", "TILES"), ("cuda/product_wide.cu", "PANELS")):

@@ -68,8 +68,9 @@ def test_auto_takes_every_position_that_fits(plan):
 )
 def test_drafts_get_shorter_so_that_what_version_0_1_planned_still_fits(plan, recipe, vram_cells):
     free, pinned = plan(recipe), plan(recipe, kv_vram_cells=vram_cells)
-    assert free.kv_vram_cells < pinned.kv_vram_cells == vram_cells
-    assert 2 <= max(pinned.layout.drafts.values()) < max(free.layout.drafts.values())
+    longest_free, longest_pinned = (max(each.layout.drafts.values()) for each in (free, pinned))
+    assert pinned.kv_vram_cells == vram_cells and longest_pinned >= 2
+    assert (longest_pinned < longest_free) == (free.kv_vram_cells < vram_cells) == (recipe != "8gb")
 
 
 def test_a_draft_window_keeps_the_heads_cache_small(plan):

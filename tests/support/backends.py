@@ -103,6 +103,7 @@ def flagship(api, recipe="12gb-262k"):
     return backend
 
 
+@cache
 def flagship_launches(arch, recipe="12gb-262k"):
     """A launch of every kernel that the 27B can need."""
     device = card(arch)
