@@ -108,8 +108,8 @@ DEVICE void read_inputs(const Arguments args, const Work* work, int first, Input
   const int token = first + THREAD / 2, row = new_row(work, token);
   inputs->gate = 0.0f;
   if (THREAD < 2 * CHUNK && token < work->n_tokens) {
-    inputs->gate = row < 0 ? *logged_gate(args, work, token)
-                           : (THREAD % 2 ? args.beta : args.alpha)[row * args.heads.n_heads + VALUE_HEAD];
+    GLOBAL const float* gates = THREAD % 2 ? args.beta : args.alpha;
+    inputs->gate = row < 0 ? *logged_gate(args, work, token) : gates[row * args.heads.n_heads + VALUE_HEAD];
   }
 }
 
