@@ -3,15 +3,19 @@
     pip install ".[peer]"
     python benchmarks/cpu.py --folder /big/disk --plot docs/cpu-speed.svg
 
-The 27B's files hold random weights: PTQ1_0 with its rotation for ggtool; for llama.cpp TQ2_0, its
-fastest ternary type, and the rotated Q2_0 that its users run. They take 23 GB, and are kept in the
-folder for the next run. A round takes about six minutes on two cores.
+The 27B's files hold random weights: PTQ1_0 with its rotation for ggtool; for llama.cpp TQ2_0 and the
+rotated Q2_0 that its users run, of which the faster depends on the processor. They take 23 GB, and are
+kept in the folder for the next run.
+
+`--ik` adds ik_llama.cpp, on an IQ2_BN file of 8 GB. That type has one scale for a row and no rotation, so
+it cannot hold the real model and does a little less work.
 """
 
 import argparse
-import importlib
+import importlib.util
 import json
 import multiprocessing
+import shutil
 import statistics
 import subprocess
 import sys
@@ -20,7 +24,9 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from cpu_ik import twin_file
 from cpu_work import Timing, Work
 from synthetic import parser_for, synthetic_file
 
@@ -41,26 +47,32 @@ def small_file(folder: Path) -> Path:
 
 
 def plan_runs(options: argparse.Namespace) -> Runs:
-    def shape(type_name: str, n_layers: int) -> Work:
+    def shape(type_name: str, n_layers: int, **work: Any) -> Work:
         path = synthetic_file(argparse.Namespace(**vars(options) | {"layers": n_layers}), type_name)
-        return Work(str(path), options.threads)
+        return Work(str(path), options.threads, **work)
 
     runs: Runs = {}
     if "27b" in options.parts:
-        ours, peer, rotated = (shape(name, options.layers) for name in ("PTQ1_0", "TQ2_0", "Q2_0"))
-        runs["ours"] = "cpu_ours", replace(ours, prompts=PROMPTS, widths=WIDTHS, n_slots=N_SLOTS)
-        runs["peer"] = "cpu_peer", replace(peer, prompts=PROMPTS, widths=WIDTHS)
-        runs["peer rotated"] = "cpu_peer", replace(rotated, prompts=PROMPTS[:1])
+        runs["ours"] = "cpu_ours", shape("PTQ1_0", options.layers, prompts=PROMPTS, widths=WIDTHS, n_slots=N_SLOTS)
+        if options.has_peer:
+            runs["peer"] = "cpu_peer", shape("TQ2_0", options.layers, prompts=PROMPTS, widths=WIDTHS)
+            runs["peer rotated"] = "cpu_peer", shape("Q2_0", options.layers, prompts=PROMPTS)
+        if options.ik:
+            twin = twin_file(options.folder, options.layers)
+            runs["ik"] = "cpu_ik", Work(str(twin), options.threads, PROMPTS, program=options.ik)
     if "depth" in options.parts:
-        ours, peer = (replace(shape(name, 8), depth=DEPTH, n_steps=16) for name in ("PTQ1_0", "TQ2_0"))
+        ours = shape("PTQ1_0", 8, depth=DEPTH, n_steps=16)
         for kv_type in KV_TYPES:
             runs[f"ours {kv_type}"] = "cpu_ours", replace(ours, kv_type=kv_type)
-            runs[f"peer {kv_type}"] = "cpu_peer", replace(peer, kv_type=kv_type)
+            if options.has_peer:
+                runs[f"peer {kv_type}"] = "cpu_peer", shape("TQ2_0", 8, depth=DEPTH, n_steps=16, kv_type=kv_type)
         for depth in SCALING_DEPTHS:
             runs[f"ours at {depth}"] = "cpu_ours", replace(ours, kv_type="q8_0", depth=depth)
     if "small" in options.parts:
         small = Work(str(small_file(options.folder)), options.threads, PROMPTS, n_steps=128)
-        runs |= {"ours small": ("cpu_ours", small), "peer small": ("cpu_peer", small)}
+        runs["ours small"] = "cpu_ours", small
+        if options.has_peer:
+            runs["peer small"] = "cpu_peer", small
     return runs
 
 
@@ -85,10 +97,11 @@ def speed_rows(timings: Timings) -> Iterator[str]:
     pairs = [
         ("27B shape", "ours", "peer", "TQ2_0"),
         ("27B shape", "ours", "peer rotated", "Q2_0"),
+        ("27B shape", "ours", "ik", "IQ2_BN, in ik_llama.cpp"),
         *((f"8 layers at {DEPTH:,}, {kv} KV", f"ours {kv}", f"peer {kv}", "TQ2_0") for kv in KV_TYPES),
         ("SmolLM2-135M", "ours small", "peer small", "Q8_0"),
     ]
-    yield "| Work | Peer's file | ggtool, tok/s | llama.cpp, tok/s | Ratio |\n|---|---|---|---|---|"
+    yield "| Work | Peer's file | ggtool, tok/s | Peer, tok/s | Ratio |\n|---|---|---|---|---|"
     for label, our_run, peer_run, peer_type in pairs:
         for key, n_tokens in passes.items():
             if key in timings.get(peer_run, ()):
@@ -98,10 +111,12 @@ def speed_rows(timings: Timings) -> Iterator[str]:
 
 def remarks(timings: Timings) -> Iterator[str]:
     if ours := timings.get("ours"):
-        step, peer_step = ours["decode"], timings["peer"]["decode"]
+        step, peer = ours["decode"], timings.get("peer")
+        yield f"decode: {1 / step:.2f} tok/s"
         for width in WIDTHS:
             cost = ours[f"verify {width}"]
-            yield f"verify of {width} rows: {cost / step:.2f} of our steps, {cost / peer_step:.2f} of llama.cpp's"
+            in_theirs = f", {cost / peer['decode']:.2f} of llama.cpp's" if peer else ""
+            yield f"verify of {width} rows: {cost / step:.2f} of our steps{in_theirs}"
         yield f"{N_SLOTS} slots: {N_SLOTS * step / ours['every slot']:.2f} times the throughput of one"
         yield f"time outside native code: {ours['share outside native code']:.2%}"
         yield f"decode: {ours['bytes a second'] / 1e9:.1f} GB/s, {ours['share of the read roof']:.0%} of the read roof"
@@ -117,6 +132,7 @@ def plot(timings: Timings, path: Path) -> None:
 
     passes = {"decode": 1} | {f"verify {n}": n for n in WIDTHS} | {f"prefill {n}": n for n in PROMPTS}
     labels = {"ours": "ggtool, PTQ1_0", "peer": "llama.cpp, TQ2_0", "peer rotated": "llama.cpp, Q2_0"}
+    labels = {name: label for name, label in (labels | {"ik": "ik_llama.cpp, IQ2_BN"}).items() if name in timings}
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(7, 3.6), layout="constrained")
     for name, label in labels.items():
@@ -135,10 +151,16 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--ik", metavar="PROGRAM", help="ik_llama.cpp's llama-bench, to add it to the 27b part")
     parser.add_argument("--plot", type=Path, help="draws the 27b part into this file")
     options = parser.parse_args()
-    if options.plot and "27b" not in options.parts:
-        parser.error("--plot needs the 27b part")
+    if (options.plot or options.ik) and "27b" not in options.parts:
+        parser.error("--plot and --ik need the 27b part")
+    if options.ik and not shutil.which(options.ik):
+        parser.error(f"--ik: {options.ik} is not a program")
+    options.has_peer = importlib.util.find_spec("llama_cpp") is not None
+    if not options.has_peer:
+        print('llama.cpp is left out; pip install ".[peer]" adds it', file=sys.stderr)
     timings = measure(plan_runs(options), options.rounds)
     print(*speed_rows(timings), "", *remarks(timings), sep="\n")
     if options.plot:

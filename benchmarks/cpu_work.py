@@ -19,6 +19,7 @@ class Work:
     depth: int = 0
     kv_type: str = "f16"
     n_slots: int = 1  # ggtool only: with more, also time a step of one row from each
+    program: str = ""  # ik_llama.cpp only: its llama-bench
 
     @property
     def n_positions(self) -> int:

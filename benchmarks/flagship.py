@@ -59,7 +59,7 @@ def _model_keys(n_layers: int, has_head: bool) -> Keys:
     }
 
 
-def _tokenizer_keys() -> Keys:
+def tokenizer_keys() -> Keys:
     """The 256 bytes, one merge, filler words, and ChatML's control tokens at their real ids."""
     printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
     tokens = [*map(chr, printable), *map(chr, range(256, 512 - len(printable))), "Ġt"]
@@ -149,7 +149,7 @@ def write_flagship(
 ) -> Path:
     keys, tensors = describe(type_name, n_layers, part)
     if content != "header":
-        keys |= _tokenizer_keys()
+        keys |= tokenizer_keys()
     if content == "random":
         rng = np.random.default_rng(27)
         write_gguf(path, keys, [PendingTensor(**vars(t), chunks=partial(random_chunks, t, rng)) for t in tensors])
