@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cache
 from operator import attrgetter
-from typing import Annotated, Any, NamedTuple, get_origin, get_type_hints
+from typing import Annotated, Any, NamedTuple, Self, get_origin, get_type_hints
 
 import numpy as np
 
@@ -51,6 +51,12 @@ _RECORD_FIELDS: dict[Any, str] = {np.int32: "int", np.float32: "float", np.uint6
 
 class Structure:
     """The base of a dataclass whose fields are pointers, numbers, enumerations and other structures."""
+
+    @classmethod
+    def from_op(cls, op: object, **given: Any) -> Self:
+        """A field that is not given is the op's own of that name, if it has one."""
+        structure: type = cls
+        return cls(**{name: getattr(op, name) for name in _members(structure) if hasattr(op, name)} | given)
 
 
 class Field(NamedTuple):

@@ -35,10 +35,10 @@ class AttentionArguments(Structure):
     cache: Cache
     n_heads: int
     window: int
-    group_queries: int
-    first_row: int  # this and the next bound the rows that the launch takes
-    end_row: int
     n_parts: int  # for each query. With several, each group takes one split
+    group_queries: int = 0
+    first_row: int = 0  # this and the next bound the rows that the launch takes
+    end_row: int = 0
     first_split: int = 0  # this and the next are the splits that each group takes
     n_splits: int = 1
 
@@ -133,22 +133,14 @@ def attention(op: ops.Attention, context: Context) -> Iterator[Step]:
     turn_rows = min(width, family.max_parts(op.queries.shape[0]) // n_parts)
     max_work = MAX_LAUNCH_WORK if family.on_matrix_units else MAX_LAUNCH_WORK // 8
     runs = [range(1)] if n_parts > 1 else list(_short_runs(splits, max_work // (2 * width * op.queries.shape[1])))
-    arguments = AttentionArguments(
-        n_rows=op.n_rows,
-        positions=op.positions,
+    arguments = AttentionArguments.from_op(
+        op,
         lasts=op.lasts or op.positions,
-        slots=op.slots,
-        queries=op.queries,
-        gates=op.gates,
-        out=op.out,
         parts=context.scratch["large"],
         counters=context.scratch["counters"],
         cache=Cache.of(op.cache, regions.staging or regions.slow),
         n_heads=n_heads,
         window=shape.window,
-        group_queries=0,
-        first_row=0,
-        end_row=0,
         n_parts=n_parts,
     )
     # A group takes its sequences one after another, so it is sized for one, and takes whole rows if it can.

@@ -43,8 +43,8 @@ def scratch(op: ops.Choose) -> dict[str, int]:
 
 def choose(op: ops.Choose, context: Context) -> Iterator[Launch]:
     width, n_slices = context.width(op.n_rows, op.logits), ceil_div(op.logits.shape[1], SLICE_TOKENS)
-    arguments = ChooseArguments(
-        **vars(op),
+    arguments = ChooseArguments.from_op(
+        op,
         slices=context.scratch["slices"],
         adjusted=context.scratch["small"],
         keys=context.scratch["large"],

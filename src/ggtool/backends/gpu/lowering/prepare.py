@@ -63,12 +63,10 @@ def _launch(
 ) -> tuple[Launch, PrepareArguments]:
     n_columns, chunk, block_size = op.x.shape[1], chunk_of(rotation), rotation.block_size if rotation else 0
     n_groups = ceil_div(n_columns, chunk) * context.width(op.n_rows, op.x)
-    arguments = PrepareArguments(
-        n_rows=op.n_rows,
-        x=op.x,
+    arguments = PrepareArguments.from_op(
+        op,
         n_columns=n_columns,
         norm=norm,
-        eps=op.eps,
         order=rotation.order if rotation else None,
         signs=rotation.signs if rotation else None,
         block_size=block_size,

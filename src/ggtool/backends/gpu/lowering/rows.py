@@ -29,13 +29,10 @@ class EmbedArguments(Structure):
 
 def embed(op: ops.Embed, context: Context) -> Iterator[Launch]:
     n_columns, chunk, table, rotation = op.out.shape[1], chunk_of(op.rotation), op.table.handle, op.rotation
-    arguments = EmbedArguments(
-        n_rows=op.n_rows,
-        tokens=op.tokens,
-        choices=op.choices,
+    arguments = EmbedArguments.from_op(
+        op,
         table=table.region,
         signs=rotation.signs if rotation else None,
-        out=op.out,
         n_columns=n_columns,
         block_size=rotation.block_size if rotation else 0,
         chunk=chunk,
@@ -53,20 +50,11 @@ class CopyArguments(Structure):
     target_rows: Ints
     n_columns: int
     target_stride: int
-    target_column: int
+    column: int
 
 
 def copy_rows(op: ops.CopyRows, context: Context) -> Iterator[Launch]:
-    arguments = CopyArguments(
-        n_rows=op.n_rows,
-        source=op.source,
-        source_rows=op.source_rows,
-        target=op.target,
-        target_rows=op.target_rows,
-        n_columns=op.source.shape[1],
-        target_stride=op.target.shape[1],
-        target_column=op.column,
-    )
+    arguments = CopyArguments.from_op(op, n_columns=op.source.shape[1], target_stride=op.target.shape[1])
     groups = (ceil_div(op.source.shape[1], _THREADS), context.width(op.n_rows), 1)
     yield Launch(("copy_rows.cl",), {}, "copy_rows", groups, _THREADS, 0, arguments)
 
@@ -87,6 +75,6 @@ class BlockConvArguments(Structure):
 
 
 def block_conv(op: ops.BlockConv, context: Context) -> Iterator[Launch]:
-    arguments = BlockConvArguments(**vars(op), n_columns=op.x.shape[1], n_taps=op.n_taps, n_groups=op.n_groups)
+    arguments = BlockConvArguments.from_op(op, n_columns=op.x.shape[1])
     groups = (ceil_div(op.x.shape[1], _THREADS), context.width(op.n_rows, op.x), 1)
     yield Launch(("block_conv.cl",), {}, "block_conv", groups, _THREADS, 0, arguments)
