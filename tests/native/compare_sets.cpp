@@ -67,7 +67,7 @@ void add_products(Case& c, Type type) {
   constexpr int kOutputs = 85, kColumns = 768;
   const Matrix first = c.matrix(type, kOutputs, kColumns), second = c.matrix(type, kOutputs, kColumns);
   const Rotation rotation{type == Type::Q8_0 ? 8 : type == Type::Q4_0 ? 128 : 256, c.floats(kColumns), nullptr};
-  c.program.ops.push_back(Embed{c.counting(3), c.counting(14, 3), first, rotation, c.output(3 * kColumns)});
+  c.program.ops.push_back(Embed{c.counting(3), c.counting(14, 3), first, rotation, c.output(3 * kColumns), nullptr});
   const int group_size =
       with_format(type, []<class Format>(Format) { return Format::kIsFloat ? 0 : Format::Group::kSize; });
   for (int n : {1, 2, 3, 4, 5, 6, 11, 25}) {
