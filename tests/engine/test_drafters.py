@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from support.engines import (
 )
 from support.files import TRUNK, float_tensor, rewrite
 
+from ggtool.backends import extents
 from ggtool.engine.drafting.acceptance import AdaptiveLength
 from ggtool.engine.request import Request
 from ggtool.errors import GgtoolError, RequestError
@@ -84,11 +86,27 @@ def test_the_text_is_the_same_on_a_gpu(grafted, draft_files, backend):
         assert sum(done.timings.n_accepted for _, done in replies) > 0
 
 
+def read_deep_prompt(engine, prompt):
+    """Reading it all would take a minute. So the cache between its start and its end repeats the start."""
+    run, memory = engine.trunk.run, engine.trunk.memory
+    skipped = range(512, len(prompt) // 512 * 512)
+
+    def skim(spans, rules):
+        if spans[0].position < skipped.stop <= spans[0].positions.stop:
+            first = extents.save(memory.past(0, range(512)))
+            for start in skipped[::512]:
+                extents.restore(memory.past(0, range(start, start + 512)), first)
+        return [] if spans[0].position in skipped else run(spans, rules)
+
+    with mock.patch.object(engine.trunk, "run", skim):
+        generate(engine, prompt, max_tokens=0)
+
+
 def test_the_text_is_the_same_past_32768_positions(grafted, draft_files, tmp_path):
     """The prompt is read once. Each engine restores it, and its reply crosses the mark."""
     prompt, settings = (LONG * 110)[:32_740], {"n_ctx": 33_000, "key_type": "q8_0", "value_type": "q8_0"}
     plain = engine_for(TRUNK, **settings)
-    generate(plain, prompt[:-200], max_tokens=0)
+    read_deep_prompt(plain, prompt[:-200])
     plain.save_slot(0, tmp_path / "deep")
     expected = [generate(plain, prompt, sampling, 40)[0] for sampling in (GREEDY, SAMPLED)]
     for spec_type, draft in CHAINS:
