@@ -11,12 +11,12 @@ from support.files import TRUNK
 
 from ggtool.errors import RequestError
 from ggtool.formats.gguf_read import read_gguf
-from ggtool.text.call_grammar import call_grammar
-from ggtool.text.constraint import AnswerRule, ReplyConstraint, ThoughtRule
-from ggtool.text.grammar import Grammar
+from ggtool.text.grammars.calls import call_grammar
+from ggtool.text.grammars.constraint import AnswerRule, ReplyConstraint, ThoughtRule
+from ggtool.text.grammars.grammar import Grammar
+from ggtool.text.grammars.token_masks import TokenMasks
 from ggtool.text.reply_parser import ReplyParser
 from ggtool.text.stream import TextStream
-from ggtool.text.token_masks import TokenMasks
 from ggtool.text.tokenizer import Tokenizer
 from ggtool.text.tools import BARE_JSON, TAGGED_JSON, XML, Tool, Toolbox
 

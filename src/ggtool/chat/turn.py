@@ -9,10 +9,10 @@ from typing import Any
 from ggtool.engine.request import ContextExceededError, Request
 from ggtool.prepare.loaded_model import LoadedModel
 from ggtool.recipe.schema import Settings
-from ggtool.text.call_grammar import call_grammar
 from ggtool.text.chat_template import ChatPrompt, template_effort
-from ggtool.text.constraint import AnswerRule, ReplyConstraint, ThoughtRule
-from ggtool.text.grammar import Grammar
+from ggtool.text.grammars.calls import call_grammar
+from ggtool.text.grammars.constraint import AnswerRule, ReplyConstraint, ThoughtRule
+from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.history import Message
 from ggtool.text.reasoning import CLOSE, OPEN
 from ggtool.text.reply_parser import ReplyParser

@@ -16,7 +16,7 @@ from ggtool.prepare.model_file import open_draft_file
 from ggtool.recipe.schema import Settings
 from ggtool.recipe.values import TYPES, parse_value
 from ggtool.text.chat_template import ChatTemplate, compile_template
-from ggtool.text.token_masks import TokenMasks
+from ggtool.text.grammars.token_masks import TokenMasks
 
 log = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from ggtool.errors import RequestError
 from ggtool.models.chooser import MAX_TOP
 from ggtool.prepare.loaded_model import LoadedModel
 from ggtool.server.wire import Json
-from ggtool.text.grammar import Grammar
+from ggtool.text.grammars.grammar import Grammar
 
 MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 200  # where pydantic's parser stops

@@ -15,7 +15,7 @@ from ggtool.recipe.server_keys import Effort
 from ggtool.server.bodies import Body, GenerationBody, needed, schema_grammar
 from ggtool.server.transcript import Transcript
 from ggtool.server.wire import Json
-from ggtool.text.grammar import Grammar
+from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.history import Message, with_one_leading_system
 from ggtool.text.tools import Toolbox
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic_core import from_json
 
 from ggtool.errors import RequestError
-from ggtool.text.grammar import Grammar
+from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.schemas import Schema
 
 RAW_INPUT = "input"  # the one parameter of a custom tool

@@ -17,7 +17,7 @@ from ggtool.server.bodies import GenerationBody, Many, TopCount, read_body
 from ggtool.server.generation import Reply, Update, respond
 from ggtool.server.state import loaded_model
 from ggtool.server.wire import Json, logprob_entry, prompt_progress
-from ggtool.text.constraint import AnswerRule
+from ggtool.text.grammars.constraint import AnswerRule
 
 
 class PromptBody(GenerationBody):

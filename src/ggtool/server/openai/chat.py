@@ -21,7 +21,7 @@ from ggtool.server.openai.tools import Definition, ToolChoice, toolbox_of
 from ggtool.server.state import loaded_model
 from ggtool.server.transcript import Change, Part, Transcript
 from ggtool.server.wire import BUILD, Json, JsonResponse, logprob_entry, new_id, openai_usage, prompt_progress, was_cut
-from ggtool.text.grammar import Grammar
+from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.history import Message
 from ggtool.text.tools import RAW_INPUT, Tool, past_call
 

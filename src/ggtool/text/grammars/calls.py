@@ -3,7 +3,7 @@
 from llguidance import regex_to_lark
 
 from ggtool.errors import RequestError
-from ggtool.text.grammar import Grammar
+from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.schemas import Parameter, Schema, listed_values, parameters_of
 from ggtool.text.tools import BARE_JSON, PARAMETER_CLOSE, PARAMETER_OPEN, XML, CallSyntax, Tool, Toolbox, to_json
 

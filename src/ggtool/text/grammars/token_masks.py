@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 
 from ggtool.errors import RequestError
 from ggtool.models.chooser import Mask
-from ggtool.text.grammar import LIMITS, Grammar, one_line
+from ggtool.text.grammars.grammar import LIMITS, Grammar, one_line
 from ggtool.text.tokenizer import Tokenizer
 
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from ggtool.errors import RequestError
 from ggtool.models.chooser import Mask
-from ggtool.text.grammar import Grammar, one_line
+from ggtool.text.grammars.grammar import Grammar, one_line
+from ggtool.text.grammars.token_masks import TokenMasks
 from ggtool.text.reasoning import CLOSE
-from ggtool.text.token_masks import TokenMasks
 
 _CLOSE = CLOSE.encode()
 _TAIL_BYTES = 16  # longer than any marker

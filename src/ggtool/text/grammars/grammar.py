@@ -10,7 +10,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits
 
 from ggtool.errors import RequestError
-from ggtool.text.gbnf import gbnf_as_lark
+from ggtool.text.grammars.gbnf import gbnf_as_lark
 from ggtool.text.schemas import Schema
 
 MAX_GRAMMAR_BYTES = 1 << 20

@@ -1,0 +1,1 @@
+"""What holds a reply to a form: grammars, and the masks of tokens that follow from them."""
