@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -60,14 +61,27 @@ def test_a_file_that_changed_is_repacked_even_with_its_old_size_and_time(model):
     assert len(panel_files()) == 1 and same_bits(Model(model, "cpu").logits(TOKENS), after)
 
 
+def zero_a_stretch(panels):
+    with panels.open("r+b") as file:
+        file.write(bytes(1 << 16))
+
+
+def edit_index(old, new, panels):
+    index = panels.with_name("index.json")
+    index.write_text(index.read_text().replace(old, new))
+
+
 @pytest.mark.parametrize(
     "damage",
     [
         lambda panels: os.truncate(panels, 5000),
         lambda panels: panels.unlink(),
         lambda panels: panels.with_name("index.json").write_text("{"),
+        zero_a_stretch,
+        partial(edit_index, '"offsets"', '"offsetz"'),
+        partial(edit_index, ": 0,", ": 4096,"),
     ],
-    ids=["cut short", "deleted", "broken index"],
+    ids=["cut short", "deleted", "broken index", "zeroed", "lost key", "wrong offset"],
 )
 def test_a_damaged_entry_is_passed_over_and_written_again(model, damage):
     expected = Model(model, "cpu").logits(TOKENS)

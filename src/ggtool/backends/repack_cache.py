@@ -2,10 +2,12 @@
 
 An entry belongs to one file and one layout. `STAMP.panels` holds the matrices end to end, each on a page
 boundary, and the note `index` says where. The stamp covers the layout's version and the file's size and times,
-so an entry that is out of date is never read, and the next write replaces it.
+so an entry that is out of date is never read, and the next write replaces it. Nor is one that has been
+altered: the index holds the size and times that the panels were left with, and a checksum of itself.
 """
 
 import hashlib
+import json
 import math
 import shutil
 import threading
@@ -13,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -41,6 +44,15 @@ def _stamp(path: Path, layout: PanelLayout) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
+def _seal(index: dict[str, object]) -> str:
+    return hashlib.sha256(json.dumps({key: index[key] for key in index if key != "seal"}).encode()).hexdigest()[:16]
+
+
+def _read_index(entry: Entry) -> dict[str, Any]:
+    index = entry.read_note("index")
+    return index if index.get("seal") == _seal(index) else {}
+
+
 def _key(tensor: StoredTensor) -> str:
     return f"{tensor.type.name} {tensor.n_rows}x{tensor.n_columns} at {tensor.offset}"
 
@@ -62,9 +74,9 @@ def _open(path: Path, layout: PanelLayout) -> tuple[Panels, dict[str, int]] | No
     """All of an entry's bytes, and the offset of each matrix."""
     entry = _entry(path, layout)
     with suppress(OSError):
-        if (index := entry.read_note("index")) and index["stamp"] == _stamp(path, layout):
+        if (index := _read_index(entry)) and index["stamp"] == _stamp(path, layout):
             data = entry.folder / f"{index['stamp']}.panels"
-            if data.stat().st_size == index["bytes"]:
+            if _stamp(data, layout) == index["own_stamp"]:
                 return np.frombuffer(system.map_for_reading(data), np.uint8), index["offsets"]
     return None
 
@@ -109,7 +121,8 @@ def is_repacked(model: Gguf, layout: PanelLayout) -> bool:
 
 def orphans(going: Container[Path] = ()) -> list[Entry]:
     """The entries whose model file is gone, or among those `going`."""
-    paths = {entry: Path(index["path"]) for entry in entries("repacked") if (index := entry.read_note("index"))}
+    notes = {entry: entry.read_note("index").get("path") for entry in entries("repacked")}
+    paths = {entry: Path(path) for entry, path in notes.items() if isinstance(path, str)}
     return [entry for entry, path in paths.items() if path in going or not path.exists()]
 
 
@@ -129,7 +142,9 @@ def _write_shard(path: Path, tensors: list[StoredTensor], layout: PanelLayout, e
             advance(file.write(bytes(-file.tell() % _PAGE_BYTES)))
         if _stamp(path, layout) != stamp:
             raise GgtoolError(f"{path}: the file changed while it was being read")
-    entry.write_note("index", {"path": str(path.resolve()), "stamp": stamp, "bytes": n_bytes, "offsets": offsets})
+    own_stamp = _stamp(entry.folder / f"{stamp}.panels", layout)
+    index: dict[str, object] = {"path": str(path.resolve()), "stamp": stamp, "own_stamp": own_stamp, "offsets": offsets}
+    entry.write_note("index", index | {"seal": _seal(index)})
 
 
 def write_repacked(model: Gguf, layout: PanelLayout) -> None:
