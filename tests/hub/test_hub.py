@@ -245,3 +245,12 @@ def test_offline_mode_asks_nothing(hub, monkeypatch):
     with pytest.raises(GgtoolError, match="not in the cache, and HF_HUB_OFFLINE is set"):
         locate(REMOTE_TRUNK)
     assert hub.n_requests == 0
+
+
+def test_a_type_picks_a_file_as_in_llama_cpp(hub, tmp_path):
+    names = ("m-IQ4_0.gguf", "m-Q4_0.gguf", "m-Q4_K_M.gguf", "mmproj-Q8_0.gguf")
+    hub.publish("me/m", *(rewrite(HEAD, tmp_path / name) for name in names))
+    assert [locate(f"hf:me/m:{quant}").name for quant in ("q4_0", "latest")] == ["m-Q4_0.gguf", "m-Q4_K_M.gguf"]
+    assert local_path("hf:me/m:Q4_0") == downloaded("hf:me/m:Q4_0")
+    with pytest.raises(GgtoolError, match=r"no GGUF file has Q8_0 in its name; it holds m-IQ4_0\.gguf"):
+        locate("hf:me/m:Q8_0")

@@ -1,4 +1,7 @@
-"""Sources: a path, or `hf:OWNER/REPO[/FILE][@REV]` for a file or folder on the Hugging Face hub."""
+"""Sources: a path, or `hf:OWNER/REPO[/FILE][@REV]` for a file or folder on the Hugging Face hub.
+
+`hf:OWNER/REPO:QUANT` picks a GGUF file by the type in its name, as llama.cpp does.
+"""
 
 import os
 import re
@@ -17,7 +20,8 @@ from ggtool.hub.remote_file import hub_folder
 from ggtool.hub.remote_path import HubPath, Repository
 
 PREFIX = "hf:"
-_SOURCE = re.compile(r"hf:(\w[\w.-]*/[\w.-]+)(?:/(.*?))?/?(?:@([^@]+))?")
+_SOURCE = re.compile(r"hf:(\w[\w.-]*/[\w.-]+)(?:/(.*?)|:([\w.-]+))?/?(?:@([^@]+))?")
+_COMPANION = re.compile(r"mmproj|imatrix|(^|/)(mtp|dflash2?)-", re.IGNORECASE)  # no model by itself
 _CHECKPOINT_FILES = ("*.safetensors", "*.json", "chat_template.jinja")
 
 
@@ -27,13 +31,14 @@ class _Address:
     repository: str
     name: str  # of a file or folder in it, or empty
     revision: str
+    quant: str
 
 
 def _parse(source: str) -> _Address:
     match = _SOURCE.fullmatch(source)
     if not match or not all(client.is_plain_name(part) for part in match.groups() if part):
         raise GgtoolError(f"{source}: a hub source is written hf:OWNER/REPO[/FILE][@REV]")
-    return _Address(source, match[1], match[2] or "", match[3] or "main")
+    return _Address(source, match[1], match[2] or "", match[4] or "main", match[3] or "")
 
 
 def _ask_hub(address: _Address) -> Repository:
@@ -58,8 +63,28 @@ def _in_hub_cache(address: _Address) -> Path | None:
     return path if path.exists() else None
 
 
+def _file_of_type(folder: Path, address: _Address) -> Path | None:
+    """`latest` is Q4_K_M, or else the first."""
+    if isinstance(folder, HubPath):
+        names = folder.repository.listing
+    else:
+        names = [file.relative_to(folder).as_posix() for file in folder.rglob("*")]
+    names = sorted(name for name in names if name.endswith(".gguf") and not _COMPANION.search(name))
+    is_latest = address.quant == "latest"
+    wanted = re.compile(rf"(?<![^-._/]){re.escape('Q4_K_M' if is_latest else address.quant)}[-./]", re.IGNORECASE)
+    if found := [name for name in names if wanted.search(name)] or names * is_latest:
+        return folder / found[0]
+    if not is_latest:
+        raise GgtoolError(
+            f"{address.source}: no GGUF file has {address.quant} in its name; it holds {', '.join(names)}"
+        )
+    return None
+
+
 def _model_in(path: Path, source: str) -> Path:
     """A folder stands for its checkpoint, or else for its only GGUF model."""
+    if path.is_dir() and (address := _parse(source)).quant and (file := _file_of_type(path, address)):
+        return file
     if not path.is_dir() or any(path.glob("*.safetensors")):
         return path
     models = sorted({shard_paths(file)[0] for file in path.glob("*.gguf")})
