@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ggtool.errors import GgtoolError
+from ggtool.formats import ollama
 from ggtool.formats.legacy_q2 import legacy_tensors
-from ggtool.formats.metadata import STRUCT_CODES, Metadata, Value, ValueType
+from ggtool.formats.metadata import STRUCT_CODES, Metadata, Value, ValueType, string
 from ggtool.formats.sniff import first_bytes, is_safetensors
 from ggtool.formats.tensors import StoredTensor, type_by_id
 from ggtool.rounding import round_up
@@ -223,8 +224,16 @@ def shard_paths(path: Path) -> list[Path]:
 def read_gguf(path: Path, header_only: bool = False) -> Gguf:
     """Read the header of a GGUF file, or of all its shards given any one of them.
 
-    With `header_only`, the file may end before its tensors do.
+    With `header_only`, the file may end before its tensors do. One of Ollama's is seen as the plain file.
     """
+    model = _read_shards(path, header_only)
+    if model.metadata.values.get("general.architecture") != string("qwen35"):
+        return model
+    tensors = {new: replace(model.tensors[old], name=new) for old, new in ollama.plain_names(model.tensors).items()}
+    return replace(model, metadata=replace(model.metadata, values=ollama.plain_keys(model.metadata)), tensors=tensors)
+
+
+def _read_shards(path: Path, header_only: bool) -> Gguf:
     named = _read_one(path, header_only)
     n_shards = named.metadata.get("split.count", int, 0)
     if n_shards <= 1:

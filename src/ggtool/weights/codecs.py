@@ -37,6 +37,15 @@ def require_runnable(tensor: StoredTensor) -> None:
         raise GgtoolError(f"{tensor.path}: tensor {tensor.name} has type {tensor.type.name}, which is not supported")
 
 
+def require_decodable(tensor: StoredTensor) -> None:
+    """A type that no back end runs can still be a source."""
+    if tensor.type not in RUNNABLE_TYPES:
+        try:
+            decode(bytes(tensor.type.block_bytes), tensor.type)
+        except NotImplementedError:
+            require_runnable(tensor)
+
+
 def decode(data: bytes, kind: TensorType) -> Floats:
     """The weights in `data`, flat."""
     if kind == F32:
@@ -59,7 +68,7 @@ def decode(data: bytes, kind: TensorType) -> Floats:
 
 def read_floats(tensor: StoredTensor, rows: range | None = None) -> Floats:
     """A run of rows as [rows, columns], or the whole tensor in its own shape."""
-    require_runnable(tensor)
+    require_decodable(tensor)
     values = decode(tensor.read_rows(rows), tensor.type)
     return values.reshape(tensor.shape if rows is None else (len(rows), tensor.n_columns))
 

@@ -13,7 +13,7 @@ from ggtool.formats.tensors import F32, StoredTensor
 from ggtool.rewrite.graft.head_norms import HeadNorms, needs_shift
 from ggtool.weights import hf_names
 from ggtool.weights.architecture import EMBEDDING, Architecture, count_trunk_layers, head_names, head_tensors
-from ggtool.weights.codecs import read_floats, require_runnable
+from ggtool.weights.codecs import read_floats, require_decodable
 from ggtool.weights.rotation import PREFIX, listed_matrices
 
 # Settings that change what a head computes without changing the shape of a tensor.
@@ -41,7 +41,7 @@ def _check_fit(tensors: list[StoredTensor], arch: Architecture, path: Path) -> N
     if problem := head_tensors(arch).problem({tensor.name: tensor.shape for tensor in tensors}):
         raise GgtoolError(f"{path}: the head does not fit this trunk: {problem}")
     for tensor in tensors:
-        require_runnable(tensor)
+        require_decodable(tensor)
 
 
 def _check_metadata(donor: Gguf, trunk: Gguf, arch: Architecture) -> None:

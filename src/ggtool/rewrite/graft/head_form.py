@@ -6,6 +6,7 @@ from pathlib import Path
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.gguf_write import Writable
+from ggtool.formats.tensors import RUNNABLE_TYPES
 from ggtool.rewrite.encoding import Encoder, Rewrite, retyped
 from ggtool.rewrite.graft.donor import Head, find_donor_head
 from ggtool.rewrite.graft.head_norms import HeadNorms
@@ -42,7 +43,10 @@ def _with_embedding(head: Head, trunk: Gguf, arch: Architecture, type_name: str 
 
 
 def in_type(head: Head, type_name: str | None) -> Head:
-    return replace(head, tensors=[retyped(tensor, type_name) for tensor in head.tensors]) if type_name else head
+    """With no type named, only those that no back end runs change."""
+    names = [type_name or (None if tensor.type in RUNNABLE_TYPES else "Q8_0") for tensor in head.tensors]
+    tensors = [retyped(tensor, name) if name else tensor for tensor, name in zip(head.tensors, names, strict=True)]
+    return replace(head, tensors=tensors)
 
 
 def read_head(path: Path, trunk: Gguf, form: HeadForm) -> Head:

@@ -18,7 +18,7 @@ from ggtool.rewrite.quantize import importance, size_report
 from ggtool.rewrite.source import Source, gguf_source
 from ggtool.rewrite.type_choice import SEARCHED_TYPES, TypeRule, choose_types, is_table
 from ggtool.weights.architecture import OUTPUT, block_index, check_model, count_trunk_layers, head_names
-from ggtool.weights.codecs import Loss, require_runnable
+from ggtool.weights.codecs import Loss, require_decodable
 from ggtool.weights.dflash import check_dflash, is_dflash
 from ggtool.weights.rotation import read_rotation
 from ggtool.weights.weight_types import FILE_TYPES, main_type
@@ -111,7 +111,7 @@ def _plan(source_name: str, type_name: str | None, options: Options, header_only
     ]
     for rewrite in rewrites:
         if rewrite.source.stored and not rewrite.copied:
-            require_runnable(rewrite.source.stored)
+            require_decodable(rewrite.source.stored)
 
     if any(rewrite.importance is not None and not rewrite.copied for rewrite in rewrites):
         values = {key: value for key, value in values.items() if not key.startswith(importance.KEY_PREFIX)}
