@@ -22,6 +22,8 @@ def _verify_rules(job: Job, draft: Draft, max_adjustments: int) -> list[Rule]:
     rules: list[Rule] = []
     for row in range(len(draft.tokens) + 1):
         rule = job.rule(draft.tokens[:row], job.request.n_probs)
+        if row and rule.mask is not None and not rule.mask.any():
+            break
         if (max_adjustments := max_adjustments - len(rule.adjustments)) < 0:
             break
         if row < len(draft.proposals):
@@ -96,7 +98,7 @@ class Rounds:
             n_accepted += was_drafted
             job.timings.n_accepted += was_drafted
             job.take(choice)
-            if job.is_over or not was_drafted or row + 1 == len(choices):
+            if job.is_over or not was_drafted or job.tokens[-1] != draft[row] or row + 1 == len(choices):
                 break
             slot.consumed.append(draft[row])
             slot.n_kept += 1
