@@ -54,6 +54,7 @@ def lay_out(file: Gguf, settings: EngineSettings, is_gpu: bool, draft_file: Gguf
     drafts = draft_lengths(file, drafter, settings)
     # A CPU gains nothing from a wider pass, and could not be interrupted during it.
     prefill_rows = settings.prefill_rows or (512 if is_gpu else 128)
+    prefill_rows = min(prefill_rows, settings.max_prefill_rows or prefill_rows)
     max_logged = max([*drafts.values(), settings.min_verify_rows - 1])
     # One slot alone is not held to the band. Nor is a slot that ends its prompt.
     n_verify_rows = max(1 + max_logged, min(n_slots * (1 + max_logged), settings.width_band + n_slots))

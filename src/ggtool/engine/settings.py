@@ -1,6 +1,6 @@
 """What the engine can be told, with the valid range of each value. Importing this is cheap."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
@@ -14,6 +14,7 @@ TopK = Annotated[int, Interval(ge=-1, le=_INT_MAX)]  # 0 and -1 keep every token
 Probability = Annotated[float, Interval(ge=0, le=1)]
 Penalty = Annotated[float, Interval(ge=-100, le=100)]
 RepeatPenalty = Annotated[float, Interval(ge=0.01, le=100)]
+DryFactor = Annotated[float, Interval(ge=0, le=100)]
 Count = Annotated[int, Interval(ge=-1, le=_INT_MAX)]  # -1 means no limit
 Seed = Annotated[int, Interval(ge=-(2**63), lt=2**64)]  # -1 draws one at random
 DraftSampling = Literal["coupled", "probabilistic", "greedy"]
@@ -32,6 +33,11 @@ class Sampling:
     frequency_penalty: Penalty = 0
     repeat_penalty: RepeatPenalty = 1
     repeat_last_n: Count = 64  # the tokens that the three penalties look at, prompt included
+    dry_multiplier: DryFactor = 0  # 0 turns DRY off, and so does a base below 1
+    dry_base: DryFactor = 1.75
+    dry_allowed_length: Count = 2
+    dry_penalty_last_n: Count = 64
+    dry_sequence_breakers: Sequence[str] = ("\n", ":", '"', "*")
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     ignore_eos: bool = False
 
@@ -45,6 +51,7 @@ class EngineSettings:
     kv_unified: bool = False  # each slot gets all of `n_ctx`
     max_queue: int = 64
     prefill_rows: int | None = None
+    max_prefill_rows: int | None = None  # a cap on that, or on the back end's own choice
     key_type: str = "f16"
     value_type: str = "f16"
     spec_type: str = "auto"  # or "none", or DRAFTERS joined by commas
