@@ -2,10 +2,15 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class GgtoolError(Exception):
     """A refusal that names its cause in one line. The command prints it and exits 1."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Whatever a subclass is constructed from, so that a worker process can send it."""
+        return Exception.__new__, (type(self), *self.args), vars(self)
 
 
 class RequestError(GgtoolError):

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import IO
 
 
 def _cpu_quota(root: Path) -> int | None:
@@ -55,6 +56,23 @@ def map_for_reading(path: Path) -> mmap.mmap:
         with suppress(OSError):
             data.madvise(mmap.MADV_HUGEPAGE)
     return data
+
+
+def reserve_space(file: IO[bytes], offset: int, n_bytes: int) -> None:
+    """Give a hole in a sparse file its blocks. Raises OSError if the disk is full."""
+    if hasattr(os, "posix_fallocate"):
+        return os.posix_fallocate(file.fileno(), offset, n_bytes)
+    file.seek(offset)
+    for start in range(0, n_bytes, 1 << 20):
+        file.write(bytes(min(1 << 20, n_bytes - start)))
+    file.flush()
+
+
+def leave_no_core_dump() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 def open_unnamed(folder: Path) -> int | None:

@@ -4,6 +4,7 @@ import logging
 import os
 import shlex
 from dataclasses import fields
+from pathlib import Path
 
 import pytest
 import typer
@@ -12,8 +13,12 @@ from support.files import TRUNK
 from support.processes import ggtool, post, server
 from typer.testing import CliRunner
 
-from ggtool.cli.options import takes_settings
-from ggtool.recipe.llama_flags import IDLE_FLAGS
+from ggtool.cli.options import LlamaCommand, takes_settings
+from ggtool.engine.assembly import lay_out
+from ggtool.errors import GgtoolError
+from ggtool.formats.gguf_read import read_gguf
+from ggtool.measure.tune import recipe_text
+from ggtool.recipe.llama_flags import foreign_flags
 from ggtool.recipe.schema import Settings, flag_of
 
 LAUNCH_SCRIPT = """
@@ -30,7 +35,7 @@ LAUNCH_SCRIPT = """
 def settings_of(line="", **variables):
     app, found = typer.Typer(), []
 
-    @app.command()
+    @app.command(cls=LlamaCommand)
     @takes_settings("Model", "Runtime", "Drafting", "Sampling", "Chat", "Server")
     def command(settings):
         found.append(settings)
@@ -61,7 +66,7 @@ def test_a_launch_script_runs_as_it_stands(grafted, tmp_path):
 
 
 def test_no_two_flags_share_a_spelling():
-    spellings = [spelling for flag in IDLE_FLAGS for spelling in flag.spellings]
+    spellings = [spelling for flag in foreign_flags() for spelling in flag.spellings]
     spellings += [name for key in fields(Settings) for name in (flag_of(key.name), *key.metadata["about"].aliases)]
     assert len(spellings) == len(set(spellings))
 
@@ -106,14 +111,15 @@ def test_a_flag_beats_a_variable_which_beats_a_recipe(tmp_path):
 
 def test_llama_servers_flags_set_the_backend_batch_and_window():
     assert [settings_of(f"-ngl {n}").backend for n in (0, 99, "all", -1)] == ["cpu", "auto", "auto", "auto"]
-    assert [settings_of(line).ubatch_size for line in ("-b 64", "-b 2048", "-b 600 -ub 1024")] == [64, None, 600]
+    engines = [settings_of(line).engine() for line in ("-b 64", "-b 256", "-b 600 -ub 1024")]
+    assert [lay_out(read_gguf(TRUNK), each, is_gpu=False).prefill_rows for each in engines] == [64, 128, 600]
     assert [settings_of(line).ctx_size for line in ("--fit off", "--fit off -c 9", "--fit on")] == [0, 9, None]
 
 
 def test_an_idle_flag_says_so_only_when_it_asks_for_something_else(caplog):
     with caplog.at_level(logging.INFO):
         settings_of("-fa on --jinja -ngld all --poll 1 -tb 2", LLAMA_ARG_FLASH_ATTN="off", LLAMA_ARG_MMPROJ="a")
-    assert [message.partition(":")[0] for message in caplog.messages] == ["--poll, --threads-batch", "LLAMA_ARG_MMPROJ"]
+    assert [message.partition(":")[0] for message in caplog.messages] == ["LLAMA_ARG_MMPROJ", "--poll, --threads-batch"]
 
 
 @pytest.mark.parametrize(
@@ -133,3 +139,60 @@ def test_a_broken_template_file_is_refused_at_the_start(tmp_path):
     (tmp_path / "t.jinja").write_text("a\n{% if %}")
     result = ggtool("chat", "-m", TRUNK, "--chat-template-file", tmp_path / "t.jinja", expect=1)
     assert "t.jinja: line 2: not a chat template" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("-hf me/m:Q4_0 -hfd me/d", "-m hf:me/m:Q4_0 -md hf:me/d:latest"),
+        ("-hfr me/m -hff a.gguf", "-m hf:me/m/a.gguf"),
+        ("--presence_penalty -1 --alias --swa-full", "--presence-penalty -1 --alias=--swa-full"),
+        ("-fa -ts 3,1 --load-mode=mmap --control-vector-layer-range 1 2 --mirostat 0 --typical 1.0 -c 9", "-c 9"),
+        ("-ctk bf16 -ctv iq4_nl --spec-ngram-mod-n-max 64", "-ctv q4_0"),
+        ("--spec-type ngram-simple,ngram-mod", "--spec-type ngram-mod"),
+        ("-md h.gguf --spec-type draft-mtp", "--head h.gguf --spec-type draft-mtp"),
+        ("--kv-unified-per-slot 64", "-kvu -c 64"),
+    ],
+)
+def test_a_line_of_llama_servers_means_one_of_ours(theirs, ours):
+    assert settings_of(theirs) == settings_of(ours) and isinstance(settings_of(ours), Settings)
+
+
+@pytest.mark.parametrize("line", ["--lora a.gguf", "--mirostat 2", "--rope-scaling yarn", "-zz"])
+def test_a_flag_that_would_change_the_result_is_refused_by_name(line):
+    with pytest.raises(GgtoolError, match=f"^{line.split()[0]}"):
+        settings_of(line)
+
+
+def test_the_manual_lists_every_foreign_flag():
+    page = (Path(__file__).parents[2] / "docs/llama-server.md").read_text()
+    assert [flag.spellings[0] for flag in foreign_flags() if f"`{flag.spellings[0]}`" not in page] == []
+
+
+def test_flags_set_what_a_request_leaves_open(tmp_path):
+    flags = (
+        "--api-prefix",
+        "/llm",
+        "--log-file",
+        tmp_path / "log",
+        "--chat-template",
+        "llama3",
+        "-r",
+        r"\n",
+        "-r",
+        "b",
+    )
+    flags += ("-l", "97+200", "-l", "98-inf", "--no-cache-prompt", "--allowed-hosts", "mine.example")
+    with server("-m", TRUNK, "--backend", "cpu", "-t", 1, *flags) as http:
+        http.headers["Host"] = "mine.example"
+        reply = post(http, "/llm/completion", prompt="a", n_predict=2)
+        assert (reply["content"], reply["generation_settings"]["stop"]) == ("aa", ["\n", "b"])
+        assert post(http, "/llm/apply-template", messages=[user("a")])["prompt"].startswith("<|start_header_id|>user")
+    assert (tmp_path / "log").read_text() == "".join(http.log)
+
+
+def test_lists_and_objects_survive_a_tuned_recipe(tmp_path):
+    settings = settings_of(r"""-l 5+1 -l 6-inf --dry-sequence-breaker '\\n' -r '\n' -j '{"type": "object"}'""")
+    (tmp_path / "r.toml").write_text(recipe_text(settings, {}))
+    assert settings_of(f"--recipe {tmp_path / 'r.toml'}") == settings
+    assert (settings.dry_sequence_breaker, settings.reverse_prompt) == (["\\n"], ["\n"])

@@ -1,5 +1,7 @@
 """Drafting, threads, chunking, neighbours and reuse change speed, and never the reply."""
 
+import errno
+import signal
 from dataclasses import replace
 
 import pytest
@@ -11,9 +13,11 @@ from ggtool.engine.request import ContextExceededError, Request
 from ggtool.engine.sampler import Sampler
 from ggtool.engine.settings import Sampling
 from ggtool.errors import GgtoolError
+from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.metadata import u32
 from ggtool.models.chooser import Adjustment
 from ggtool.rewrite.quantize.job import quantize
+from ggtool.text.tokenizer import Tokenizer
 
 
 @pytest.mark.parametrize("sampling", [GREEDY, SAMPLED], ids=["greedy", "sampled"])
@@ -109,7 +113,7 @@ def test_penalties_count_the_recent_window_along_a_draft():
     sampling = Sampling(
         repeat_last_n=4, repeat_penalty=2, presence_penalty=1, frequency_penalty=10, logit_bias={5: 3, 9: 4}
     )
-    rule = Sampler(sampling, ()).rule([1, 2, 5, 6], [5, 7])
+    rule = Sampler(sampling, Tokenizer(read_gguf(TRUNK).metadata)).rule([1, 2, 5, 6], [5, 7])
     assert rule.position == 6
     assert sorted(rule.adjustments) == [(5, 3, 2, 21), (6, 0, 2, 11), (7, 0, 2, 11), Adjustment(9, 4)]
 
@@ -119,3 +123,41 @@ def test_seeds_differ_and_an_unset_one_is_reported():
     first, done = generate(engine, SHORT, Sampling())
     assert generate(engine, SHORT, Sampling(seed=done.seed))[0] == first
     assert generate(engine, SHORT, Sampling(seed=1))[0] != generate(engine, SHORT, Sampling(seed=2))[0]
+
+
+@pytest.mark.parametrize(
+    ("text", "breakers", "expected"),
+    [
+        (b"abcxbcyabc", [], {"x": 6, "y": 2}),
+        (b"a:bcxa:bc", [":"], {"x": 2}),
+        (b"--bcx--bc", ["--"], {"x": 2}),
+        (b"ab:ab", [":"], {}),
+        (b"axa", [], {}),
+    ],
+)
+def test_dry_charges_a_token_for_the_repeat_that_it_would_lengthen(text, breakers, expected):
+    sampling = Sampling(dry_multiplier=2, dry_base=3, dry_sequence_breakers=breakers)
+    rule = Sampler(sampling, Tokenizer(read_gguf(TRUNK).metadata)).rule(list(text[:-1]), list(text[-1:]))
+    assert {chr(change.token): change.penalty for change in rule.adjustments} == pytest.approx(expected)
+
+
+def test_ctrl_c_in_a_call_leaves_it_to_be_failed():
+    engine = engine_for(TRUNK)
+    future = engine.call(lambda: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+    engine.abort("stopping")
+    assert str(future.exception(0)) == "stopping"
+    with pytest.raises(GgtoolError, match="stopping"):
+        engine.call(print)
+
+
+def test_a_full_disk_fails_the_request_that_needs_it(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    engine = engine_for(TRUNK, n_ctx=1024, kv_vram_cells=256, prefill_rows=16)
+    monkeypatch.setattr("ggtool.system.reserve_space", refuse)
+    with pytest.raises(GgtoolError, match=r"cannot grow on the disk of .*No space left"):
+        generate(engine, [1] * 300)
+    assert generate(engine, [2] * 20, max_tokens=2)[1].reason == "limit"

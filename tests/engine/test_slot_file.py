@@ -9,6 +9,7 @@ from support.engines import DFLASH2, LONG, SHORT, engine_for, generate, ids
 from support.files import DATA, TRUNK, float_tensor, rewrite
 
 from ggtool.errors import RequestError
+from ggtool.formats.metadata import f32
 
 
 @pytest.fixture(scope="module")
@@ -106,3 +107,19 @@ def test_a_slot_belongs_to_its_model(saved, tmp_path):
     other = rewrite(TRUNK, tmp_path / "other.gguf", tensors={"blk.2.attn_norm.weight": float_tensor("", np.ones(256))})
     with pytest.raises(RequestError, match=r"saved from another model than other\.gguf"):
         engine_for(other).restore_slot(0, saved[0])
+
+
+def test_a_slot_carries_the_identity_of_the_model_that_was_loaded(tmp_path):
+    path = rewrite(TRUNK, tmp_path / "model.gguf")
+    engine = engine_for(path)
+    generate(engine, SHORT, max_tokens=1)
+    rewrite(TRUNK, tmp_path / "new.gguf", tensors={"output_norm.weight": float_tensor("", np.ones(256))}).replace(path)
+    engine.save_slot(0, tmp_path / "slot")
+    with pytest.raises(RequestError, match="another model"):
+        engine_for(path).restore_slot(0, tmp_path / "slot")
+
+    retuned = rewrite(TRUNK, tmp_path / "new.gguf", {"qwen35.rope.freq_base": f32(50)})
+    (engine := engine_for(retuned)).restore_slot(0, tmp_path / "slot")
+    assert (
+        generate(engine, [*SHORT, 32], max_tokens=2)[0] == generate(engine_for(retuned), [*SHORT, 32], max_tokens=2)[0]
+    )

@@ -103,3 +103,16 @@ def test_errors_have_the_apis_shape(claude):
     with pytest.raises(anthropic.BadRequestError, match="prompt is too long") as caught:
         claude.messages.create(**ASK | {"messages": [user("~" * 5000)]}, stream=True)
     assert caught.value.body["type"] == "error"
+
+
+def test_a_deferred_tool_appears_where_it_is_found_and_can_be_called(http, claude):
+    search = {"name": "search", "input_schema": {"type": "object"}}
+    http.script = "\n</think>\n\n" + xml_call("search")
+    first = claude.messages.create(**ASK, tools=[search])
+    written, http.script = http.prompt + http.script, "</think>" + xml_call(city="Oslo")
+    found = {"type": "tool_result", "tool_use_id": "1", "content": [{"type": "tool_reference", "tool_name": "weather"}]}
+    history = [*ASK["messages"], {"role": "assistant", "content": first.content}, user([found])]
+    second = claude.messages.create(**ASK | {"messages": history}, tools=[search, TOOLS[0] | {"defer_loading": True}])
+    assert http.prompt.startswith(written) and "Forecasts" in http.prompt.removeprefix(written)
+    assert second.content[0].input == {"city": "Oslo"}
+    assert second.usage.cache_read_input_tokens >= first.usage.input_tokens - 16

@@ -169,3 +169,36 @@ def test_a_custom_tool_is_called_with_raw_input(http, sdk):
     http.script = "</think>" + xml_call("run", input='print("a")\n')
     (choice,) = sdk.chat.completions.create(**ASK, tools=[{"type": "custom", "custom": {"name": "run"}}]).choices
     assert (choice.message.tool_calls[0].type, choice.message.tool_calls[0].custom.input) == ("custom", 'print("a")\n')
+
+
+@pytest.mark.parametrize("script", ["Hm.", "Hm. <tool_call>\n<function=weather>\n"])
+def test_an_end_of_turn_in_a_thought_closes_it_and_an_answer_follows(http, script):
+    http.script = script
+    (choice,) = post(http, CHAT, **ASK, tools=TOOLS, max_tokens=200)["choices"]
+    assert choice["message"]["reasoning_content"] == script.strip() and choice["message"]["content"].strip()
+
+
+def test_a_final_assistant_message_keeps_its_thought(http):
+    http.script, begun = " more.</think>Done.", {"role": "assistant", "reasoning_content": "So", "content": ""}
+    message = post(http, CHAT, messages=[user("a"), begun])["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == (" more.", "Done.")
+    assert http.prompt.endswith("assistant\n<think>\nSo")
+
+    def prompt(**options):
+        return post(http, "/apply-template", messages=[user("a"), begun | {"content": "It"}], **options)["prompt"]
+
+    assert prompt().endswith("assistant\n<think>\nSo\n</think>\n\nIt")
+    assert prompt(add_generation_prompt=False) == prompt() + "<|im_end|>\n"
+    assert prompt(continue_final_message=False) == prompt() + "<|im_end|>\n<|im_start|>assistant\n<think>\n"
+
+
+def test_each_spelling_of_a_history_gives_one_prompt(http):
+    call = {"name": "weather", "arguments": '{"city": "a"}'}
+    histories = [
+        [{"reasoning_content": "Hm", "tool_calls": [{"function": call}]}, {"role": "tool", "content": ""}],
+        [{"reasoning": "Hm", "function_call": call}, {"role": "function", "name": "weather", "content": None}],
+        [{"content": [{"type": "thinking", "thinking": "Hm"}], "function_call": call}, {"role": "tool", "content": []}],
+    ]
+    messages = [[user("a"), {"role": "assistant"} | turn, result] for turn, result in histories]
+    (prompt,) = {post(http, "/apply-template", messages=each)["prompt"] for each in messages}
+    assert f"Hm\n</think>\n\n{xml_call(city='a')}" in prompt

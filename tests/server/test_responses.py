@@ -80,3 +80,18 @@ def test_a_cut_reply_is_incomplete_and_has_its_logprobs(http, sdk):
     assert (last.type, response.incomplete_details.reason) == ("response.incomplete", "max_output_tokens")
     assert (message.status, response.usage.output_tokens_details.reasoning_tokens) == ("incomplete", 2)
     assert [(entry.token, len(entry.top_logprobs)) for entry in message.content[0].logprobs] == [("~", 2)] * 18
+
+
+def test_a_clients_search_adds_tools_and_items_that_cannot_be_read_are_passed_over(http, sdk):
+    search = {"type": "tool_search", "execution": "client", "parameters": {"properties": {"query": {"type": "string"}}}}
+    opening = [{"type": "additional_tools", "role": "developer", "tools": [search]}, user("Weather?")]
+    http.script = "\n</think>\n\n" + xml_call("tool_search", query="rain")
+    (call,) = stream_of(sdk, input=opening)[1].output
+    assert (call.type, call.execution, call.arguments) == ("tool_search_call", "client", {"query": "rain"})
+
+    written, http.script = http.prompt + http.script, "</think>" + xml_call(city="Oslo")
+    found = {"type": "tool_search_output", "call_id": call.call_id, "execution": "client", "tools": [WEATHER_TOOL]}
+    unread = [{"type": "item_reference", "id": "a"}, {"type": "compaction", "encrypted_content": "b"}]
+    (second,) = sdk.responses.create(model="any", input=[*opening, call, found, *unread]).output
+    assert second.name == "weather" and http.prompt.startswith(written)
+    assert '"name": "weather"' in http.prompt.removeprefix(written) and "summary of the earlier" in http.prompt

@@ -201,9 +201,11 @@ def test_metrics_count_what_was_done(http):
         return {sample.name.removeprefix("llamacpp:"): sample.value for family in families for sample in family.samples}
 
     before, timings = read(), post(http, "/completion", prompt="The mill", n_predict=9)["timings"]
-    added = {name: value - before[name] for name, value in read().items()}
+    added = {name: value - before.get(name, 0) for name, value in read().items()}
     assert (added["tokens_predicted_total"], added["prompt_tokens_total"]) == (9, timings["prompt_n"])
     assert 0 < added["n_decode_total"] <= 10 and added["draft_tokens_total"] == timings["draft_n"]
+    assert added["spec_decode_num_accepted_tokens_total"] == timings["draft_n_accepted"]
+    assert 0 < added["spec_decode_num_drafts_total"] <= added["spec_decode_num_draft_tokens_total"]
     assert added["tokens_predicted_seconds_total"] == pytest.approx(timings["predicted_ms"] / 1000)
     assert read()["requests_processing"] == read()["requests_deferred"] == 0 < read()["predicted_tokens_seconds"]
 
@@ -235,7 +237,6 @@ def test_concurrent_clients_each_get_their_own_reply(http):
     [
         ("/completion", b"{broken", "body"),
         ("/completion", b"[" * 100_000, "body"),
-        ("/completion", b'{"prompt": "\\ud800"}', "body"),
         ("/completion", b'{"prompt": "a", "temperature": NaN}', "temperature"),
         ("/completion", {}, "prompt"),
         ("/completion", {"prompt": ""}, "prompt"),
@@ -254,7 +255,7 @@ def test_concurrent_clients_each_get_their_own_reply(http):
         (CHAT, {"messages": [{"role": "robot", "content": "a"}]}, "messages.0.role"),
         (CHAT, {"messages": [{"role": "user"}]}, "messages.0.content"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content.0.type"),
-        (CHAT, {"messages": MESSAGES, "n": 2}, "n"),
+        (CHAT, {"messages": MESSAGES, "n": 129}, "n"),
         (CHAT, {"messages": MESSAGES, "top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"messages": MESSAGES, "tools": [{"type": "function"}]}, "tools.0.function"),
         (CHAT, {"messages": MESSAGES, "tools": [TOOL, TOOL]}, "tools.1.function"),
@@ -290,10 +291,10 @@ def test_concurrent_clients_each_get_their_own_reply(http):
         (CLAUDE, {"messages": MESSAGES, "tools": [{"type": "web_search_20250305"}]}, "tools.0.type"),
         (CLAUDE, {"messages": MESSAGES, "mcp_servers": [{}]}, "mcp_servers"),
         (RESPONSES, {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
-        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "input.0.type"),
+        (RESPONSES, {"input": [{"type": "compaction_trigger"}]}, "input.0.type"),
         (RESPONSES, {"input": [{"type": "function_call_output"}]}, "input.0.output"),
         (RESPONSES, {}, "input"),
-        ("/v1/completions", {"prompt": ["a", "b"]}, "prompt"),
+        ("/v1/completions", {"prompt": ["a"] * 129}, "prompt"),
         ("/v1/completions", {"prompt": [[1, 512]]}, "prompt"),
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, "suffix"),
         ("/completion", {"prompt": "a", "grammar": "root ::= root"}, "grammar"),
@@ -304,6 +305,14 @@ def test_concurrent_clients_each_get_their_own_reply(http):
         ("/slots/0?action=melt", {}, "action"),
         ("/slots/1?action=erase", {}, "id_slot"),
         ("/slots/x?action=erase", {}, "id_slot"),
+        ("/completion", {"prompt": "a", "n_predict": 1.5}, "n_predict"),
+        ("/completion", {"prompt": "a", "logit_bias": {"1": True}}, "logit_bias"),
+        ("/completion", {"prompt": "a", "mirostat": 2}, "mirostat"),
+        ("/completion", {"prompt": "a", "typical_p": 0.9}, "typical_p"),
+        ("/completion", {"prompt": "a", "samplers": ["temperature", "top_k"]}, "samplers"),
+        ("/completion", {"prompt": "a", "grammar": "root ::= <[512]>"}, "grammar"),
+        (CLAUDE, {"messages": MESSAGES, "n": 2}, "n"),
+        (CHAT, {"messages": MESSAGES, "continue_final_message": True}, "continue_final_message"),
         ("/tokenize", {"content": 5}, "content"),
         ("/detokenize", {"tokens": [-1]}, "tokens"),
     ],
@@ -348,3 +357,55 @@ def test_routes_that_need_a_flag_say_which(http, undrafted):
 def test_a_port_in_use_is_one_line(http):
     result = ggtool("serve", "-m", TRUNK, "--port", http.base_url.port, expect=1)
     assert result.stderr.startswith("error: cannot listen on 127.0.0.1") and result.stderr.count("\n") == 1
+
+
+def test_a_number_means_the_same_however_it_is_written(http):
+    body = {"prompt": "The river", "n_predict": 6, "return_tokens": True}
+    tokens = post(http, "/completion", **body)["tokens"]
+    for zero in (0, 0.0):
+        assert post(http, "/completion", **body | {"n_predict": 6.0}, logit_bias={tokens[0]: zero})["tokens"] == tokens
+    assert post(http, "/completion", **body, logit_bias={tokens[0]: False})["tokens"][0] != tokens[0]
+
+
+def test_half_a_surrogate_pair_is_a_replacement_character(http):
+    body = rb'{"content": "\ud83d\ud83d\ude42\\ud83d\uDE42"}'
+    assert http.post("/tokenize", content=body).json() == post(http, "/tokenize", content="\ufffd🙂\\ud83d\ufffd")
+
+
+def test_each_prompt_gets_each_of_its_choices_and_they_share_it(http):
+    body = {"max_tokens": 5, "temperature": 1}
+    prompts = ["The mill " * 20, "A river " * 20]
+    reply = post(http, "/v1/completions", prompt=prompts, n=2, seed=3, **body)
+    alone = [post(http, "/completion", prompt=prompt, seed=seed, **body) for prompt in prompts for seed in (3, 4)]
+    texts = [each["content"] for each in alone]
+    assert [(choice["index"], choice["text"]) for choice in reply["choices"]] == list(enumerate(texts))
+    n_prompt = sum(each["tokens_evaluated"] for each in alone[::2])
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (n_prompt, 20)
+    assert reply["timings"]["prompt_n"] <= n_prompt + 32 and alone[0]["prompt"] == prompts[0]
+    assert [each["content"] for each in post(http, "/completion", prompt=prompts, seed=3, **body)] == texts[::2]
+
+    chat = {"messages": MESSAGES, "n": 2, "seed": 3} | body
+    *chunks, _ = events(http.post(CHAT, json=chat | {"stream": True}))
+    choices = [chunk["choices"][0] for chunk in chunks]
+    streamed = ["".join(each["delta"].get("content") or "" for each in choices if each["index"] == i) for i in (0, 1)]
+    assert streamed == [choice["message"]["content"] for choice in post(http, CHAT, **chat)["choices"]]
+    assert streamed[0] != streamed[1]
+
+
+def test_probabilities_after_sampling_are_those_of_the_draw(http):
+    body = {"prompt": PROMPT, "n_predict": 1, "n_probs": 5, "temperature": 2, "top_k": 3, "top_p": 1, "min_p": 0}
+    (before,), (after,) = (
+        post(http, "/completion", **body, post_sampling_probs=is_after)["completion_probabilities"]
+        for is_after in (False, True)
+    )
+    weights = {top["id"]: math.exp(top["logprob"] / 2) for top in before["top_logprobs"][:3]}
+    expected = {token: weight / sum(weights.values()) for token, weight in weights.items()}
+    assert {top["id"]: top["prob"] for top in after["top_probs"]} == pytest.approx(expected)
+    assert after["prob"] == pytest.approx(expected[after["id"]])
+
+
+def test_clients_are_told_of_a_full_context_in_the_words_that_they_know(http):
+    body = {"input": "~" * 200_000}
+    assert "exceeds the available context size" in http.post(RESPONSES, json=body).json()["error"]["message"]
+    last = events(http.post(RESPONSES, json=body | {"stream": True}))[-1]
+    assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")

@@ -93,6 +93,13 @@ def test_a_browser_may_ask_first_and_read_a_refusal(http):
     assert http.options("/completion", headers={"Authorization": ""}).status_code == 204
 
 
+def test_a_long_prompt_is_filled_with_anthropics_own_pings(http):
+    body = {"messages": [{"role": "user", "content": "~" * 60_000}], "max_tokens": 1, "stream": True}
+    with http.stream("POST", "/v1/messages", json=body) as reading:
+        names = (line for line in reading.iter_lines() if line.startswith("event:"))
+        assert [next(names), next(names)] == ["event: message_start", "event: ping"]
+
+
 def test_sigterm_lets_requests_finish_and_a_second_one_does_not_wait():
     with server(*SMALL, "-np", 2, "--drain-timeout", -1) as http, ExitStack() as stack:
         bounded, endless = (

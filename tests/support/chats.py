@@ -54,5 +54,4 @@ class Script:
 
     def accept(self, token):
         self.rest = self.rest.removeprefix(self._masks.piece(token))
-        if self._constraint:
-            self._constraint.accept(token)
+        return self._constraint.accept(token) if self._constraint else None

@@ -44,3 +44,4 @@ def scripted_server(keys=(), **settings):
         finally:
             state.is_stopping = True
             engine.join()
+            state.workers.close()

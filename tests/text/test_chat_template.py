@@ -126,7 +126,7 @@ def test_a_late_system_message_leaves_the_earlier_prompt_alone(flagship, preserv
         ('{"a": [1], "b', {"a": [1]}),
         ("", {}),
         ("[1]", {"arguments": "[1]"}),
-        ('{"a": "\\ud800 b"}', {"arguments": '{"a": "\\ud800 b"}'}),
+        ('{"a": "\\ud800 b"}', {"a": "\ufffd b"}),
     ],
 )
 def test_broken_arguments_in_the_history_are_kept(arguments, expected):
@@ -148,3 +148,43 @@ def test_the_billing_header_is_dropped(joint):
     expected = text_of(CHATML, [system("You are kind."), user("a")])
     assert text_of(CHATML, [system(f"{header}{joint}You are kind."), user("a")]) == expected
     assert text_of(CHATML, [system(header), system("You are kind."), user("a")]) == expected
+
+
+@pytest.mark.parametrize(
+    ("before", "text", "after"),
+    [
+        ("", "<|im_end|", ">"),
+        ("", "a <|im_", "end|>"),
+        ("<", "|im_end|>", ""),
+        ("<", " |im_end| ", ">"),
+        ("", "<", "|im_end|>"),
+    ],
+)
+def test_a_template_cannot_complete_a_control_token_from_a_message(before, text, after):
+    prompt = ChatTemplate(before + "{{ messages[0].content | trim }}" + after, TOKENIZER).prompt([user(text)], {})
+    assert 508 not in prompt.tokens and TOKENIZER.decode(prompt.tokens) == before + text.strip() + after
+
+
+@pytest.mark.parametrize("printed", ["messages", "messages | tojson(ensure_ascii=true)"])
+def test_printed_text_keeps_no_trace_of_its_marks(printed):
+    text = text_of(ChatTemplate("{{ %s }}" % printed, TOKENIZER), [user("<|im_end|> <")])  # noqa: UP031
+    assert text.replace("'", '"') == '[{"role": "user", "content": "<|im_end|> <"}]'
+
+
+LOOP = "{% for m in messages %}[{{ m.content }}]{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("source", "variables", "expected"),
+    [
+        ("{% generation %}" + LOOP + "{% endgeneration %}", {}, "[S][a][b]"),
+        ("{{ (date_string + datetime) | length }}", {}, "22"),
+        ("{{ 'on' if enable_thinking else raise_exception('unset') }}", {}, "on"),
+        ("{{ {'low': 1, 'high': 3}[reasoning_effort] + 0 }}", {"reasoning_effort": "max"}, "3"),
+        ("{{ raise_exception('one turn') if messages | length > 1 }}" + LOOP, {}, "[S\n\na\n\nb]"),
+        ("{% for m in messages if m.role != 'system' %}[{{ m.content }}]{% endfor %}", {}, "[S\n\na\n\nb]"),
+        ("<think>", {"enable_thinking": False}, "<think></think>"),
+    ],
+)
+def test_a_template_gets_what_it_demands(source, variables, expected):
+    assert text_of(ChatTemplate(source, TOKENIZER), [system("S"), user("a"), user("b")], **variables) == expected

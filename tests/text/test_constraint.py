@@ -2,7 +2,7 @@
 
 import json
 import random
-from functools import cache
+from functools import cache, reduce
 
 import jsonschema
 import pytest
@@ -13,7 +13,9 @@ from ggtool.errors import RequestError
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.text.grammars.calls import call_grammar
 from ggtool.text.grammars.constraint import AnswerRule, ReplyConstraint, ThoughtRule
-from ggtool.text.grammars.grammar import Grammar
+from ggtool.text.grammars.gbnf import gbnf_grammar
+from ggtool.text.grammars.json_schema import json_grammar
+from ggtool.text.grammars.matcher import matcher_for
 from ggtool.text.grammars.token_masks import TokenMasks
 from ggtool.text.reply_parser import ReplyParser
 from ggtool.text.stream import TextStream
@@ -31,8 +33,17 @@ def masks_of(path=TRUNK):
     return TokenMasks(tokenizer, len(tokenizer))
 
 
+def gbnf_of(text):
+    return gbnf_grammar("grammar", text, masks_of().tokenizer, 512)
+
+
+def constraint_of(thought, answer, path=TRUNK):
+    matcher = answer.grammar and matcher_for.__wrapped__(masks_of(path), answer.grammar)
+    return ReplyConstraint(masks_of(path), thought, answer, matcher and matcher.mask_after)
+
+
 def can_write(text, answer, thought=None, path=TRUNK):
-    script = Script(text, masks_of(path), ReplyConstraint(masks_of(path), thought, answer))
+    script = Script(text, masks_of(path), constraint_of(thought, answer, path))
     while script.rest and (token := script.next_token()) is not None:
         script.accept(token)
     return not script.rest and script.next_token() is not None
@@ -55,14 +66,14 @@ def calls(mode="required", tools=TOOLS, syntax=XML, **options):
     ],
 )
 def test_gbnf_keeps_its_meaning(gbnf, good, bad):
-    rule = AnswerRule(Grammar.of_gbnf("grammar", gbnf))
+    rule = AnswerRule(gbnf_of(gbnf))
     assert [text for text in good + bad if can_write(text, rule)] == good
 
 
 @pytest.mark.parametrize("gbnf", ["root ::= 'a'", 'a ::= "b"', "root ::= b", 'root ::= "\\', "root ::= " + "(" * 5000])
 def test_broken_gbnf_names_its_field(gbnf):
     with pytest.raises(RequestError, match=r"^grammar: not valid GBNF"):
-        Grammar.of_gbnf("grammar", gbnf)
+        gbnf_of(gbnf)
 
 
 @pytest.mark.parametrize(
@@ -112,13 +123,13 @@ def test_a_marker_of_several_tokens_still_starts_the_grammar(shared):
     path = shared / "golden/ggml-vocab-qwen35.gguf"  # it has neither tag as a token, and has `>{` and `>\n\n`
     assert can_write(f"Hm</think>So\n{PARIS}", calls("auto"), ThoughtRule(), path)
     assert not can_write(f"Hm</think><tool_call>\n\n{PARIS}", calls("auto"), ThoughtRule(), path)
-    answer = AnswerRule(Grammar.of_schema("f", {"type": "object"}))
+    answer = AnswerRule(json_grammar("f", {"type": "object"}))
     assert can_write('Hm</think>\n\n{"a": 1}', answer, ThoughtRule(), path)
     assert not can_write("Hm</think><b>", answer, ThoughtRule(), path)
 
 
 def test_a_grammar_waits_for_the_thought_and_cannot_be_skipped():
-    rule = AnswerRule(Grammar.of_gbnf("grammar", 'root ::= "yes"'))
+    rule = AnswerRule(gbnf_of('root ::= "yes"'))
     assert can_write("any text</think>\n\nyes", rule, ThoughtRule()) and not can_write("any text", rule, ThoughtRule())
     texts = ["<think>a</think>\n\nyes", "yes", "<think>a</think>\n\nno"]
     assert [can_write(text, rule, ThoughtRule(THINK)) for text in texts] == [True, True, False]
@@ -150,7 +161,7 @@ RICH = {
 def test_random_walks_make_valid_calls_and_drafts_leave_no_trace(syntax, seed):
     rng, masks, toolbox = random.Random(seed), masks_of(), Toolbox([Tool("t", "f", parameters=RICH)], "required")
     rules = ThoughtRule(None, 4, [511]), AnswerRule(call_grammar(toolbox, syntax, has_trigger=True))
-    plain, drafted = ReplyConstraint(masks, *rules), ReplyConstraint(masks, *rules)
+    plain, drafted = constraint_of(*rules), constraint_of(*rules)
     parser, pieces, token = ReplyParser(True, toolbox, syntax), [], None
     text = TextStream()
     while token not in masks.tokenizer.end_ids:
@@ -166,3 +177,82 @@ def test_random_walks_make_valid_calls_and_drafts_leave_no_trace(syntax, seed):
         pieces += parser.push(text.push(masks.piece(token)))
     assert pieces[-1].kind == "end"
     jsonschema.validate(json.loads("".join(piece.text for piece in pieces if piece.kind == "arguments")), RICH)
+
+
+def can_call_with(value, schema, **root):
+    return can_write(
+        xml_call("f", a=value), calls(tools=[Tool("t", "f", parameters={"properties": {"a": schema}} | root)])
+    )
+
+
+@pytest.mark.parametrize("longest", [100, 5000, 10**6, 10**12])
+def test_a_string_with_a_limit_of_any_size_makes_a_whole_call(longest):
+    schema = {"type": "string", "minLength": 2, "maxLength": longest}
+    values = ["a", "<b>\n</parameter> é", "~" * 100, "~" * 101]
+    assert [can_call_with(value, schema) for value in values] == [False, True, True, longest > 100]
+    assert can_call_with("ab", schema | {"pattern": "^a"}) and not can_call_with("ba", schema | {"pattern": "^a"})
+
+
+EMAIL = r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z]+$"
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "string", "pattern": EMAIL, "maxLength": 5}, ["a@b"], ["ab", "abc@de"]),
+        ({"type": "string", "pattern": r"^a$|^\b[b[]{1,2}{$"}, ["a", "b[{"], ["ab", "b"]),
+        ({"type": "string", "pattern": r"^(a)\1[^]$"}, ["aab"], ["ba"]),
+        ({"type": "string", "pattern": "(", "maxLength": 2}, ["a"], ["abc"]),
+        ({"type": "string", "allOf": [{"pattern": "^a"}, {"pattern": "z$"}]}, ["abz"], ["ab"]),
+        ({"anyOf": [{"type": "string", "maxLength": 2}, {"type": "null"}]}, ["ab", None], ["abc"]),
+        ({"type": "integer", "nullable": True}, [1, None], [True]),
+        ({"type": "number", "minimum": 0, "maximum": 1.7976931348623157e308}, [2.5], [-1]),
+        ({"type": "object", "properties": {"b": {"not": {}}}}, [{}], [{"b": 1}]),
+        ({"type": "object", "propertyNames": {"type": "string", "enum": ["b"]}}, [{"b": 1}], [{"c": 1}]),
+        ({"type": "array", "items": {"$ref": "#"}}, [[{"a": []}]], [[[]]]),
+        ({"type": "array", "items": {"$ref": "#/properties/a"}}, [[[]]], [[1]]),
+    ],
+)
+def test_a_schema_loses_only_what_cannot_be_enforced(schema, good, bad):
+    whole = AnswerRule(json_grammar("f", {"type": "object", "properties": {"a": schema}}))
+    assert [value for value in good + bad if can_write(json.dumps({"a": value}), whole)] == good
+    texts = {value if isinstance(value, str) else json.dumps(value): value for value in good + bad}
+    assert [value for text, value in texts.items() if can_call_with(text, schema, type="object")] == good
+
+
+def test_a_strict_schema_is_refused_for_a_look_ahead_and_not_for_the_name_of_a_pattern():
+    assert json_grammar("f", {"type": "string", "format": "cuid", "pattern": "^c"}).check(is_strict=True) == []
+    with pytest.raises(RequestError, match="look-around"):
+        json_grammar("f", {"type": "string", "pattern": EMAIL}).check(is_strict=True)
+
+
+def test_an_object_may_have_hundreds_of_optional_properties():
+    schema = {"type": ["object", "null"], "properties": {f"p{i}": {"type": "integer"} for i in range(600)}}
+    assert can_write('{"p7": 1, "p599": 2}', AnswerRule(json_grammar("f", schema)))
+
+
+@pytest.mark.parametrize(
+    ("gbnf", "good", "bad"),
+    [
+        (
+            "root ::= <[10]> (!<[11,20-29]>)* <[11]>",
+            [[10, 11], [10, 507, 195, 169, 11]],
+            [[10, 195, 11], [10, 25, 11], [10, 11, 11], [10]],
+        ),
+        ('root ::= [^x]* <think> "<a>" # <b>', [[97, THINK, 60, 97, 62]], [[THINK, THINK, 60, 97, 62]]),
+        (r'root ::= "a" (!<[7]> | [b\-] "x")', [[97, 98, 120], [97, 45, 120], [97, 98]], [[97, 7], [97, 99, 120]]),
+    ],
+)
+def test_gbnf_can_name_tokens(gbnf, good, bad):
+    matcher = matcher_for(masks_of(), gbnf_of(gbnf))
+
+    def is_sentence(tokens):
+        return all(token in allowed(matcher.mask_after(tokens[:n])) for n, token in enumerate([*tokens, END]))
+
+    assert [tokens for tokens in good + bad if is_sentence(tokens)] == good
+
+
+def test_a_schema_may_nest_deeper_than_the_library_reads():
+    schema = reduce(lambda inner, _: {"type": "array", "items": inner}, range(130), {"type": "null"})
+    rule = AnswerRule(json_grammar("f", schema))
+    assert [can_write("[" * depth + "null" + "]" * depth, rule) for depth in (129, 130)] == [False, True]

@@ -20,7 +20,8 @@ class Conversation:
     def say(self, text: str) -> Generator[list[Piece], None, None]:
         """The thought and answer that each token releases, if any. A message that is refused is not remembered."""
         model, messages = self._model, [*self.messages, {"role": "user", "content": text}]
-        request, parser = plan_turn(model, Chat(messages), Request([], model.sampling, model.max_tokens, slot=0))
+        turn, new_parser = plan_turn(model, Chat(messages), Request([], model.sampling, model.max_tokens, slot=0))
+        request, parser = turn.constrained(model.masks), new_parser()
         reply = {"role": "assistant", "reasoning_content": "", "content": ""}
         for event in model.engine.generate(request):
             self.messages = [*messages, reply]

@@ -17,6 +17,7 @@ from ggtool.cli.doctor import doctor
 from ggtool.cli.eval import eval
 from ggtool.cli.graft import graft
 from ggtool.cli.inspect import inspect
+from ggtool.cli.options import LlamaCommand
 from ggtool.cli.plan import plan
 from ggtool.cli.pull import pull
 from ggtool.cli.quantize import quantize
@@ -33,7 +34,8 @@ app = typer.Typer(
     rich_markup_mode=None,  # importing rich would add a third to the time that --help takes
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve, chat, run, pull, recipes, inspect, graft, quantize, eval, plan, doctor, bench, tune):
+app.command(cls=LlamaCommand)(serve)
+for command in (chat, run, pull, recipes, inspect, graft, quantize, eval, plan, doctor, bench, tune):
     app.command()(command)
 app.add_typer(cache, name="cache")
 

@@ -3,19 +3,17 @@
 import functools
 import inspect
 import json
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
-from ggtool.recipe.llama_flags import IDLE_FLAGS, find_variable, idle_notices, with_implications
+from ggtool.recipe.llama_flags import find_variable, in_our_terms, nearest_value, unescaped, with_implications
 from ggtool.recipe.schema import Settings, flag_of
 from ggtool.recipe.setting import About, Group
-from ggtool.recipe.values import TYPES, choices_of, is_switch, parse_value
-
-log = logging.getLogger(__name__)
+from ggtool.recipe.values import TYPES, choices_of, is_repeated, is_switch, parse_value
 
 Command = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -27,7 +25,18 @@ def print_json(result: object) -> None:
     print(json.dumps(result, indent=2))
 
 
-def parse_flag(flag: str, kind: Any, text: str) -> Any:
+class LlamaCommand(TyperCommand):
+    """It also takes the flags of llama-server that are not ours."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        options = self.get_params(ctx)
+        own = {
+            name: not getattr(each, "is_flag", False) for each in options for name in each.opts + each.secondary_opts
+        }
+        return super().parse_args(ctx, in_our_terms(args, own))
+
+
+def parse_flag(flag: str, kind: Any, text: str | list[str]) -> Any:
     try:
         return parse_value(kind, text)
     except ValueError as error:
@@ -55,17 +64,18 @@ def _setting_parameter(key: str) -> inspect.Parameter:
     if off:
         flags = [*on, *(f" /{flag}" for flag in off)]
         return _parameter(key, bool | None, typer.Option(*flags, help=help, show_default=False))
-    return _parameter(key, str | None, typer.Option(*on, metavar="VALUE", help=help))
+    kind = list[str] | None if is_repeated(TYPES[key]) else str | None
+    return _parameter(key, kind, typer.Option(*on, metavar="VALUE", help=help))
 
 
-def _given_values(arguments: dict[str, str | bool | None]) -> Iterator[tuple[str, Any]]:
+def _given_values(arguments: dict[str, str | bool | list[str] | None]) -> Iterator[tuple[str, Any]]:
     """Each setting that a flag gives, or else a variable."""
     for key, value in arguments.items():
         on, off = _spellings(key)
-        if value is not None:
-            yield key, parse_flag(on[0], TYPES[key], str(value))
-        elif found := find_variable(on):
-            yield key, parse_flag(found[0], TYPES[key], found[1])
+        if isinstance(value, list):
+            yield key, parse_flag(on[0], TYPES[key], list(map(unescaped, value)))
+        elif found := (find_variable(on) if value is None else (on[0], str(value))):
+            yield key, parse_flag(found[0], TYPES[key], nearest_value(key, *found))
         elif find_variable(off):
             yield key, False
 
@@ -73,11 +83,7 @@ def _given_values(arguments: dict[str, str | bool | None]) -> Iterator[tuple[str
 def takes_settings(*groups: Group) -> Callable[[Command], Command]:
     """Give a command `--recipe` and the flags of `groups`. It receives them as its first argument, `Settings`."""
     keys = [key for key, about in _ABOUT.items() if about.group in groups]
-    idle = {f"idle_{index}": flag for index, flag in enumerate(IDLE_FLAGS) if "Server" in groups}
     added = [_parameter("recipe", str | None, _RECIPE), *map(_setting_parameter, keys)]
-    for name, flag in idle.items():
-        kind = str | None if flag.takes_value else bool | None
-        added.append(_parameter(name, kind, typer.Option(*flag.spellings, hidden=True)))
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
@@ -85,8 +91,6 @@ def takes_settings(*groups: Group) -> Callable[[Command], Command]:
             from ggtool.recipe.files import resolve_settings
 
             settings = resolve_settings(recipe, dict(_given_values({key: arguments.pop(key) for key in keys})))
-            for notice in idle_notices({flag: arguments.pop(name) for name, flag in idle.items()}):
-                log.info("%s", notice)
             command(with_implications(settings), **arguments)
 
         own = list(inspect.signature(command).parameters.values())[1:]

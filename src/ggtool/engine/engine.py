@@ -8,17 +8,29 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ggtool.backends.cpu.disk_tier import DiskFullError
 from ggtool.engine.assembly import Models
 from ggtool.engine.cache.prompt_cache import PromptCache
 from ggtool.engine.cache.slot_file import SlotFiles
 from ggtool.engine.drafting.chain import Chain
 from ggtool.engine.job import Job
 from ggtool.engine.plan import Plan
-from ggtool.engine.request import ContextExceededError, Done, Event, Failed, QueueFullError, Request, Timings, Token
+from ggtool.engine.request import (
+    ContextExceededError,
+    Done,
+    Event,
+    Failed,
+    QueueFullError,
+    Request,
+    Timings,
+    Token,
+    check_tokens,
+)
 from ggtool.engine.round import Rounds
 from ggtool.engine.settings import EngineSettings
 from ggtool.engine.slot import Slot
-from ggtool.engine.status import SlotStatus, Status, added
+from ggtool.engine.status import RoundCounts, SlotStatus, Status, added
+from ggtool.engine.turns import take_turn
 from ggtool.errors import GgtoolError, RequestError
 from ggtool.text.tokenizer import Tokenizer
 
@@ -39,8 +51,10 @@ class Engine:
         )
         self._rounds = Rounds(self.trunk, self.chain, self.cache, plan.layout.prefill_rows)
         self._max_queue = settings.max_queue
-        self._totals = Timings()
-        self._arrival = threading.Condition()  # guards the next two, and which job a slot has
+        self._files = SlotFiles(self.trunk, self.cache)
+        self._totals, self._counts = Timings(), RoundCounts()
+        self._arrival = threading.Condition()  # guards the next three, and which job a slot has
+        self._aborted_for: str | None = None
         self._waiting: list[Job] = []
         self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
 
@@ -59,36 +73,27 @@ class Engine:
             n_waiting, totals = sum(not job.is_over for job in self._waiting), self._totals
             for job in (slot.job for slot in self._slots if slot.job and slot.job.is_over):
                 totals = added(totals, job.timings)
-        return Status(slots, totals, self._rounds.n_passes, sum(slot.is_processing for slot in slots), n_waiting)
+        n_processing = sum(slot.is_processing for slot in slots)
+        return Status(slots, totals, self._rounds.n_passes, n_processing, n_waiting, self._counts)
 
     @property
     def is_idle(self) -> bool:
         status = self.status()
         return not (status.n_processing or status.n_waiting or self._calls)
 
-    def check_tokens(self, field: str, tokens: Sequence[int]) -> None:
-        for token in tokens:
-            if not 0 <= token < self.arch.n_vocab:
-                raise RequestError(field, f"token id {token} is outside the vocabulary of {self.arch.n_vocab}")
-
-    def check_prompt_text(self, text: str) -> None:
-        """Before it is tokenized, which for megabytes would take seconds and gigabytes."""
-        if n_tokens := self.tokenizer.estimate_if_over(text, self.capacity.n_positions):
-            raise ContextExceededError(n_tokens, self.capacity.n_positions)
-
     def _slot(self, index: int) -> Slot:
         if not 0 <= index < len(self._slots):
             raise RequestError("id_slot", f"there is no slot {index}; they are 0 to {len(self._slots) - 1}")
         return self._slots[index]
 
-    def _check(self, request: Request) -> None:
+    def check(self, request: Request) -> None:
         if not request.prompt:
             raise RequestError("prompt", "it is empty")
         if len(request.prompt) >= self.capacity.n_positions:
             raise ContextExceededError(len(request.prompt), self.capacity.n_positions)
-        self.check_tokens("prompt", request.prompt)
+        check_tokens("prompt", request.prompt, self.arch.n_vocab)
         biases = request.sampling.logit_bias
-        self.check_tokens("logit_bias", list(biases))
+        check_tokens("logit_bias", biases, self.arch.n_vocab)
         banned = {token for token, bias in biases.items() if bias == -math.inf}
         if len(banned | (self.tokenizer.end_ids if request.sampling.ignore_eos else set())) == self.arch.n_vocab:
             raise RequestError("logit_bias", "it bans every token")
@@ -97,9 +102,10 @@ class Engine:
 
     def submit(self, request: Request, emit: Callable[[Event], None]) -> Job:
         """Queue a request. `emit` is called on the engine's thread, and last with Done or Failed."""
-        self._check(request)
-        job = Job(request, emit, self.tokenizer, self.capacity.n_positions)
+        self.check(request)
+        job = Job(request, emit, self.tokenizer, self.capacity.n_positions, self.arch.n_vocab)
         with self._arrival:
+            self._refuse_if_aborted()
             status = self.status()
             if status.n_processing + status.n_waiting >= len(self._slots) + self._max_queue:
                 raise QueueFullError(self._max_queue)
@@ -111,6 +117,7 @@ class Engine:
         """Run `action` on the engine's thread, between rounds."""
         future: Future[T] = Future()
         with self._arrival:
+            self._refuse_if_aborted()
             self._calls.append((action, future))
             self._arrival.notify()
         return future
@@ -130,15 +137,21 @@ class Engine:
         finally:
             job.cancel()
 
+    def _refuse_if_aborted(self) -> None:
+        if self._aborted_for:
+            raise GgtoolError(self._aborted_for)
+
     def abort(self, problem: str) -> None:
-        """Fail every request and call that is running or waiting."""
+        """Fail every request and call that is running or waiting, or was on its way."""
         with self._arrival:
+            self._aborted_for = problem
             jobs, self._waiting = [slot.job for slot in self._slots if slot.job] + self._waiting, []
         for job in jobs:
             if not job.is_over:
                 job.fail(GgtoolError(problem))
         while self._calls:
-            if (future := self._calls.popleft()[1]).set_running_or_notify_cancel():
+            future = self._calls.popleft()[1]
+            if not future.done() and (future.running() or future.set_running_or_notify_cancel()):
                 future.set_exception(GgtoolError(problem))
 
     def step(self, wait_seconds: float = 0) -> None:
@@ -148,19 +161,33 @@ class Engine:
             if wait_seconds and self.is_idle:
                 self._arrival.wait(wait_seconds)
         while self._calls:
-            action, future = self._calls.popleft()
+            action, future = self._calls[0]  # it stays there for `abort`, should Ctrl-C cut it short
             if future.set_running_or_notify_cancel():
                 try:
                     future.set_result(action())
                 except (GgtoolError, OSError) as error:
                     future.set_exception(error)
+            self._calls.popleft()
         self._admit()
-        if busy := [slot for slot in self._slots if slot.job]:
-            self._rounds.run(busy)
+        for slot in (slot for slot in self._slots if slot.job):
+            try:
+                self.cache.make_room(slot, len(slot.consumed) + self.capacity.max_rows)
+            except DiskFullError as error:
+                slot.running.fail(error)
+        if busy := [slot for slot in self._slots if slot.job and not slot.job.is_over]:
+            take_turn(busy, self._run)
+
+    def _run(self, slots: Sequence[Slot]) -> None:
+        before = [(job, job.timings.n_drafted, job.timings.n_accepted) for job in (slot.running for slot in slots)]
+        self._rounds.run(slots)
+        for counts in before:
+            self._counts.add(*counts)
 
     def _release(self) -> None:
         for slot in self._slots:
             if slot.job and slot.job.is_over:
+                if slot.job.request.release:
+                    slot.job.request.release()
                 for drafter in self.chain.learned:
                     drafter.settle(slot)
                 with self._arrival:
@@ -172,7 +199,11 @@ class Engine:
             waiting = waiting.copy()
         for job in waiting:
             if free := [slot for slot in self._slots if slot.job is None and job.request.slot in (None, slot.index)]:
-                slot = self.cache.place(job, free)
+                try:
+                    slot = self.cache.place(job, free)
+                except DiskFullError as error:
+                    job.fail(error)
+                    continue
                 with self._arrival:
                     self._waiting.remove(job)
                     slot.job = job
@@ -188,15 +219,16 @@ class Engine:
     def save_slot(self, index: int, path: Path) -> tuple[int, int]:
         """Returns the tokens and bytes written."""
         slot = self._idle_slot(index)
-        SlotFiles(self.trunk, self.cache).save(slot, path)
+        self._files.save(slot, path)
         return len(slot.consumed), path.stat().st_size
 
     def restore_slot(self, index: int, path: Path) -> tuple[int, int]:
         """Returns the tokens and bytes read. A state from other settings is made again, ahead of every request."""
         slot = self._idle_slot(index)
-        tokens = SlotFiles(self.trunk, self.cache).restore(slot, path)
+        tokens = self._files.restore(slot, path)
         if tokens and not slot.consumed:
-            job = Job(Request(tokens, max_tokens=0, slot=index), lambda _: None, self.tokenizer, len(tokens) + 1)
+            request = Request(tokens, max_tokens=0, slot=index)
+            job = Job(request, lambda _: None, self.tokenizer, len(tokens) + 1, self.arch.n_vocab)
             with self._arrival:
                 self._waiting.insert(0, job)
         return len(tokens), path.stat().st_size

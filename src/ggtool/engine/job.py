@@ -4,27 +4,37 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
+from concurrent import futures
 
-from ggtool.engine.request import Done, Event, Failed, Progress, Request, StopReason, Timings, Token
-from ggtool.engine.sampler import Sampler
+import numpy as np
+
+from ggtool.engine.request import Done, Event, Failed, MaskPendingError, Progress, Request, StopReason, Timings, Token
+from ggtool.engine.sampler import Sampler, sampled_distribution
 from ggtool.errors import GgtoolError, RequestError
 from ggtool.models.chooser import Choice, Mask, Rule
+from ggtool.rounding import ceil_div
 from ggtool.text.stream import TextStream
 from ggtool.text.tokenizer import Tokenizer
 
+MAX_CREDIT = 0.1  # seconds: see `turns`
+_TOP_SECONDS = 1e-6  # about what a pass spends on ranking and reading one log-probability
 _ids = itertools.count()
 
 
 class Job:
-    def __init__(self, request: Request, emit: Callable[[Event], None], tokenizer: Tokenizer, n_ctx: int) -> None:
+    def __init__(
+        self, request: Request, emit: Callable[[Event], None], tokenizer: Tokenizer, n_ctx: int, n_vocab: int
+    ) -> None:
         self.id = next(_ids)
         self.request = request
         self.tokens = list(request.prompt)  # then the reply
-        self.sampler = Sampler(request.sampling, tokenizer.end_ids)
+        self.sampler = Sampler(request.sampling, tokenizer)
         self.end_ids = tokenizer.end_ids
         self.timings = Timings()
         self.is_over = False
+        self.credit = MAX_CREDIT
         self._emit = emit
+        self._no_token: Mask = np.zeros(ceil_div(n_vocab, 32), np.uint32)
         self._tokenizer = tokenizer
         self._text = TextStream(request.stop, request.stop_after)
         self._masks: dict[tuple[int, ...], Mask | None] = {}  # by draft: the drafter and the trunk both ask
@@ -42,20 +52,39 @@ class Job:
     def is_decoding(self) -> bool:
         return self.timings.n_predicted > 0
 
-    def _mask(self, draft: Sequence[int]) -> Mask | None:
-        if self.request.constraint is None or self.is_over:
-            return None
-        if (key := tuple(draft)) not in self._masks:
+    def _await_mask(self, draft: tuple[int, ...]) -> bool:
+        """Whether it came within the job's credit. An error past a draft counts only once the reply gets there."""
+        constraint = self.request.constraint
+        while constraint and not self.is_over and draft not in self._masks:
             try:
-                self._masks[key] = self.request.constraint.mask(draft)
+                self._masks[draft] = constraint.mask(draft)
+            except MaskPendingError as pending:
+                start = time.perf_counter()
+                has_come = bool(futures.wait([pending.future], max(0, self.credit)).done)
+                self.credit -= time.perf_counter() - start
+                if not has_come:
+                    return False
             except GgtoolError as error:
-                self.fail(error)
-                return None
-        return self._masks[key]
+                if draft:
+                    self._masks[draft] = self._no_token
+                else:
+                    self.fail(error)
+        return True
+
+    def is_ready(self) -> bool:
+        """Whether it has what a round needs. A round may start only after this."""
+        return self._await_mask(()) and not self.is_over
 
     def rule(self, draft: Sequence[int], n_top: int = 0) -> Rule:
-        """For the token after its own and then `draft`."""
-        return self.sampler.rule(self.tokens, draft, n_top, self._mask(draft))
+        """For the token after its own and then `draft`. If its mask allows no token, the draft ends there."""
+        key = tuple(draft)
+        if (key and self.credit <= 0) or not self._await_mask(key):
+            return Rule(mask=self._no_token)
+        mask = self._masks.get(key)
+        start = time.thread_time()
+        rule = self.sampler.rule(self.tokens, draft, n_top, mask)
+        self.credit -= time.thread_time() - start
+        return rule
 
     def cancel(self) -> None:
         """From any thread. The slot is free after the pass that is running."""
@@ -90,6 +119,11 @@ class Job:
 
     def take(self, choice: Choice) -> None:
         """Add the trunk's next token to the reply."""
+        start = time.thread_time()
+        self._take(choice)
+        self.credit -= time.thread_time() - start + len(choice.top) * _TOP_SECONDS
+
+    def _take(self, choice: Choice) -> None:
         now, timings = time.perf_counter(), self.timings
         if timings.n_predicted == 0:
             timings.prompt_seconds, self._phase_start = now - self._phase_start, now
@@ -98,12 +132,15 @@ class Job:
             return self._finish("limit")
         if (token := choice.token) is None:
             return self.fail(self._refusal(choice))
+        if n_top := self.request.n_sampled_probs:
+            choice = sampled_distribution(self.sampler.rule(self.tokens, mask=self._masks.get(())), choice, n_top)
         if self.request.constraint:
-            self._masks.clear()
             try:
-                self.request.constraint.accept(token)
+                token = token if (other := self.request.constraint.accept(token)) is None else other
             except GgtoolError as error:
                 return self.fail(error)
+            known = ((draft, mask) for draft, mask in self._masks.items() if mask is not self._no_token)
+            self._masks = {draft[1:]: mask for draft, mask in known if draft[:1] == (token,) and token == choice.token}
 
         self.tokens.append(token)
         timings.n_predicted += 1

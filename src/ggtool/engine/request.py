@@ -1,8 +1,9 @@
 """One request, and the events that answer it. Every API is an adapter onto these."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from ggtool.engine.settings import Sampling
 from ggtool.errors import GgtoolError, RequestError
@@ -11,14 +12,29 @@ from ggtool.models.chooser import Mask
 
 class ContextExceededError(RequestError):
     def __init__(self, n_prompt_tokens: int, n_ctx: int) -> None:
-        super().__init__("prompt", f"its {n_prompt_tokens} tokens leave no room for a reply in a context of {n_ctx}")
+        # Clients compact their history on llama-server's words.
+        sizes = f"({n_prompt_tokens} tokens) exceeds the available context size ({n_ctx} tokens)"
+        super().__init__("prompt", f"the request {sizes}, and leaves no room for a reply")
         self.n_prompt_tokens = n_prompt_tokens
         self.n_ctx = n_ctx
+
+
+def check_tokens(field: str, tokens: Collection[int], n_vocab: int) -> None:
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < n_vocab:
+            raise RequestError(field, f"token id {token} is outside the vocabulary of {n_vocab}")
 
 
 class QueueFullError(GgtoolError):
     def __init__(self, max_queue: int) -> None:
         super().__init__(f"every slot is busy, and the queue of {max_queue} is full")
+
+
+class MaskPendingError(Exception):
+    """Another process is at work. Ask for the mask again when `future` is done."""
+
+    def __init__(self, future: Future[Any]) -> None:
+        self.future = future
 
 
 class Constraint(Protocol):
@@ -27,7 +43,8 @@ class Constraint(Protocol):
     def mask(self, draft: Sequence[int]) -> Mask | None:
         """The tokens allowed after the accepted ones and then `draft`, whose tokens earlier masks allowed."""
 
-    def accept(self, token: int) -> None: ...
+    def accept(self, token: int) -> int | None:
+        """It may return a token for the reply to take in place of an end of turn."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +59,8 @@ class Request:
     slot: int | None = None  # wait for this one
     constraint: Constraint | None = None
     report_progress: bool = False
+    n_sampled_probs: int = 0  # if set, a token's `top` is this many of the distribution that it was drawn from
+    release: Callable[[], None] | None = None  # called on the engine's thread, once it is done with `constraint`
 
 
 @dataclass(frozen=True)

@@ -3,23 +3,82 @@
 import math
 import secrets
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
+
+from ggtool.backends import ops
+from ggtool.backends.reference import choose
 from ggtool.engine.settings import Sampling
-from ggtool.models.chooser import Adjustment, Mask, Rule
+from ggtool.models.chooser import Adjustment, Choice, Mask, Rule
+from ggtool.text.tokenizer import Tokenizer
+
+_MAX_REPEAT = 512  # tokens. DRY tells no longer repeats apart
+_MAX_PENALTY = 1e30
+
+
+def _dry_penalties(recent: list[int], s: Sampling, tokenizer: Tokenizer) -> dict[int, float]:
+    """DRY: a token that would lengthen a repeat pays for how long that is already. A breaker ends a repeat."""
+    breakers, text = [each.encode() for each in s.dry_sequence_breakers if each], np.array(recent, np.int32)
+    followers = np.arange(1, len(text))  # of each earlier place that matches the last `length` tokens
+    lengths = np.zeros(len(text), np.int32)
+    length, tail, reach = 0, b"", max(map(len, breakers), default=0)
+    pieces: list[bytes] = []
+    while len(followers) and length < _MAX_REPEAT:
+        pieces.append(piece := tokenizer.piece(recent[-1 - length]))
+        tail = piece + tail[:reach]
+        if ends := [at + len(each) for each in breakers if 0 <= (at := tail.find(each)) < len(piece)]:
+            n_bytes = max(ends)
+            while n_bytes > 0:  # the breaker's own tokens do not count
+                n_bytes -= len(pieces.pop())
+            lengths = np.minimum(lengths, len(pieces))
+            break
+        followers = followers[followers > length]
+        followers = followers[text[followers - length - 1] == text[-1 - length]]
+        lengths[followers] = length = length + 1
+    longest: dict[int, int] = {}
+    for place in np.flatnonzero(lengths >= max(1, s.dry_allowed_length)).tolist():
+        longest[recent[place]] = max(longest.get(recent[place], 0), int(lengths[place]))
+    most = math.log(_MAX_PENALTY)
+    return {
+        token: s.dry_multiplier * math.exp(min(most, (n - s.dry_allowed_length) * math.log(s.dry_base)))
+        for token, n in longest.items()
+        if not any(each in tokenizer.piece(token) for each in breakers)
+    }
+
+
+def sampled_distribution(rule: Rule, choice: Choice, n_top: int) -> Choice:
+    """The choice with the log-probabilities of its draw, worked out over the tokens that it lists."""
+    assert choice.token is not None
+    listed = {choice.token: choice.logprob} | dict(choice.top)
+    tokens, places = np.array(list(listed)), {token: place for place, token in enumerate(listed)}
+    changes = [change._replace(token=places[change.token]) for change in rule.adjustments if change.token in places]
+    scores = choose.adjust(np.array(list(listed.values())), np.array(changes, ops.ADJUSTMENT))
+    if rule.mask is not None:
+        scores[~choose.is_allowed(rule.mask, tokens)] = -np.inf
+    if rule.temperature <= 0:
+        return replace(choice, logprob=0.0, top=[(choice.token, 0.0)])
+    kept, gaps = choose.cut(scores, rule.top_k, rule.top_p, rule.min_p)
+    total = np.logaddexp.reduce(gaps / rule.temperature)
+    top = zip(tokens[kept][:n_top].tolist(), (gaps / rule.temperature - total).tolist(), strict=False)
+    logprob = float((scores[0] - scores.max()) / rule.temperature - total)
+    return replace(choice, logprob=logprob, top=[entry for entry in top if math.exp(entry[1]) > 0])
 
 
 class Sampler:
-    def __init__(self, sampling: Sampling, end_ids: Collection[int]) -> None:
-        self._sampling = sampling
+    def __init__(self, sampling: Sampling, tokenizer: Tokenizer) -> None:
+        self._sampling, self._tokenizer, end_ids = sampling, tokenizer, tokenizer.end_ids
         self.seed = secrets.randbits(32) if sampling.seed == -1 else sampling.seed % 2**64
         self._biases = {**sampling.logit_bias, **dict.fromkeys(end_ids if sampling.ignore_eos else (), -math.inf)}
         has_penalty = sampling.presence_penalty or sampling.frequency_penalty or sampling.repeat_penalty != 1
         self._n_recent = sampling.repeat_last_n if has_penalty else 0
+        self._n_dry = sampling.dry_penalty_last_n if sampling.dry_multiplier and sampling.dry_base >= 1 else 0
 
     @property
     def has_penalties(self) -> bool:
-        return self._n_recent != 0
+        """Whether a rule's adjustments depend on the tokens before it."""
+        return bool(self._n_recent or self._n_dry)
 
     def _adjustments(self, tokens: Sequence[int], draft: Sequence[int]) -> list[Adjustment]:
         changes = {token: Adjustment(token, bias) for token, bias in self._biases.items()}
@@ -28,6 +87,12 @@ class Sampler:
             for token, count in Counter([*tokens[start:], *draft][start:]).items():
                 penalty = s.presence_penalty + count * s.frequency_penalty
                 changes[token] = Adjustment(token, self._biases.get(token, 0), s.repeat_penalty, penalty)
+        if self._n_dry:
+            start = 0 if self._n_dry < 0 else -self._n_dry
+            recent = [*tokens[start:], *draft][start:]
+            for token, penalty in _dry_penalties(recent, self._sampling, self._tokenizer).items():
+                change = changes.get(token, Adjustment(token))
+                changes[token] = change._replace(penalty=change.penalty + penalty)
         return list(changes.values())
 
     def rule(self, tokens: Sequence[int], draft: Sequence[int] = (), n_top: int = 0, mask: Mask | None = None) -> Rule:

@@ -1,8 +1,10 @@
 """What an engine is doing and has done, for people and metrics."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
+from ggtool.engine.job import Job
 from ggtool.engine.request import Request, Timings
+from ggtool.engine.settings import MAX_DRAFT
 from ggtool.engine.slot import Slot
 
 
@@ -36,6 +38,23 @@ class Status:
     n_passes: int  # of the trunk
     n_processing: int
     n_waiting: int
+    rounds: "RoundCounts"
+
+
+@dataclass
+class RoundCounts:
+    n_busy_slots: int = 0  # summed over the rounds
+    longest: int = 0  # sequence, in tokens
+    n_drafts: int = 0
+    n_accepted_at: list[int] = field(default_factory=lambda: [0] * MAX_DRAFT)  # each place in a draft
+
+    def add(self, job: Job, n_drafted: int, n_accepted: int) -> None:
+        """One job's part in a round, given the totals that it had before."""
+        self.n_busy_slots += 1
+        self.longest = max(self.longest, len(job.tokens))
+        self.n_drafts += job.timings.n_drafted > n_drafted
+        for place in range(min(MAX_DRAFT, job.timings.n_accepted - n_accepted)):
+            self.n_accepted_at[place] += 1
 
 
 def added(a: Timings, b: Timings) -> Timings:

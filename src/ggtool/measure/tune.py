@@ -1,5 +1,6 @@
 """Find the fastest settings for this machine, and write them as a recipe."""
 
+import json
 import logging
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -92,4 +93,6 @@ def recipe_text(settings: Settings, best: Variant) -> str:
         if setting.metadata["about"].is_path and not value.startswith(sources.PREFIX):
             value = str(Path(value).expanduser().absolute())
         document[key] = f"{value / 2**20:f}MiB" if key in _SIZES else value
+        if isinstance(value, dict):  # a recipe has no tables
+            document[key] = json.dumps(value)
     return tomli_w.dumps(document | best)

@@ -1,7 +1,9 @@
 """A model that is ready to answer: its engine, chat template and default sampling."""
 
 import logging
-from dataclasses import dataclass, fields
+import re
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,43 +15,47 @@ from ggtool.engine.settings import Sampling
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
 from ggtool.prepare.model_file import open_draft_file
+from ggtool.prepare.text_model import TextModel
 from ggtool.recipe.schema import Settings
+from ggtool.recipe.server_keys import read_bias
 from ggtool.recipe.values import TYPES, parse_value
-from ggtool.text.chat_template import ChatTemplate, compile_template
-from ggtool.text.grammars.token_masks import TokenMasks
+from ggtool.text.chat_template import NAMED_TEMPLATES, compile_template
+from ggtool.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+_STORED_AS = {"repeat_penalty": "penalty_repeat", "repeat_last_n": "penalty_last_n"}  # in `general.sampling`
+
 
 @dataclass(frozen=True)
-class LoadedModel:
+class LoadedModel(TextModel):
     file: Gguf
-    alias: str
     engine: Engine
-    template: ChatTemplate
-    sampling: Sampling
-    settings: Settings
-    masks: TokenMasks
 
-    @property
-    def max_tokens(self) -> int:
-        return self.settings.n_predict
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.engine.tokenizer
 
 
 def _default_sampling(file: Gguf, settings: Settings) -> Sampling:
     chosen: dict[str, Any] = {}
+    values = file.metadata.values
     for name in (option.name for option in fields(Sampling)):
         key = "temp" if name == "temperature" else name
         if key not in TYPES:
             continue
         if (value := getattr(settings, key)) is not None:
             chosen[name] = value
-        elif stored := file.metadata.values.get(f"general.sampling.{key}"):
+            continue
+        for stored in {f"general.sampling.{each}" for each in (key, _STORED_AS.get(key, key))} & values.keys():
             try:
-                value = parse_value(TYPES[key], stored.decode())
+                value = parse_value(TYPES[key], values[stored].decode())
             except ValueError as error:
-                raise file.metadata.error(f"general.sampling.{key}: {error}") from None
-            chosen[name] = round(value, 6)  # an F32 0.95 reads back as 0.949999988
+                raise file.metadata.error(f"{stored}: {error}") from None
+            chosen[name] = round(value, 6) if type(value) is float else value  # an F32 0.95 reads as 0.949999988
+    chosen["logit_bias"] = dict(map(read_bias, settings.logit_bias or ()))
+    if (breakers := settings.dry_sequence_breaker) is not None:
+        chosen["dry_sequence_breakers"] = [each for each in breakers if each != "none"]
     return Sampling(**chosen)
 
 
@@ -61,9 +67,14 @@ def read_typed_file(path: str) -> str:
 
 
 def _template_source(file: Gguf, settings: Settings) -> str | None:
-    if not (path := settings.chat_template_file):
+    if path := settings.chat_template_file:
+        source = read_typed_file(path)
+    elif given := settings.chat_template:
+        path, source = "--chat-template", NAMED_TEMPLATES.get(given, given)
+        if re.fullmatch(r"[\w.-]+", source):
+            raise GgtoolError(f"{path}: {given} is not built in; {' and '.join(NAMED_TEMPLATES)} are, or give Jinja")
+    else:
         return file.metadata.optional("tokenizer.chat_template", str)
-    source = read_typed_file(path)
     try:
         compile_template(source)
     except TemplateError as error:
@@ -72,7 +83,19 @@ def _template_source(file: Gguf, settings: Settings) -> str | None:
     return source
 
 
+def _with_files_read(settings: Settings) -> Settings:
+    if settings.grammar_file:
+        settings = replace(settings, grammar=read_typed_file(settings.grammar_file))
+    if path := settings.json_schema_file:
+        try:
+            settings = replace(settings, json_schema=parse_value(TYPES["json_schema"], read_typed_file(path)))
+        except ValueError as error:
+            raise GgtoolError(f"{path}: not a JSON schema: {error}") from None
+    return settings
+
+
 def load_model(file: Gguf, settings: Settings) -> LoadedModel:
+    settings = _with_files_read(settings)
     sampling, source = _default_sampling(file, settings), _template_source(file, settings)
     engine = load_engine(file, settings.engine(), draft_file=open_draft_file(settings))
     capacity = engine.capacity
@@ -87,5 +110,7 @@ def load_model(file: Gguf, settings: Settings) -> LoadedModel:
         ),
         engine.drafting,
     )
-    template, masks = ChatTemplate(source, engine.tokenizer), TokenMasks(engine.tokenizer, engine.arch.n_vocab)
-    return LoadedModel(file, settings.alias or file.path.name, engine, template, sampling, settings, masks)
+    sizes = (engine.arch.n_vocab, capacity.n_slots, capacity.n_positions)
+    return LoadedModel(
+        settings.alias or file.path.name, file.metadata, source, sampling, settings, *sizes, file, engine
+    )

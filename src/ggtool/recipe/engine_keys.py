@@ -68,7 +68,11 @@ class EngineKeys:
         "spec_type", f"auto, none, or drafters joined by commas: {', '.join(DRAFTERS)}. auto measures what pays."
     )
     spec_draft_n_max: DraftLength | None = drafting_key(
-        "max_draft", "Tokens drafted in a round; under auto, the most. Default: by drafter.", "--draft-max"
+        "max_draft",
+        "Tokens drafted in a round; under auto, the most. Default: by drafter.",
+        "--draft-max",
+        "--draft",
+        "--draft-n",
     )
     spec_draft_n_min_adaptive: Annotated[int, Interval(ge=1, le=MAX_DRAFT)] = drafting_key(
         "min_adaptive_draft", "The shortest draft of draft-mtp-adaptive."

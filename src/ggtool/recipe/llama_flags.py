@@ -1,11 +1,24 @@
-"""What a llama-server launch script may hold beyond the settings: its variables, and flags with nothing to do."""
+"""What a llama-server launch script may hold beyond the settings: its variables, and the flags of llama_flags.toml."""
 
+import logging
 import os
-from collections.abc import Iterable
+import re
+import tomllib
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
+from importlib import resources
+from typing import Any
 
+from ggtool import __version__
+from ggtool.engine.settings import MAX_DRAFT
+from ggtool.errors import GgtoolError
 from ggtool.recipe.schema import Settings
 
+log = logging.getLogger(__name__)
+
+_OFF = ("0", "false", "off", "disabled")
 # The variables that llama-server does not name after a long flag.
 _IRREGULAR = {
     "--parallel": "LLAMA_ARG_N_PARALLEL",
@@ -19,6 +32,8 @@ _IRREGULAR = {
     "--reasoning-format": "LLAMA_ARG_THINK",
     "--metrics": "LLAMA_ARG_ENDPOINT_METRICS",
     "--slots": "LLAMA_ARG_ENDPOINT_SLOTS",
+    "--hf-repo-draft": "LLAMA_ARG_SPEC_DRAFT_HF_REPO",
+    "--rope-scaling": "LLAMA_ARG_ROPE_SCALING_TYPE",
     "--api-key": "LLAMA_API_KEY",
 }
 
@@ -33,76 +48,132 @@ def find_variable(flags: Iterable[str]) -> tuple[str, str] | None:
 
 
 @dataclass(frozen=True)
-class IdleFlag:
-    spellings: tuple[str, ...]
+class ForeignFlag:
+    kind: str  # a section of the table
     reason: str
-    takes_value: bool
-    met_by: tuple[str, ...]  # values that ask for what is done anyway, and so get no notice
+    spellings: tuple[str, ...]
+    values: tuple[str, ...]  # a word for each that it takes
+    neutral: str  # a pattern
+
+    @staticmethod
+    def parse(kind: str, reason: str, entry: str) -> "ForeignFlag":
+        usage, _, neutral = entry.partition(" = ")
+        spellings = tuple(word for word in usage.split() if word.startswith("-"))
+        return ForeignFlag(kind, reason, spellings, tuple(usage.split()[len(spellings) :]), neutral)
+
+    def is_met_by(self, value: str) -> bool:
+        with suppress(ValueError):
+            value = f"{float(value):g}"
+        return bool(self.neutral and re.fullmatch(self.neutral, value.lower()))
 
 
-def _valued(spellings: str, reason: str, met_by: str = "") -> IdleFlag:
-    return IdleFlag(tuple(spellings.split()), reason, True, tuple(met_by.split()))
+@cache
+def _table() -> dict[str, Any]:
+    return tomllib.loads(resources.files("ggtool.recipe").joinpath("llama_flags.toml").read_text("utf-8"))
 
 
-def _bare(spellings: str, reason: str) -> IdleFlag:
-    return IdleFlag(tuple(spellings.split()), reason, False, ())
+def foreign_flags() -> list[ForeignFlag]:
+    table = _table()
+    sections = {kind: {"": table[kind]} for kind in ("translated", "always")}
+    sections |= {kind: table[kind] for kind in ("idle", "refused")}
+    return [
+        ForeignFlag.parse(kind, reason, entry)
+        for kind, section in sections.items()
+        for reason, entries in section.items()
+        for entry in entries
+    ]
 
 
-_ON = "on auto true 1 enabled"
-_NO_IMAGES = "images are not read"
-_THREADS = "--threads is the only thread setting"
-_LOADING = "weights are mapped from the kernel-order cache if there is one; see --repack-cache"
-_ONE_DEVICE = "the whole model runs on one device, which --backend picks"
-_DRAFTS = "no draft is cut by this rule"
-_LOG = "the log has one form, on standard error"
-_ALWAYS = ""  # what the flag asks for is always done
-IDLE_FLAGS = (
-    _valued("--flash-attn -fa", "attention is always fused", _ON),
-    _bare("--jinja", _ALWAYS),
-    _bare("--no-jinja", "the Jinja template is always used"),
-    _valued("--reasoning-format", "a thought is always returned apart from the answer", "auto deepseek"),
-    _valued("--n-gpu-layers-draft --gpu-layers-draft --spec-draft-ngl -ngld", _ONE_DEVICE, "all auto -1 99 999"),
-    _valued("--device -dev", _ONE_DEVICE),
-    _valued("--split-mode -sm", _ONE_DEVICE, "none"),
-    _valued("--main-gpu -mg", _ONE_DEVICE, "0"),
-    _valued("--fit-target -fitt", "--vram-reserve sets the margin"),
-    _valued("--fit-ctx -fitc", "the window is never shrunk to fit"),
-    _bare("--backend-sampling -bs", "tokens are always chosen on the device"),
-    _valued("--prio", "use nice to set a priority"),
-    _valued("--poll", _THREADS),
-    _valued("--threads-batch -tb", _THREADS),
-    _valued("--threads-http", _THREADS),
-    _valued("--mmproj -mm", _NO_IMAGES),
-    _valued("--image-max-tokens", _NO_IMAGES),
-    _valued("--image-min-tokens", _NO_IMAGES),
-    _bare("--no-mmproj-offload", _NO_IMAGES),
-    _bare("--no-mmproj", _ALWAYS),
-    _valued("--webui-config-file --ui-config-file", "the chat page has no settings file"),
-    _valued("--spec-draft-n-max-tail", "the longest draft is the same in both KV tiers"),
-    _valued("--spec-draft-n-min", _DRAFTS, "0"),
-    _valued("--kv-mean-center", "a quantized cache is rotated instead"),
-    _valued("--cache-reuse", "only a prefix of a prompt is reused", "0"),
-    _valued("--timeout -to", "requests have no time limit"),
-    _bare("--mmap", _LOADING),
-    _bare("--no-mmap", _LOADING),
-    _bare("--mlock", _LOADING),
-    _bare("--cont-batching -cb", _ALWAYS),
-    _bare("--no-context-shift", _ALWAYS),
-    _bare("--no-warmup", _ALWAYS),
-    _bare("--verbose -v", _LOG),
-    _bare("--log-timestamps", _LOG),
-    _valued("--log-verbosity --verbosity -lv", _LOG),
-)
+def _take_foreign(
+    arguments: list[str], own: Mapping[str, bool]
+) -> tuple[list[str], dict[ForeignFlag, tuple[str, str]]]:
+    """The other arguments, and for each foreign flag the name that it was given by and its value."""
+    flags = {spelling: flag for flag in foreign_flags() for spelling in flag.spellings}
+    found = {flag: find_variable(flag.spellings) for flag in flags.values()}
+    given = {flag: each for flag, each in found.items() if each and (flag.values or each[1].lower() not in _OFF)}
+    rest, kept = list(arguments), []
+    while rest:
+        name, equals, value = rest.pop(0).partition("=")
+        name = name.replace("_", "-") if name.startswith("--") else name
+        if (flag := flags.get(name)) is None:
+            if re.fullmatch(r"-[a-z][a-z-]+", name) and name not in own and not own.get(name[:2]):
+                # Or each of its letters would be read as a flag.
+                raise GgtoolError(f"{name}: no such option")
+            kept.append(name + equals + value)
+            kept += [rest.pop(0)] if own.get(name) and rest and not equals else []
+            continue
+        if flag.values[:1] == ("[MODE]",) and not equals:
+            value = rest.pop(0) if rest and not re.match(r"-\D", rest[0]) else "on"
+        elif not equals:
+            if len(rest) < len(flag.values):
+                raise GgtoolError(f"{name} needs a value")
+            value = " ".join(rest.pop(0) for _ in flag.values)
+        given[flag] = (flag.spellings[0] if flag.kind == "idle" else name, value)
+    return kept, given
 
 
-def idle_notices(given: dict[IdleFlag, str | bool | None]) -> list[str]:
-    """One line for each reason. `given` has each flag's value on the command line, if it was there."""
+def _hub_source(repository: str, file: str | None = None) -> str:
+    name, _, quant = repository.partition(":")
+    return f"hf:{name}/{file}" if file else f"hf:{name}:{quant or 'latest'}"
+
+
+def _translated(values: Mapping[str, str]) -> list[str]:
+    """Our own flags for the same, or else the effect itself."""
+    arguments = ["--help"] * ("--usage" in values)
+    if "--hf-repo" in values:
+        arguments += ["--model", _hub_source(values["--hf-repo"], values.get("--hf-file"))]
+    if "--hf-repo-draft" in values:
+        arguments += ["--model-draft", _hub_source(values["--hf-repo-draft"])]
+    if "--kv-unified-per-slot" in values:
+        arguments += ["--kv-unified", "--ctx-size", values["--kv-unified-per-slot"]]
+    if "--hf-token" in values:
+        os.environ["HF_TOKEN"] = values["--hf-token"]
+    if "--offline" in values:
+        os.environ["HF_HUB_OFFLINE"] = "1"
+    root = logging.getLogger("ggtool")
+    if "--log-file" in values:
+        root.addHandler(handler := logging.FileHandler(os.path.expanduser(values["--log-file"]), "w", "utf-8"))  # noqa: PTH111
+        handler.setFormatter(root.handlers[0].formatter)
+    if "--log-disable" in values:
+        root.setLevel(logging.ERROR)
+    if "--version" in values:
+        print(f"ggtool {__version__}")
+        raise SystemExit
+    return arguments
+
+
+def in_our_terms(arguments: list[str], own: Mapping[str, bool]) -> list[str]:
+    """A command line with only our `own` flags, each of which takes a value or not. One line logs each idle reason."""
+    kept, given = _take_foreign(arguments, own)
+    kept += _translated({flag.spellings[0]: value for flag, (_, value) in given.items() if flag.kind == "translated"})
     by_reason: dict[str, list[str]] = {}
-    for flag, value in given.items():
-        name, text = (flag.spellings[0], str(value)) if value else find_variable(flag.spellings) or ("", "")
-        if name and flag.reason != _ALWAYS and text.lower() not in flag.met_by:
+    for flag, (name, value) in given.items():
+        if flag.kind == "refused" and not flag.is_met_by(value):
+            raise GgtoolError(f"{name} is not supported: {flag.reason}")
+        if flag.kind == "idle" and not flag.is_met_by(value):
             by_reason.setdefault(flag.reason, []).append(name)
-    return [f"{', '.join(names)}: no effect here; {reason}" for reason, names in by_reason.items()]
+    for reason, names in by_reason.items():
+        log.info("%s: no effect here; %s", ", ".join(names), reason)
+    return kept
+
+
+def unescaped(text: str) -> str:
+    """As llama-server reads a stop string or a breaker on its command line."""
+    plain = {"n": "\n", "r": "\r", "t": "\t"}
+    return re.sub(r"""\\([nrt\\'"])""", lambda found: plain.get(found[1], found[1]), text)
+
+
+def nearest_value(key: str, source: str, text: str) -> str:
+    """For a value of llama-server's that changes no more than speed and rounding."""
+    ours = text
+    if key.startswith("cache_type") or key == "spec_type":
+        ours = ",".join(dict.fromkeys(_table()["stand_ins"].get(name.lower(), name) for name in text.split(",")))
+        ours = ours if set(ours.split(",")) != set(text.split(",")) else text
+    elif key in ("spec_draft_n_max", "spec_ngram_mod_n_max") and re.fullmatch(r"[0-9]{1,9}", text):
+        ours = text if int(text) <= MAX_DRAFT else str(MAX_DRAFT)
+    if ours != text:
+        log.info("%s %s: using %s, the nearest that there is here", source, text, ours)
+    return ours
 
 
 def with_implications(settings: Settings) -> Settings:
@@ -111,6 +182,7 @@ def with_implications(settings: Settings) -> Settings:
         settings = replace(settings, backend="cpu")
     if settings.fit == "off" and settings.ctx_size is None:
         settings = replace(settings, ctx_size=0)
-    if settings.batch_size is not None and settings.batch_size < (settings.ubatch_size or 512):
-        settings = replace(settings, ubatch_size=settings.batch_size)
+    learned = [name for name in settings.spec_type.split(",") if name.startswith("draft-")]
+    if settings.model_draft and learned and all(name.startswith("draft-mtp") for name in learned):
+        settings = replace(settings, head=settings.model_draft, model_draft=None)
     return settings

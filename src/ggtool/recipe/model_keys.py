@@ -23,6 +23,11 @@ class ModelKeys:
         "auto", "Model", "Write the weights to disk in kernel order, for quick starts; auto skips small local files."
     )
     model_draft: Text | None = setting(
-        None, "Drafting", "A DFlash drafter, or a smaller model with the same vocabulary.", "-md", is_path=True
+        None,
+        "Drafting",
+        "A DFlash drafter, or a smaller model with the same vocabulary.",
+        "-md",
+        "--spec-draft-model",
+        is_path=True,
     )
     draft_type: DenseType | None = setting(None, "Drafting", "Quantize that drafter to this type, once.")

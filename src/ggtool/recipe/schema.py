@@ -1,7 +1,8 @@
 """Every setting, once. Each is a recipe key and, with dashes for underscores, a flag."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from ggtool.engine.settings import EngineSettings
 from ggtool.recipe.engine_keys import EngineKeys
 from ggtool.recipe.model_keys import ModelKeys
 from ggtool.recipe.server_keys import ServerKeys
@@ -9,7 +10,8 @@ from ggtool.recipe.server_keys import ServerKeys
 
 @dataclass(frozen=True)
 class Settings(ServerKeys, EngineKeys, ModelKeys):
-    pass
+    def engine(self) -> EngineSettings:
+        return replace(super().engine(), max_prefill_rows=self.batch_size)
 
 
 def flag_of(key: str) -> str:

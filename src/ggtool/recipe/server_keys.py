@@ -1,13 +1,14 @@
 """Settings of replies and of the server."""
 
+import re
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from annotated_types import Interval, MinLen
-from pydantic import BeforeValidator
+from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import from_json
 
-from ggtool.engine.settings import Count, Penalty, Probability, RepeatPenalty, Seed, Temperature, TopK
+from ggtool.engine.settings import Count, DryFactor, Penalty, Probability, RepeatPenalty, Seed, Temperature, TopK
 from ggtool.recipe.setting import Text, setting
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -22,6 +23,23 @@ def _comma_list(value: object) -> object:
     return [item.strip() for item in value.split(",") if item.strip()] if isinstance(value, str) else value
 
 
+def _listed(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
+
+
+def read_bias(written: str) -> tuple[int, float]:
+    if not (found := re.fullmatch(r"(\d{1,9})([+-]\d{1,9}(?:\.\d*)?|-inf)", written.strip().lower())):
+        raise ValueError(f"{written!r} is not a token id with a signed bias, such as 15043+1 or 15043-inf")
+    return int(found[1]), float(found[2])
+
+
+def _checked_bias(written: str) -> str:
+    read_bias(written)
+    return written
+
+
+Repeated = Annotated[list[str], BeforeValidator(_listed)]
+Biases = Annotated[list[Annotated[str, AfterValidator(_checked_bias)]], BeforeValidator(_listed)]
 JsonObject = Annotated[dict[str, Any], BeforeValidator(_json_object)]
 Efforts = Annotated[list[Effort], BeforeValidator(_comma_list)]
 Texts = Annotated[list[Text], MinLen(1), BeforeValidator(_comma_list)]
@@ -47,9 +65,16 @@ class ServerKeys:
     frequency_penalty: Penalty | None = setting(None, "Sampling", "Subtracted for each recent use of a token.")
     repeat_penalty: RepeatPenalty | None = setting(None, "Sampling", "Divides each recent token's logit.")
     repeat_last_n: Count | None = setting(None, "Sampling", "How many tokens count as recent; -1 is all.")
+    dry_multiplier: DryFactor | None = setting(None, "Sampling", "The penalty for lengthening a repeat; 0 is none.")
+    dry_base: DryFactor | None = setting(None, "Sampling", "Multiplies that for each further token of the repeat.")
+    dry_allowed_length: Count | None = setting(None, "Sampling", "Tokens that may repeat for free.")
+    dry_penalty_last_n: Count | None = setting(None, "Sampling", "How many tokens are searched for repeats; -1 is all.")
+    dry_sequence_breaker: Repeated | None = setting(None, "Sampling", "A text that ends a repeat, or none. Repeatable.")
+    logit_bias: Biases | None = setting(None, "Sampling", "A token id and its bias, such as 15043+1. Repeatable.", "-l")
+    ignore_eos: bool = setting(False, "Sampling", "Never end a reply before its limit.")
 
     reasoning: Literal["on", "off", "auto"] = setting(
-        "auto", "Chat", "Whether the model thinks; auto leaves that to its template.", "-rea"
+        "auto", "Chat", "Whether the model thinks; auto is on, unless --chat-template-kwargs says otherwise.", "-rea"
     )
     reasoning_effort: Literal[Effort, "default"] | None = setting(
         None, "Chat", "The effort when a request names none; default is the template's own. Default: medium."
@@ -60,19 +85,32 @@ class ServerKeys:
     reasoning_budget_message: str | None = setting(None, "Chat", "Ends a thought that is cut short.")
     reasoning_max_tokens_floor: Count = setting(0, "Chat", "Lifts a smaller output cap to this, if the model thinks.")
     chat_template_kwargs: JsonObject | None = setting(None, "Chat", "Variables for the template, as a JSON object.")
-    chat_template_file: Text | None = setting(None, "Chat", "A Jinja template in place of the model's.", is_path=True)
+    reasoning_preserve: bool | None = setting(None, "Chat", "Keep past thoughts in the prompt. Default: by template.")
+    chat_template: Text | None = setting(None, "Chat", "A Jinja template in place of the model's, or chatml or llama3.")
+    chat_template_file: Text | None = setting(None, "Chat", "The same, from a file.", is_path=True)
 
-    host: Text = setting("127.0.0.1", "Server", "The address to listen on.")
+    host: Text = setting("127.0.0.1", "Server", "The address to listen on, or several with commas.")
     port: Annotated[int, Interval(ge=0, le=65535)] = setting(8080, "Server", "The port; 0 picks a free one.")
     alias: Text | None = setting(None, "Server", "The model's name in replies. Default: its file name.", "-a")
     api_key: Texts | None = setting(None, "Server", "The key that clients must send, or several with commas.")
     api_key_file: Text | None = setting(None, "Server", "A file of further keys, one to a line.", is_path=True)
     cors_origins: Texts | None = setting(None, "Server", "The sites whose pages may call the server. Default: all.")
+    allowed_hosts: Texts | None = setting(None, "Server", "Other names for a loopback server that has no key, or *.")
+    api_prefix: Annotated[str, Field(pattern=r"^(/[^/\s{}]+)*$")] | None = setting(
+        None, "Server", "A path before every route, such as /llm."
+    )
+    ssl_cert_file: Text | None = setting(None, "Server", "A PEM certificate, to serve HTTPS.", is_path=True)
+    ssl_key_file: Text | None = setting(None, "Server", "Its private key.", is_path=True)
+    grammar: str | None = setting(None, "Server", "GBNF for each request that has no grammar or schema.")
+    grammar_file: Text | None = setting(None, "Server", "The same, from a file.", is_path=True)
+    json_schema: JsonObject | None = setting(None, "Server", "A schema for each such request.", "-j")
+    json_schema_file: Text | None = setting(None, "Server", "The same, from a file.", "-jf", is_path=True)
+    reverse_prompt: Repeated | None = setting(None, "Server", "A stop string, if a request has none. Repeatable.", "-r")
+    cache_prompt: bool = setting(True, "Server", "Use the prompt cache, unless a request says otherwise.")
+    prefill_assistant: bool = setting(True, "Server", "Continue a final assistant message.")
     webui: bool = setting(True, "Server", "Serve the chat page at /.", "--ui")
     metrics: bool = setting(False, "Server", "Serve /metrics for Prometheus.")
     slots: bool = setting(True, "Server", "Serve GET /slots.")
     slot_save_path: Text | None = setting(None, "Server", "The folder of saved slots.", is_path=True)
-    sse_ping_interval: Seconds = setting(
-        10, "Server", "Seconds of silence before a stream sends a comment; -1 is never."
-    )
+    sse_ping_interval: Seconds = setting(10, "Server", "Seconds of silence before a stream sends a ping; -1 is never.")
     drain_timeout: Seconds = setting(30, "Server", "Seconds that requests get to finish after SIGTERM; -1 is no limit.")

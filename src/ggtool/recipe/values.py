@@ -6,6 +6,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 from pydantic import TypeAdapter, ValidationError
 
 from ggtool.recipe.schema import Settings
+from ggtool.recipe.server_keys import Biases, Repeated
 
 TYPES: dict[str, Any] = {setting.name: setting.type for setting in fields(Settings)}
 _SWITCH_WORDS = {"enabled": "on", "disabled": "off"}  # llama-server takes these too
@@ -19,6 +20,11 @@ def choices_of(kind: Any) -> tuple[str, ...]:
 
 def is_switch(kind: Any) -> bool:
     return kind in (bool, bool | None)
+
+
+def is_repeated(kind: Any) -> bool:
+    """Whether its flag may be given several times."""
+    return kind in (Repeated | None, Biases | None)
 
 
 def parse_value(kind: Any, value: object) -> Any:

@@ -1,20 +1,22 @@
 """The routes."""
 
+import asyncio
 from collections.abc import Sequence
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ggtool.errors import GgtoolError
 from ggtool.server import chat_page, status
 from ggtool.server.anthropic import messages
 from ggtool.server.errors import error_response
-from ggtool.server.guard import KeyGuard
+from ggtool.server.guard import KeyGuard, SiteGuard
+from ggtool.server.isolation.workers import SHUTTING_DOWN
 from ggtool.server.llama import completion, metrics, slots, tokens
 from ggtool.server.openai import chat, completions, responses
 from ggtool.server.state import ServerState
@@ -34,6 +36,10 @@ _POST = {
     "/v1/completions": completions.completions,
     "/v1/responses": responses.responses,
     "/responses": responses.responses,
+    "/v1/chat/completions/input_tokens": chat.input_tokens,
+    "/chat/completions/input_tokens": chat.input_tokens,
+    "/v1/responses/input_tokens": responses.input_tokens,
+    "/responses/input_tokens": responses.input_tokens,
     "/v1/messages": messages.messages,
     "/v1/messages/count_tokens": messages.count_tokens,
     "/completion": completion.completion,
@@ -48,10 +54,11 @@ _POST = {
 def create_app(state: ServerState, keys: Sequence[str]) -> ASGIApp:
     """Every route but the page's answers 503 until `state.model` is set."""
     needs_no_key = _HEALTH | (dict.fromkeys(chat_page.FILES, chat_page.page_file) if state.settings.webui else {})
+    prefix, origins = state.settings.api_prefix or "", state.settings.cors_origins or ["*"]
     app = Starlette(
         routes=[
-            *(Route(path, endpoint, methods=["GET"]) for path, endpoint in (needs_no_key | _GET).items()),
-            *(Route(path, endpoint, methods=["POST"]) for path, endpoint in _POST.items()),
+            *(Route(prefix + path, endpoint, methods=["GET"]) for path, endpoint in (needs_no_key | _GET).items()),
+            *(Route(prefix + path, endpoint, methods=["POST"]) for path, endpoint in _POST.items()),
         ],
         exception_handlers={
             HTTPException: error_response,
@@ -61,10 +68,32 @@ def create_app(state: ServerState, keys: Sequence[str]) -> ASGIApp:
         },
     )
     app.state.server = state
-    return CORSMiddleware(
-        KeyGuard(app, keys, needs_no_key.keys()),
-        allow_origins=["*"] if state.settings.cors_origins is None else state.settings.cors_origins,
+    shared = CORSMiddleware(
+        KeyGuard(app, keys, [prefix + path for path in needs_no_key]),
+        allow_origins=origins,
         allow_methods=["GET", "POST"],
         allow_headers=["*"],
         expose_headers=["Retry-After"],
     )
+    guarded = SiteGuard(shared, state.settings, has_keys=bool(keys))
+
+    async def serve(scope: Scope, receive: Receive, send: Send) -> None:
+        await _saying_goodbye(guarded, scope, receive, send)
+
+    return serve
+
+
+async def _saying_goodbye(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """A server that stops cancels the requests whose clients are still sending, or not reading."""
+    has_started = False
+
+    async def note(message: Message) -> None:
+        nonlocal has_started
+        has_started = True
+        await send(message)
+
+    try:
+        await app(scope, receive, note)
+    except asyncio.CancelledError:
+        if not has_started:
+            await error_response(Request(scope), GgtoolError(SHUTTING_DOWN))(scope, receive, send)

@@ -1,28 +1,41 @@
 """Reading request bodies, and the fields that every generating route shares."""
 
+import json
 import math
+import re
 from dataclasses import fields, replace
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from annotated_types import Interval, MaxLen
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from starlette.concurrency import run_in_threadpool
-from starlette.exceptions import HTTPException
-from starlette.requests import Request as HttpRequest
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from ggtool.chat.turn import notice
 from ggtool.engine.request import Request
-from ggtool.engine.settings import Count, Penalty, Probability, RepeatPenalty, Sampling, Seed, Temperature, TopK
+from ggtool.engine.settings import (
+    Count,
+    DryFactor,
+    Penalty,
+    Probability,
+    RepeatPenalty,
+    Sampling,
+    Seed,
+    Temperature,
+    TopK,
+)
 from ggtool.errors import RequestError
 from ggtool.models.chooser import MAX_TOP
-from ggtool.prepare.loaded_model import LoadedModel
+from ggtool.prepare.text_model import TextModel
 from ggtool.server.wire import Json
+from ggtool.text.grammars.gbnf import gbnf_grammar
 from ggtool.text.grammars.grammar import Grammar
+from ggtool.text.grammars.json_schema import json_grammar
+from ggtool.text.tools import without_lone_surrogates
 
-MAX_BODY_BYTES = 32 << 20
 MAX_DEPTH = 200  # where pydantic's parser stops
+MAX_CHOICES = 128
+MAX_BIASES = 1 << 17
 TopCount = Annotated[int, Interval(ge=0, le=MAX_TOP)]
-_Bias = Annotated[float, Interval(ge=-1e30, le=1e30)] | Literal[False]  # false bans the token
+_Bias = Annotated[float, Interval(ge=-1e30, le=1e30)] | bool  # false bans the token
 _Stop = Annotated[str, MaxLen(1024)]
 Stops = Annotated[list[_Stop], MaxLen(256)]
 T = TypeVar("T")
@@ -32,7 +45,10 @@ Many = Annotated[list[T], Field(fail_fast=True)]  # a million complaints would t
 class Body(BaseModel):
     """Unknown fields are ignored, but a known one must have the right JSON type. Null means absent."""
 
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+    def has_grammar(self, model: TextModel) -> bool:
+        return False
 
 
 B = TypeVar("B", bound=Body)
@@ -47,20 +63,24 @@ def _request_error(error: ValidationError) -> RequestError:
         str(part) for part in problem["loc"] if isinstance(part, int) or (part.isidentifier() and part not in branches)
     ]
     is_too_deep = "recursion limit" in problem["msg"]
-    return RequestError(".".join(path) or "body", f"it nests over {MAX_DEPTH} deep" if is_too_deep else problem["msg"])
+    message = f"it nests over {MAX_DEPTH} deep" if is_too_deep else problem["msg"]
+    return RequestError(".".join(path) or "body", message)
 
 
-async def read_body(http: HttpRequest, kind: type[B]) -> B:
-    too_large = HTTPException(413, f"body: it is larger than the limit of {MAX_BODY_BYTES >> 20} MiB")
-    if int(http.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    data = bytearray()
-    async for chunk in http.stream():
-        data += chunk
-        if len(data) > MAX_BODY_BYTES:
-            raise too_large
+def _whole_if_it_can_be(written: str) -> int | float:
+    return int(number) if (number := float(written)).is_integer() and abs(number) <= 2**64 else number
+
+
+def parse_body(data: bytes, kind: type[B]) -> B:
+    data = data.removeprefix(b"\xef\xbb\xbf")
+    data = without_lone_surrogates(data) if b"\\ud" in data or b"\\uD" in data else data
     try:
-        return await run_in_threadpool(kind.model_validate_json, data.removeprefix(b"\xef\xbb\xbf"))
+        return kind.model_validate_json(data)
+    except ValidationError as error:
+        if not any(each["type"] == "int_type" and type(each["input"]) is float for each in error.errors()):
+            raise _request_error(error) from None
+    try:  # JSON has one kind of number, so 100.0 is a count
+        return kind.model_validate_json(json.dumps(json.loads(data, parse_float=_whole_if_it_can_be)))
     except ValidationError as error:
         raise _request_error(error) from None
 
@@ -79,7 +99,7 @@ def needed(value: T | None, field: str) -> T:
 
 
 def schema_grammar(field: str, schema: Json, is_strict: bool | None = False) -> Grammar:
-    grammar = Grammar.of_schema(field, schema)
+    grammar = json_grammar(field, schema)
     for problem in grammar.check(bool(is_strict)):
         notice(f"{field}: part of it is not enforced: {problem}")
     return grammar
@@ -89,8 +109,28 @@ class StreamOptions(Body):
     include_usage: bool | None = None
 
 
-# llama-server's other samplers, and the value that turns each off. Front ends send them whatever the server.
-_OTHER_SAMPLERS = {"mirostat": 0, "typical_p": 1, "dry_multiplier": 0, "xtc_probability": 0, "dynatemp_range": 0}
+# What llama-server has and we lack, and the value that turns each off. Front ends send those whatever the server.
+OTHER_SAMPLERS = {
+    "mirostat": 0,
+    "typical_p": 1,
+    "xtc_probability": 0,
+    "dynatemp_range": 0,
+    "top_n_sigma": -1,
+    "adaptive_target": -1,
+    "min_keep": 0,
+    "n_indent": 0,
+    "t_max_predict_ms": -1,
+}
+# Ours in their order, and what leaving one out of `samplers` means.
+_SAMPLERS: dict[str, Json] = {
+    "penalties": {"repeat_last_n": 0},
+    "dry": {"dry_multiplier": 0},
+    "top_k": {"top_k": 0},
+    "top_p": {"top_p": 1},
+    "min_p": {"min_p": 0},
+    "temperature": {"temperature": 1},
+}
+_SAMPLER_LETTERS = dict(zip("edkpmt", _SAMPLERS, strict=True))
 
 
 class GenerationBody(Body):
@@ -106,65 +146,96 @@ class GenerationBody(Body):
     seed: Seed | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repeat_penalty: RepeatPenalty | None = None
+    repeat_penalty: RepeatPenalty | None = Field(
+        None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
+    )
     repeat_last_n: Count | None = None
+    dry_multiplier: DryFactor | None = None
+    dry_base: DryFactor | None = None
+    dry_allowed_length: Count | None = None
+    dry_penalty_last_n: Count | None = None
+    dry_sequence_breakers: Stops | None = None
+    samplers: str | Many[str] | None = None
     logit_bias: dict[str, _Bias] | Many[tuple[int | str, _Bias]] | None = None
     ignore_eos: bool | None = None
     stop: _Stop | Stops | None = None
     cache_prompt: bool | None = None
     max_tokens: Count | None = None
     n_predict: Count | None = None
-    n: Annotated[int, Interval(ge=1, le=1)] | None = None
+    n: Annotated[int, Interval(ge=1, le=MAX_CHOICES)] | None = Field(None, validation_alias=AliasChoices("n", "n_cmpl"))
     grammar: str | None = None
     json_schema: Json | None = None
-    mirostat: Any = None
-    typical_p: Any = None
-    dry_multiplier: Any = None
-    xtc_probability: Any = None
-    dynatemp_range: Any = None
+    mirostat: float | None = None
+    typical_p: float | None = None
+    xtc_probability: float | None = None
+    dynatemp_range: float | None = None
+    top_n_sigma: float | None = None
+    adaptive_target: float | None = None
+    min_keep: float | None = None
+    n_indent: float | None = None
+    t_max_predict_ms: float | None = None
+    grammar_lazy: Any = None
+    lora: Any = None
 
-    @property
-    def wants_usage(self) -> bool:
-        return bool(self.stream_options and self.stream_options.include_usage)
+    def has_grammar(self, model: TextModel) -> bool:
+        settings = model.settings
+        return bool(self.grammar or settings.grammar) or (self.json_schema, settings.json_schema) != (None, None)
 
-    def answer_grammar(self, own: Grammar | None = None) -> Grammar | None:
-        """`own` is from the API's own field for it."""
+    def answer_grammar(self, model: TextModel, own: Grammar | None = None) -> Grammar | None:
+        """`own` is from the API's own field for it. The server's holds where a request has none."""
         grammars = [own] if own else []
-        if self.grammar:
-            grammars.append(Grammar.of_gbnf("grammar", self.grammar))
-            grammars[-1].check(is_strict=False)
-        if self.json_schema is not None:
-            grammars.append(schema_grammar("json_schema", self.json_schema))
+        given = self if own or self.grammar or self.json_schema is not None else model.settings
+        if given.grammar:
+            refuse_unsupported(grammar_lazy=self.grammar_lazy)
+            grammars.append(gbnf_grammar("grammar", given.grammar, model.tokenizer, model.n_vocab))
+        if given.json_schema is not None:
+            grammars.append(schema_grammar("json_schema", given.json_schema))
         if len(grammars) > 1:
             raise RequestError(grammars[1].field, f"it cannot be combined with {grammars[0].field}")
         return grammars[0] if grammars else None
 
-    def _biases(self, model: LoadedModel) -> dict[int, float]:
+    def _biases(self, model: TextModel) -> dict[int, float]:
         """A key is a token id, or text whose every token gets the bias."""
-        given, biases = self.logit_bias or [], {}
+        given, biases = self.logit_bias or [], dict(model.sampling.logit_bias)
         for key, bias in given.items() if isinstance(given, dict) else given:
-            is_id = isinstance(key, int) or (
-                isinstance(given, dict) and key.removeprefix("-").isdecimal() and len(key) < 20
-            )
-            for token in [int(key)] if is_id else model.engine.tokenizer.encode(str(key)):
+            if bias is True:
+                raise RequestError("logit_bias", "a bias is a number, or false to ban the token")
+            is_id = isinstance(key, int) or (isinstance(given, dict) and re.fullmatch(r"-?[0-9]{1,19}", key))
+            for token in [int(key)] if is_id else model.tokenizer.encode(str(key)):
                 biases[token] = -math.inf if bias is False else bias
+            if len(biases) > MAX_BIASES:
+                raise RequestError("logit_bias", f"it names more than the limit of {MAX_BIASES} tokens")
         return biases
 
-    def request(self, model: LoadedModel, prompt: list[int], n_probs: int, max_tokens: int | None = None) -> Request:
-        for name, off in _OTHER_SAMPLERS.items():
-            if getattr(self, name) not in (None, off):
-                notice(f"{name}: this server has no such sampler, and ignores it")
-        given: dict[str, Any] = {option.name: getattr(self, option.name) for option in fields(Sampling)} | {
-            "logit_bias": self._biases(model)
-        }
-        limits = (max_tokens, self.n_predict, self.max_tokens)
+    def _sampling(self, model: TextModel) -> Sampling:
+        for name, off in OTHER_SAMPLERS.items():
+            value = getattr(self, name)
+            if value is not None and (value < 1 if name == "typical_p" else value > (name == "min_keep")):
+                raise RequestError(name, f"this server does not support it; leave it out, or send {off}")
+        given = {option.name: getattr(self, option.name) for option in fields(Sampling)}
+        given["logit_bias"] = self._biases(model)
+        if self.samplers is not None:
+            names = [_SAMPLER_LETTERS.get(name, name.replace("-", "_")) for name in self.samplers]
+            names = [
+                name for name in ("temperature" if name == "temp" else name for name in names) if name in _SAMPLERS
+            ]
+            if names != [name for name in _SAMPLERS if name in names]:
+                raise RequestError("samplers", f"this server applies them in the order {', '.join(_SAMPLERS)}")
+            for name in _SAMPLERS.keys() - set(names):
+                given |= _SAMPLERS[name]
+        return replace(model.sampling, **{name: value for name, value in given.items() if value is not None})
+
+    def request(self, model: TextModel, n_probs: int, max_tokens: int | None = None) -> Request:
+        """With no prompt."""
+        refuse_unsupported(lora=self.lora)
+        limits, settings = (max_tokens, self.n_predict, self.max_tokens), model.settings
         return Request(
-            prompt,
-            replace(model.sampling, **{name: value for name, value in given.items() if value is not None}),
+            [],
+            self._sampling(model),
             next((limit for limit in limits if limit is not None and limit >= 0), model.max_tokens),
-            [self.stop] if isinstance(self.stop, str) else self.stop or (),
+            [self.stop] if isinstance(self.stop, str) else self.stop or settings.reverse_prompt or (),
             n_probs,
-            self.cache_prompt is not False,
+            settings.cache_prompt if self.cache_prompt is None else self.cache_prompt,
             report_progress=bool(self.return_progress and self.stream),
-            slot=None if self.id_slot is None or self.id_slot < 0 else self.id_slot % model.engine.capacity.n_slots,
+            slot=None if self.id_slot is None or self.id_slot < 0 else self.id_slot % model.n_slots,
         )

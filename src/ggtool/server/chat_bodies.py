@@ -1,39 +1,60 @@
 """What the three chat APIs share in a request."""
 
+import re
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Annotated, Literal, get_args
+from collections.abc import Callable, Sequence
+from typing import Annotated, ClassVar, Literal, get_args
 
+from annotated_types import Len
 from pydantic import Field
 
-from ggtool.chat.turn import Chat, notice, plan_turn
+from ggtool.chat.turn import Chat, Turn, chat_prompt, notice, plan_turn
 from ggtool.engine.request import Request
 from ggtool.engine.settings import Count
 from ggtool.errors import RequestError
-from ggtool.prepare.loaded_model import LoadedModel
+from ggtool.prepare.text_model import TextModel
 from ggtool.recipe.server_keys import Effort
 from ggtool.server.bodies import Body, GenerationBody, needed, schema_grammar
-from ggtool.server.transcript import Transcript
-from ggtool.server.wire import Json
+from ggtool.server.wire import Json, Late, encoded
+from ggtool.text.chat_template import Ending
 from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.history import Message, with_one_leading_system
-from ggtool.text.tools import Toolbox
+from ggtool.text.reply_parser import ReplyParser
+from ggtool.text.tools import Toolbox, to_json
 
 Verbosity = Literal["low", "medium", "high"]
 _VERBOSITY_LINES = {"low": "Keep your answers brief.", "high": "Give detailed answers."}
+_TEXTS = ("content", "reasoning_content")
 _UNREAD = "unread"  # in a message, the field of its first part that is not text
+_REFERENCE = re.compile("\udffd(.*?)\udffd", re.DOTALL)  # a lone surrogate is in no valid input
+MESSAGE_COUNT = Len(1, 1 << 15)
+MAX_TOKENIZED = 8 << 20  # characters, where no context bounds them
 SchemaField = Annotated[Json | None, Field(alias="schema")]  # the name is taken by pydantic
+
+
+def reference_to(tool_name: str) -> str:
+    """Stands in a message for the tool's definition."""
+    return f"\udffd{tool_name}\udffd"
+
+
+def check_tokenized(field: str, *texts: str) -> None:
+    if sum(map(len, texts)) > MAX_TOKENIZED:
+        raise RequestError(field, f"it is longer than the limit of {MAX_TOKENIZED} characters")
 
 
 class ContentPart(Body):
     type: str
     text: str | None = None
     refusal: str | None = None
+    name: str | None = None
+    tool_name: str | None = None
 
     def read(self, field: str) -> str | None:
         """None if it is not text."""
         if self.type in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
             return needed(self.text, f"{field}.text")
+        if self.type == "tool_reference":
+            return reference_to(needed(self.tool_name or self.name, f"{field}.tool_name"))
         return needed(self.refusal, f"{field}.refusal") if self.type == "refusal" else None
 
 
@@ -64,6 +85,20 @@ def _as_read(messages: list[Message]) -> list[Message]:
     for message in messages:
         if field := message.pop(_UNREAD, None):
             notice(f"{field} is not text, so the model sees a placeholder")
+    return messages
+
+
+def _with_definitions(messages: list[Message], toolbox: Toolbox) -> list[Message]:
+    """A deferred tool is shown where it is first referred to, so that finding one leaves the prompt before it alone."""
+    unseen = {tool.name: tool for tool in toolbox.tools if tool.is_deferred}
+
+    def define(found: re.Match[str]) -> str:
+        if (tool := unseen.pop(found[1], None)) is None:
+            return found[1]
+        return f"<additional_tools>\n{to_json(tool.for_template()['function'])}\n</additional_tools>"
+
+    for message in messages:
+        message.update({key: _REFERENCE.sub(define, message[key]) for key in _TEXTS if key in message})
     return messages
 
 
@@ -99,25 +134,49 @@ class OutputConfig(Body):
 
 
 class ChatBody(GenerationBody):
+    count_fields: ClassVar[Json] = {}  # beside a count of tokens
+
     chat_template_kwargs: Json | None = None
     reasoning_effort: str | None = None
     reasoning: Reasoning | bool | None = None
     output_config: OutputConfig | None = None
     thinking_budget_tokens: Count | None = None
     reasoning_budget_tokens: Count | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | Literal["content", "reasoning_content"] | None = None
+
+    def has_grammar(self, model: TextModel) -> bool:
+        return super().has_grammar(model) or bool(self.output_config and self.output_config.format)
 
     @abstractmethod
-    def chat(self, model: LoadedModel) -> Chat: ...
+    def chat(self, model: TextModel) -> Chat: ...
 
     @abstractmethod
-    def base_request(self, model: LoadedModel) -> Request:
+    def base_request(self, model: TextModel) -> Request:
         """With no prompt."""
 
-    def turn(self, model: LoadedModel) -> tuple[Request, Transcript]:
-        request, parser = plan_turn(model, self.chat(model), self.base_request(model))
-        return request, Transcript(parser)
+    def turn(self, model: TextModel) -> tuple[Turn, Callable[[], ReplyParser]]:
+        return plan_turn(model, self.chat(model), self.base_request(model))
 
-    def _variables(self, model: LoadedModel) -> Json:
+    def count_tokens(self, model: TextModel) -> Late:
+        chat = self.chat(model)
+        check_tokenized("messages", *(message["content"] for message in chat.messages))  # before they are rendered
+        prompt = chat_prompt(model, chat)
+        check_tokenized("messages", prompt.text)
+        return encoded(self.count_fields | {"input_tokens": len(prompt.tokens)})
+
+    def _ending(self, model: TextModel, messages: list[Message]) -> Ending:
+        adds = self.add_generation_prompt
+        if adds is None:
+            adds = (self.chat_template_kwargs or {}).get("add_generation_prompt")
+        if not self.continue_final_message:
+            is_off = self.continue_final_message is False or not model.settings.prefill_assistant
+            return "none" if adds is False else "new_turn" if is_off else "auto"
+        if adds or messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
+            raise RequestError("continue_final_message", "it needs a final assistant message, and no generation prompt")
+        return "auto"
+
+    def _variables(self, model: TextModel) -> Json:
         variables = {key: value for key, value in (self.chat_template_kwargs or {}).items() if value is not None}
         if not isinstance(variables.get("enable_thinking", False), bool | int):
             raise RequestError("chat_template_kwargs.enable_thinking", "Input should be a valid boolean")
@@ -140,15 +199,16 @@ class ChatBody(GenerationBody):
 
     def chat_of(
         self,
-        model: LoadedModel,
+        model: TextModel,
         messages: list[Message],
         toolbox: Toolbox,
         grammar: Grammar | None,
         verbosity: Verbosity | None = None,
     ) -> Chat:
-        messages = _as_read(messages)
+        messages = _with_definitions(_as_read(messages or [message_of("user", "")]), toolbox)
         if verbosity in _VERBOSITY_LINES:
             messages = with_one_leading_system(messages, _VERBOSITY_LINES[verbosity])
         budgets = (self.reasoning_budget_tokens, self.thinking_budget_tokens, -1)
         budget = next(budget for budget in budgets if budget is not None)
-        return Chat(messages, self._variables(model), toolbox, self.answer_grammar(grammar), budget)
+        grammar = self.answer_grammar(model, grammar)
+        return Chat(messages, self._variables(model), toolbox, grammar, budget, self._ending(model, messages))

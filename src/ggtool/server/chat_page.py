@@ -19,5 +19,5 @@ _HEADERS = {
 
 
 async def page_file(http: Request) -> Response:
-    name, media_type = FILES[http.scope["path"]]
+    name, media_type = FILES["/" + http.scope["path"].rpartition("/")[2]]
     return Response(resources.files("ggtool.server").joinpath("page", name).read_bytes(), 200, _HEADERS, media_type)

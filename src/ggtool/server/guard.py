@@ -2,6 +2,8 @@
 
 import hashlib
 import hmac
+import ipaddress
+import re
 from collections.abc import Collection, Sequence
 
 from starlette.exceptions import HTTPException
@@ -25,9 +27,56 @@ def api_keys(settings: Settings) -> list[str]:
     return keys
 
 
+def hosts_of(settings: Settings) -> list[str]:
+    return [host.strip() for host in settings.host.split(",")]
+
+
 def _digest(key: bytes) -> bytes:
     """Digests have one length, so that the time to compare them does not tell a key's."""
     return hashlib.sha256(key).digest()
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name.strip("[]"))
+    except ValueError:
+        return None
+
+
+def _name_in(authority: str) -> str:
+    return re.sub(r":\d*$", "", authority).lower().removesuffix(".")
+
+
+def _is_local(name: str) -> bool:
+    address = _address(name)
+    return address.is_loopback if address else name == "localhost" or name.endswith(".localhost")
+
+
+class SiteGuard:
+    """Keeps out the pages of other sites, which a browser on this machine would let in.
+
+    CORS alone only hides the reply: a browser sends a plain-text POST without asking first. And a site that points
+    its own name at this machine is no other origin at all, so only the Host header gives it away.
+    """
+
+    def __init__(self, app: ASGIApp, settings: Settings, has_keys: bool) -> None:
+        self._app, self._origins = app, settings.cors_origins or ["*"]
+        self._hosts = {name.lower() for name in (*(settings.allowed_hosts or ()), "host.docker.internal")}
+        if has_keys or not all(map(_is_local, hosts_of(settings))):
+            self._hosts.add("*")
+
+    def _problem(self, http: Request) -> str | None:
+        host, origin = http.headers.get("host", ""), http.headers.get("origin")
+        name = _name_in(host)
+        if name and not ({"*", name} & self._hosts or _is_local(name) or _address(name)):
+            return f"the host {name!r} is not this machine; allow it with --allowed-hosts, or set --api-key"
+        if origin is None or {"*", origin} & set(self._origins) or origin.partition("://")[2] == host:
+            return None
+        return f"pages of {origin!r} may not use this server; add it to --cors-origins"
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        problem = self._problem(http := Request(scope))
+        await (error_response(http, HTTPException(403, problem)) if problem else self._app)(scope, receive, send)
 
 
 class KeyGuard:

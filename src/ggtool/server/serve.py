@@ -1,14 +1,17 @@
 """The server process: HTTP on a second thread, and the engine on the calling one, where signals arrive."""
 
+import gc
 import ipaddress
 import logging
 import math
+import os
 import signal
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +26,11 @@ from ggtool.prepare.model_file import open_model_file
 from ggtool.progress import format_gib
 from ggtool.recipe.schema import Settings
 from ggtool.server.app import create_app
-from ggtool.server.guard import api_keys
-from ggtool.server.state import SHUTTING_DOWN, ServerState
+from ggtool.server.bodies import GenerationBody
+from ggtool.server.guard import api_keys, hosts_of
+from ggtool.server.isolation.workers import SHUTTING_DOWN
+from ggtool.server.state import ServerState
+from ggtool.text.grammars.matcher import matcher_for
 
 log = logging.getLogger(__name__)
 
@@ -41,17 +47,33 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def http_thread(app: ASGIApp, listener: socket.socket) -> Iterator[threading.Thread]:
+def http_thread(app: ASGIApp, *listeners: socket.socket, **tls: Any) -> Iterator[threading.Thread]:
     # Clients keep idle connections for 5 s or more, and a request fails if it meets the server's close.
     timeouts: dict[str, Any] = {"timeout_keep_alive": 120, "timeout_graceful_shutdown": 2}
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", **timeouts))
-    thread = threading.Thread(target=server.run, args=([listener],), name="http", daemon=True)
+    server = uvicorn.Server(
+        uvicorn.Config(app, log_config=None, log_level="warning", lifespan="off", ws="none", **timeouts, **tls)
+    )
+    thread = threading.Thread(target=server.run, args=(list(listeners),), name="http", daemon=True)
     thread.start()
     try:
         yield thread
     finally:
         server.should_exit = True
         thread.join()
+
+
+def _tls_files(settings: Settings) -> dict[str, str]:
+    if not (settings.ssl_cert_file or settings.ssl_key_file):
+        return {}
+    certificate = os.path.expanduser(settings.ssl_cert_file or "")  # noqa: PTH111
+    key = os.path.expanduser(settings.ssl_key_file or certificate)  # noqa: PTH111
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key)
+    except OSError as error:
+        raise GgtoolError(
+            f"--ssl-cert-file and --ssl-key-file are not a PEM certificate and its key: {error}"
+        ) from None
+    return {"ssl_certfile": certificate, "ssl_keyfile": key}
 
 
 def _memory_line(model: LoadedModel) -> str:
@@ -84,16 +106,29 @@ def serve(settings: Settings) -> None:
     state, keys = ServerState(settings), api_keys(settings)
     if settings.slot_save_path:
         Path(settings.slot_save_path).expanduser().mkdir(parents=True, exist_ok=True)
-    with listen(settings.host, settings.port) as listener, http_thread(create_app(state, keys), listener) as http:
-        host, port = listener.getsockname()[:2]
-        if not keys and not ipaddress.ip_address(host).is_loopback:
+    with ExitStack() as stack:
+        listeners, tls = (
+            [stack.enter_context(listen(host, settings.port)) for host in hosts_of(settings)],
+            _tls_files(settings),
+        )
+        http = stack.enter_context(http_thread(create_app(state, keys), *listeners, **tls))
+        stack.callback(state.workers.close)
+        addresses = [listener.getsockname()[:2] for listener in listeners]
+        for host in (host for host, _ in addresses if not keys and not ipaddress.ip_address(host).is_loopback):
             log.warning("anyone who can reach %s can use this server: it has no authentication; pass --api-key", host)
-        model = state.model = load_model(open_model_file(settings), settings)
+        model = load_model(open_model_file(settings), settings)
+        if grammar := GenerationBody.model_construct().answer_grammar(
+            model
+        ):  # the server's own, which every request would meet
+            matcher_for(model.masks, grammar)
+        gc.freeze()  # or each full collection would walk all that has been loaded, with every thread waiting
+        state.model = model
         farewell = SHUTTING_DOWN
         try:
             _drain_on_sigterm(state)
             log.info("%s", _memory_line(model))
-            log.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+            for host, port in addresses:
+                log.info("listening on http%s://%s:%d", "s" * bool(tls), f"[{host}]" if ":" in host else host, port)
             while not state.is_stopping:
                 if not http.is_alive():
                     raise GgtoolError("the HTTP server stopped")

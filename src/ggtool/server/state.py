@@ -1,5 +1,6 @@
 """What the HTTP thread knows of the process."""
 
+import asyncio
 import time
 from dataclasses import dataclass, field
 
@@ -8,8 +9,9 @@ from starlette.requests import Request as HttpRequest
 
 from ggtool.prepare.loaded_model import LoadedModel
 from ggtool.recipe.schema import Settings
+from ggtool.server.isolation.workers import SHUTTING_DOWN, Workers
 
-SHUTTING_DOWN = "the server is shutting down"
+MAX_PREPARING = 2  # requests in workers at once: a slow one leaves room for the others
 
 
 @dataclass
@@ -18,6 +20,8 @@ class ServerState:
     model: LoadedModel | None = None  # set once it has loaded
     is_stopping: bool = False
     started: int = field(default_factory=lambda: int(time.time()))
+    workers: Workers = field(default_factory=Workers)
+    preparing: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(MAX_PREPARING))
 
 
 def state_of(http: HttpRequest) -> ServerState:

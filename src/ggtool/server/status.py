@@ -30,6 +30,7 @@ def _model_entry(http: Request) -> Json:
     }
     return {
         "id": model.alias,
+        "aliases": (model.settings.alias or model.alias).split(","),
         "object": "model",
         "created": started,
         "owned_by": "ggtool",
@@ -55,7 +56,7 @@ async def models(http: Request) -> Response:
 async def props(http: Request) -> Response:
     model = loaded_model(http)
     engine, tokenizer = model.engine, model.engine.tokenizer
-    params = generation_settings(model.sampling, model.max_tokens)
+    params = generation_settings(model.sampling, model.max_tokens, tokenizer.end_ids)
     params["speculative.n_max"] = engine.max_draft
     # What a template lacks of these is made up for.
     abilities = ("tools", "tool_calls", "parallel_tool_calls", "system_role")

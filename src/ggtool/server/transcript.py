@@ -1,6 +1,6 @@
 """A chat reply as parts that open, grow and close. Its stream and its whole form are both made from these."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -40,23 +40,15 @@ class Transcript:
     def __init__(self, parser: ReplyParser) -> None:
         self.parser = parser
         self.parts: list[Part] = []
+        self.calls: list[Part] = []
         self._open: Part | None = None
 
     def text_of(self, kind: str) -> str:
         return "".join(part.text for part in self.parts if part.kind == kind)
 
     @property
-    def calls(self) -> list[Part]:
-        return [part for part in self.parts if part.kind == "call"]
-
-    @property
     def has_whole_calls(self) -> bool:
         return bool(self.calls) and self.calls[-1].is_complete
-
-    def take_all(self, tokens: Sequence[Token], done: Done) -> None:
-        for token in tokens:
-            list(self.take(token))
-        list(self.take(done))
 
     def take(self, event: Token | Done) -> Iterator[Change]:
         pieces = self.parser.finish(event.reason == "eos") if isinstance(event, Done) else self.parser.push(event.text)
@@ -69,6 +61,7 @@ class Transcript:
                 name = text if kind == "call" else ""
                 self._open = Part(kind, len(self.parts), name, self.parser.toolbox.is_custom(name))
                 self.parts.append(self._open)
+                self.calls += [self._open] * (kind == "call")
                 yield Change("open", self._open)
             if kind != "call" and self._open:
                 self._open.pieces.append(text)

@@ -2,13 +2,16 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from itertools import chain, zip_longest
-from typing import Any, NoReturn
+from typing import Any, ClassVar, Literal, NoReturn
 
-from jinja2 import Template, TemplateError
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ggtool.errors import RequestError
@@ -16,26 +19,39 @@ from ggtool.text.history import (
     RESULT_CLOSE,
     RESULT_OPEN,
     Message,
+    alternating,
     with_one_leading_system,
     with_query,
     with_tools_as_text,
     without_billing_header,
 )
-from ggtool.text.reasoning import OPEN
+from ggtool.text.reasoning import CLOSE, OPEN, THOUGHT_END
 from ggtool.text.tokenizer import Tokenizer
 from ggtool.text.tools import BARE_JSON, TAGGED_JSON, XML, CallSyntax, Tool, past_call
 
+NAMED_TEMPLATES = {
+    "chatml": r"{% for m in messages %}{{ '<|im_start|>' ~ m.role ~ '\n' ~ m.content ~ '<|im_end|>\n' }}{% endfor %}"
+    r"{{ '<|im_start|>assistant\n' if add_generation_prompt }}",
+    "llama3": r"{% macro head(role) %}{{ '<|start_header_id|>' ~ role ~ '<|end_header_id|>\n\n' }}{% endmacro %}"
+    r"{% for m in messages %}{{ head(m.role) ~ m.content | trim ~ '<|eot_id|>' }}{% endfor %}"
+    r"{{ head('assistant') if add_generation_prompt }}",
+}
 _USER = {"role": "user", "content": "a"}
+_NO_INPUT = {"type": "object", "properties": {}}
 _LATE_SYSTEM = f"{RESULT_OPEN}\udffe{RESULT_CLOSE}"  # a lone surrogate is in no valid input
 # Qwen's template knows low, medium and xhigh, and raises on any other word.
 _EFFORTS = {"minimal": "low", "high": "xhigh", "max": "xhigh"}
+_STAND_INS = {"low": ("minimal", "medium"), "medium": ("high", "low"), "xhigh": ("high", "max", "medium")}
+
+# What follows the messages: by `auto`, a final assistant message is continued, and any other is answered.
+Ending = Literal["auto", "new_turn", "none"]
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
     text: str  # with the marks of `Tokenizer.as_text`
     tokenizer: Tokenizer
-    is_continued: bool = False  # it ends inside an answer
+    continues: Literal["thought", "answer"] | None = None  # of a final assistant message
 
     @cached_property
     def tokens(self) -> list[int]:
@@ -43,7 +59,7 @@ class ChatPrompt:
 
     @property
     def starts_in_thought(self) -> bool:
-        return self.text.rstrip().endswith(OPEN)
+        return self.continues == "thought" if self.continues else self.text.rstrip().endswith(OPEN)
 
 
 def _raise_exception(message: str) -> NoReturn:
@@ -52,14 +68,25 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Unlike Jinja's own filter, this sorts no keys and escapes no HTML."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return Tokenizer.with_marks_unescaped(text) if ensure_ascii else text
+
+
+class _GenerationTag(Extension):
+    """It marks the text that training learns from, and changes no prompt."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def compile_template(source: str) -> Template:
     if not source.strip():
         raise TemplateError("it is empty")
     environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     environment.filters["tojson"] = _to_json
     environment.globals |= {
@@ -73,18 +100,11 @@ def template_effort(word: str) -> str:
     return _EFFORTS.get(word, word)
 
 
-def _with_known_effort(variables: Mapping[str, Any]) -> dict[str, Any]:
-    others = dict(variables)
-    effort = str(others.pop("reasoning_effort", None) or "medium")
-    if effort == "none":
-        return others | {"reasoning_effort": "low", "enable_thinking": False}
-    return others if effort == "default" else others | {"reasoning_effort": template_effort(effort)}
-
-
 class ChatTemplate:
     def __init__(self, source: str | None, tokenizer: Tokenizer) -> None:
         self.source = source
         self._tokenizer = tokenizer
+        self._known_efforts: dict[str, str | None] = {}
 
     @cached_property
     def _template(self) -> Template:
@@ -100,27 +120,58 @@ class ChatTemplate:
         return self._tokenizer.as_text(value) if isinstance(value, str) else value
 
     def _render(self, messages: Sequence[Message], variables: Mapping[str, Any], tools: Sequence[Tool]) -> str:
-        tokenizer = self._tokenizer
-        context = self._as_text(dict(variables) | ({"tools": [tool.for_template() for tool in tools]} if tools else {}))
+        tokenizer, now = self._tokenizer, datetime.now()
+        context = {"add_generation_prompt": True, "date_string": f"{now:%d %b %Y}", "datetime": f"{now:%b %d %Y}"}
+        context |= self._as_text(
+            dict(variables) | ({"tools": [tool.for_template() for tool in tools]} if tools else {})
+        )
         context |= {"bos_token": tokenizer.text_of(tokenizer.bos), "eos_token": tokenizer.text_of(tokenizer.eos)}
-        context |= {"messages": self._as_text(list(messages)), "add_generation_prompt": True}
         try:
-            return self._template.render(context)
+            return self._template.render(context | {"messages": self._as_text(list(messages))})
         except Exception as error:  # a template is a program, and can fail in any way
-            raise RequestError("messages", f"the chat template refused them: {error}") from None
+            problem = tokenizer.unmarked(str(error)[:400]).encode(errors="replace").decode()
+            raise RequestError("messages", f"the chat template refused them: {problem}") from None
 
-    def _probe(self, *messages: Message, tools: Sequence[Tool] = ()) -> str:
+    def _try(self, messages: Sequence[Message], variables: Mapping[str, Any], tools: Sequence[Tool] = ()) -> str:
         """What a template can do is found by trying it. A refusal gives no text."""
         try:
-            return self._render(messages, {}, tools)
+            return self._render(messages, variables, tools)
         except RequestError:
             return ""
+
+    @cached_property
+    def _defaults(self) -> dict[str, Any]:
+        """Thinking is on, as in llama-server. Some templates also render nothing without a list of tools."""
+        extras: list[dict[str, Any]] = [{}, {"tools": []}, {"functions": "[]"}]
+        choices = [{"enable_thinking": True} | extra for extra in extras]
+        return next((choice for choice in choices if self._try([_USER], choice)), choices[0])
+
+    def _probe(self, *messages: Message, tools: Sequence[Tool] = ()) -> str:
+        return self._try(messages, self._defaults, tools)
+
+    def _known_effort(self, word: str) -> str | None:
+        """The nearest that the template takes, if any. A word that is not ours is the template's to judge."""
+        if word in _STAND_INS and word not in self._known_efforts:
+            asked = (self._defaults | {"reasoning_effort": each} for each in (word, *_STAND_INS[word]))
+            self._known_efforts[word] = next(
+                (each["reasoning_effort"] for each in asked if self._try([_USER], each)), None
+            )
+        return self._known_efforts.get(word, word)
+
+    def _context(self, variables: Mapping[str, Any]) -> dict[str, Any]:
+        context = self._defaults | dict(variables)
+        context.pop("add_generation_prompt", None)
+        effort = str(context.pop("reasoning_effort", None) or "medium")
+        if effort == "none":
+            effort, context["enable_thinking"] = "low", False
+        known = None if effort == "default" else self._known_effort(template_effort(effort))
+        return context | {"reasoning_effort": known} if known else context
 
     @cached_property
     def own_call_syntax(self) -> CallSyntax | None:
         call = {"role": "assistant", "content": "", "tool_calls": [past_call("probe", {"a": "b"}, "c")]}
         result = {"role": "tool", "content": "d", "tool_call_id": "c"}
-        text = self._probe(_USER, call, result, tools=[Tool("", "probe", "e", {"type": "object", "properties": {}})])
+        text = self._probe(_USER, call, result, tools=[Tool("", "probe", "e", _NO_INPUT)])
         return next((syntax for syntax in (XML, TAGGED_JSON, BARE_JSON) if syntax.header("probe") in text), None)
 
     @property
@@ -133,6 +184,10 @@ class ChatTemplate:
         return "[2]" in text.partition("[1]")[2]
 
     @cached_property
+    def _shows_system(self) -> bool:
+        return "[2]" in self._probe({"role": "system", "content": "[2]"}, _USER)
+
+    @cached_property
     def _needs_query(self) -> bool:
         return not self._probe({"role": "system", "content": "a"})
 
@@ -140,6 +195,20 @@ class ChatTemplate:
         history = with_query(without_billing_header(history), self._needs_query)
         if not self.own_call_syntax and (tools or any("tool_calls" in message for message in history)):
             history, tools = with_tools_as_text(history, tools), ()
+        if not self._shows_system and any(message["role"] == "system" for message in history):
+            history = alternating(history)
+        try:
+            return self._render_with_system(history, variables, tools)
+        except RequestError:
+            # Some templates demand a field that may be empty, or turns that alternate.
+            history = [{"reasoning_content": ""} | each if each["role"] == "assistant" else each for each in history]
+            tools = [replace(t, description=t.description or "", parameters=t.parameters or _NO_INPUT) for t in tools]
+            for reshaped in (history, alternating(history)):
+                with suppress(RequestError):
+                    return self._render_with_system(reshaped, variables, tools)
+            raise
+
+    def _render_with_system(self, history: list[Message], variables: Mapping[str, Any], tools: Sequence[Tool]) -> str:
         if self._takes_late_system:
             return self._render(history, variables, tools)
         # A late system message becomes a user's turn. It is rendered in the guise of a tool result, because a
@@ -153,15 +222,28 @@ class ChatTemplate:
         return "".join(chain.from_iterable(zip_longest(pieces, texts, fillvalue="")))
 
     def prompt(
-        self, messages: Sequence[Message], variables: Mapping[str, Any], tools: Sequence[Tool] = ()
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        tools: Sequence[Tool] = (),
+        ending: Ending = "auto",
     ) -> ChatPrompt:
-        """Only the template can write control tokens. A final assistant message is continued."""
-        history, context = list(messages), _with_known_effort(variables)
-        is_continued = history[-1]["role"] == "assistant" and "tool_calls" not in history[-1]
-        continued = self._as_text(history.pop()["content"]) if is_continued else ""
-        if continued:
-            context["enable_thinking"] = False
-        return self.prompt_of(self._render_history(history, context, tools) + continued, bool(continued))
+        """Only the template can write control tokens."""
+        history, context, thought, answer = list(messages), self._context(variables), "", ""
+        if ending == "none":
+            return self.prompt_of(self._render_history(history, context | {"add_generation_prompt": False}, tools))
+        if ending == "auto" and history[-1]["role"] == "assistant" and "tool_calls" not in history[-1]:
+            last = history.pop()
+            thought, answer = self._as_text([last.get("reasoning_content", "").lstrip(), last["content"]])
+        if thought or answer:
+            context["enable_thinking"] = bool(thought)
+        text = self._render_history(history, context, tools)
+        is_open = text.rstrip().endswith(OPEN)
+        if thought:
+            text += f"{OPEN}\n" * (not is_open) + (thought.rstrip() + THOUGHT_END if answer else thought)
+        elif is_open and context.get("enable_thinking") is False:  # the template has no such switch
+            text += CLOSE
+        return ChatPrompt(text + answer, self._tokenizer, "answer" if answer else "thought" if thought else None)
 
-    def prompt_of(self, text: str, is_continued: bool = False) -> ChatPrompt:
-        return ChatPrompt(text, self._tokenizer, is_continued)
+    def prompt_of(self, text: str) -> ChatPrompt:
+        return ChatPrompt(text, self._tokenizer)

@@ -50,14 +50,28 @@ def with_query(messages: Sequence[Message], is_needed: bool) -> list[Message]:
     return list(messages)
 
 
+def alternating(messages: Sequence[Message]) -> list[Message]:
+    """For a template that has no system role, or takes only turns that alternate from the user's."""
+    turns: list[list[Message]] = [[{"role": "user", "content": ""}]]
+    for message in messages:
+        message = message | {"role": "user"} if message["role"] == "system" else message
+        if message["role"] == turns[-1][-1]["role"] != "tool" and "tool_calls" not in turns[-1][-1]:
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+    return [turn[-1] | {"content": "\n\n".join(filter(None, (each["content"] for each in turn)))} for turn in turns]
+
+
 def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
     """For a template that knows nothing of tools."""
     plain: list[Message] = []
     for previous, message in zip([{}, *messages], messages, strict=False):
         if message["role"] == "tool":
             result = f"{RESULT_OPEN}\n{message['content']}\n{RESULT_CLOSE}"
-            earlier = plain.pop()["content"] + "\n" if previous.get("role") == "tool" else ""
-            plain.append({"role": "user", "content": earlier + result})
+            if previous.get("role") == "tool":
+                plain[-1]["content"].append(result)
+            else:
+                plain.append({"role": "user", "content": [result]})
         else:
             calls = (
                 TAGGED_JSON.header(call["function"]["name"])
@@ -66,7 +80,8 @@ def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> li
                 for call in message.get("tool_calls", ())
             )
             rest = {key: value for key, value in message.items() if key != "tool_calls"}
-            plain.append(rest | {"content": "\n".join(filter(None, [message["content"], *calls]))})
+            plain.append(rest | {"content": list(filter(None, [message["content"], *calls]))})
+    plain = [message | {"content": "\n".join(message["content"])} for message in plain]
     if not tools:
         return plain
     listing = "\n".join(to_json(tool.for_template()["function"]) for tool in tools)

@@ -5,15 +5,16 @@ from typing import Literal
 from ggtool.text.stream import partial_match
 
 OPEN, CLOSE = "<think>", "</think>"
+THOUGHT_END = f"\n{CLOSE}\n\n"
 
 
 class ThoughtSplitter:
     """White space around the thought is dropped. How the text is cut into pieces changes nothing."""
 
-    def __init__(self, starts_in_thought: bool) -> None:
+    def __init__(self, starts_in_thought: bool, is_continued: bool = False) -> None:
         self._part: Literal["unknown", "thought", "answer"] = "thought" if starts_in_thought else "unknown"
         self._held = ""
-        self._skips_space = starts_in_thought
+        self._skips_space = starts_in_thought and not is_continued
 
     @property
     def is_thinking(self) -> bool:

@@ -72,11 +72,17 @@ class _AnswerParser:
 class ReplyParser:
     """Calls at the very end of a thought are held back: if the turn ends there too, the model meant them."""
 
-    def __init__(self, starts_in_thought: bool, toolbox: Toolbox | None = None, syntax: CallSyntax = TAGGED_JSON):
+    def __init__(
+        self,
+        starts_in_thought: bool,
+        toolbox: Toolbox | None = None,
+        syntax: CallSyntax = TAGGED_JSON,
+        is_continued: bool = False,
+    ) -> None:
         self.toolbox = toolbox = toolbox or Toolbox()
         self.n_thought_tokens = 0
         self._syntax = syntax
-        self._splitter = ThoughtSplitter(starts_in_thought)
+        self._splitter = ThoughtSplitter(starts_in_thought, is_continued)
         self._answer = _AnswerParser(toolbox, syntax)
         self._held_thought = ""
         # No grammar holds in a thought, so a strict tool cannot be called from one.
@@ -98,6 +104,11 @@ class ReplyParser:
         pieces = list(self._parse("", is_last=True))
         calls = self._calls_in(self._held_thought) if is_end_of_turn else []
         return pieces + (calls or [Piece("thought", self._held_thought)] * bool(self._held_thought))
+
+    def ends_in_calls(self, thought: str) -> bool:
+        """Whether a turn that ends inside this thought has calls."""
+        thought = thought.strip()
+        return bool(self._takes_thought_calls and self._calls_in(thought[self._start_of_last_calls(thought) :]))
 
     def _parse(self, text: str, is_last: bool) -> Iterator[Piece]:
         thought, answer = self._splitter.push(text, is_last)

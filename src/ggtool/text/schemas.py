@@ -1,14 +1,18 @@
 """What a tool's JSON schema says about its parameters. A client wrote it, so any part may have any type."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 _TYPE_NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ALL_TYPES = frozenset({*_TYPE_NAMES.values(), "null"})
 _MAX_VISITS = 256  # references can form a cycle
+_DEFINITIONS = ("$defs", "definitions")
+_BY_NAME = ("properties", "patternProperties", *_DEFINITIONS)  # keywords whose value maps names to schemas
+_INNER = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
 def type_name(value: object) -> str:
@@ -20,6 +24,50 @@ def _part(schema: Schema, key: str, kind: type) -> Any:
     return value if isinstance(value, kind) else kind()
 
 
+def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
+    """With `change` applied to each schema inside it, and then to itself. A list is one of schemas."""
+    if not isinstance(schema, dict):
+        return [rewritten(each, change) for each in schema] if isinstance(schema, list) else schema
+    node = dict(schema)
+    for key, value in schema.items():
+        if key in _BY_NAME and isinstance(value, dict):
+            node[key] = {name: rewritten(each, change) for name, each in value.items()}
+        elif key in _INNER:
+            node[key] = rewritten(value, change)
+    return change(node)
+
+
+def _target(reference: str, root: Schema) -> Any:
+    """None if there is no such place."""
+    target: Any = root
+    for key in reference.split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        target = target.get(unquote(key).replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
+    return target
+
+
+def self_contained(schema: Schema, root: Schema) -> Schema:
+    """A part of `root`, with a copy of each other part that it refers to."""
+    numbers: dict[str, int] = {}
+    wanted: list[Any] = [schema]
+
+    def renumber(node: Schema) -> Schema:
+        if not (reference := _part(node, "$ref", str)).startswith("#") or (target := _target(reference, root)) is None:
+            return node
+        if reference not in numbers:
+            numbers[reference] = len(numbers)
+            wanted.append(target)
+        return node | {"$ref": f"#/$defs/{numbers[reference]}"}
+
+    copies = []
+    for part in wanted:  # it grows
+        bare = {key: part[key] for key in part if key not in (*_DEFINITIONS, "$id")} if isinstance(part, dict) else part
+        copies.append(rewritten(bare, renumber))
+    whole: Schema = copies.pop(0)
+    return whole | {"$defs": dict(zip(map(str, numbers.values()), copies, strict=True))} if copies else whole
+
+
 def _visit(schema: object, root: Schema) -> Iterator[Schema | None]:
     """The alternatives that a schema comes to through its references and unions, and None for each step there."""
     pending = [schema]
@@ -28,10 +76,7 @@ def _visit(schema: object, root: Schema) -> Iterator[Schema | None]:
         node = node if isinstance(node, dict) else {}
         inner = [branch for key in ("anyOf", "oneOf", "allOf") for branch in _part(node, key, list)]
         if (reference := _part(node, "$ref", str)).startswith("#"):
-            target = root
-            for key in reference.split("/")[1:]:
-                target = _part(target, key.replace("~1", "/").replace("~0", "~"), dict)
-            inner.append(target)
+            inner.append(_target(reference, root))
         is_leaf = not inner or any(key in node for key in ("type", "enum", "const", "properties"))
         pending += [] if is_leaf else inner
         yield node if is_leaf else None
@@ -49,7 +94,9 @@ def listed_values(schema: Schema) -> list[Any] | None:
     return _part(schema, "enum", list) or ([None] if schema.get("type") == "null" else None)
 
 
-def _types(schema: Schema) -> frozenset[str]:
+def types_of(schema: Schema) -> frozenset[str]:
+    if schema.get("nullable") is True:
+        return types_of(schema | {"nullable": False}) | {"null"}
     if (values := listed_values(schema)) is not None:
         return frozenset(map(type_name, values))
     names = _part(schema, "type", list) or [schema.get("type")]
@@ -60,13 +107,13 @@ def _types(schema: Schema) -> frozenset[str]:
 
 @dataclass(frozen=True)
 class Parameter:
-    schema: Schema  # with the definitions that it may refer to
+    schema: Schema  # its references are to the tool's whole schema
     alternatives: list[Schema]
     is_required: bool = False
 
     @property
     def types(self) -> frozenset[str]:
-        return frozenset().union(*map(_types, self.alternatives))
+        return frozenset().union(*map(types_of, self.alternatives))
 
 
 UNTYPED = Parameter({}, [{}])
@@ -75,15 +122,15 @@ UNTYPED = Parameter({}, [{}])
 def parameters_of(root: Schema | None) -> tuple[dict[str, Parameter], bool]:
     """The parameters by name, and whether there may be others. A union of objects offers those of all its branches."""
     root = root or {}
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
     objects = _alternatives(root, root)
+    required = [{name for name in _part(branch, "required", list) if isinstance(name, str)} for branch in objects]
     parameters: dict[str, Parameter] = {}
     for branch in objects:
         for name, schema in _part(branch, "properties", dict).items():
-            is_required = all(name in _part(other, "required", list) for other in objects)
-            own = Parameter(definitions | schema if isinstance(schema, dict) else {}, _alternatives(schema, root))
+            is_required = all(name in names for names in required)
+            own = Parameter(schema if isinstance(schema, dict) else {}, _alternatives(schema, root))
             both = parameters.get(name)
-            whole = definitions | {"anyOf": [both.schema, own.schema]} if both else own.schema
+            whole = {"anyOf": [both.schema, own.schema]} if both else own.schema
             parameters[name] = Parameter(whole, own.alternatives + (both.alternatives if both else []), is_required)
     is_open = any(
         branch.get("additionalProperties", bool(branch) and "properties" not in branch) is not False

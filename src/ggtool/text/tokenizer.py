@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cached_property, lru_cache
 
 from tokenizers import Regex, pre_tokenizers
 from tokenizers import Tokenizer as Pipeline
@@ -14,7 +15,14 @@ from ggtool.formats.vocabulary import SPLIT_PATTERNS, TokenKind
 _END_MARKERS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 # Put inside a control token's text to keep it text. A lone surrogate is in no valid input.
 _BREAK = "\udfff"
+_ESCAPED_BREAK = re.compile(r"\\\\|\\ud[89ab]..\\udfff|(\\udfff)")
 _PIECE_CHARACTERS = 1 << 18
+
+
+class _Marked(str):
+    def __repr__(self) -> str:
+        """A template may print a mapping, and the mark must not become six characters of text."""
+        return Tokenizer.with_marks_unescaped(super().__repr__())
 
 
 def _alphabet() -> str:
@@ -24,6 +32,11 @@ def _alphabet() -> str:
 
 
 _BYTE_OF = {character: bytes([byte]) for byte, character in enumerate(_alphabet())}
+
+
+@lru_cache(maxsize=1 << 15)
+def _bytes_of(text: str) -> bytes:
+    return b"".join(_BYTE_OF.get(character) or character.encode() for character in text)
 
 
 def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -45,7 +58,8 @@ class Tokenizer:
             raise metadata.error(f"tokenizer.ggml.token_type has {len(self._kinds)} entries for {len(self)} tokens")
 
         controls, user_defined = self._of_kind(TokenKind.CONTROL), self._of_kind(TokenKind.USER_DEFINED)
-        self._specials = controls | user_defined
+        self._specials, self._control_texts = controls | user_defined, list(controls)
+        self._longest_control = max(map(len, controls), default=0)
         self._controls, self._user_defined, self._any_special = map(_any_of, (controls, user_defined, self._specials))
         self.bos, self.eos = self._named_id(metadata, "bos"), self._named_id(metadata, "eos")
         self.adds_bos = metadata.get("tokenizer.ggml.add_bos_token", bool, pre == "llama-bpe")
@@ -77,13 +91,35 @@ class Tokenizer:
             raise metadata.error(f"tokenizer.ggml.{role}_token_id is {token}, outside the vocabulary of {len(self)}")
         return token
 
+    @cached_property
+    def _fragments(self) -> tuple[set[str], set[str], str]:
+        """The starts of control tokens, their ends, and all of their texts."""
+        cuts = [(text[:cut], text[cut:]) for text in self._control_texts for cut in range(1, len(text))]
+        return {start for start, _ in cuts}, {end for _, end in cuts}, _BREAK.join(self._control_texts)
+
     def as_text(self, text: str) -> str:
-        """Mark `text` so that `encode` finds no control token in it, whatever is put around it."""
-        return self._controls.sub(lambda found: found[0][0] + _BREAK + found[0][1:], text)
+        """Mark `text` so that `encode` finds no control token in it, or made of it and what is put around it.
+
+        The marks are inside its white space, which a template may trim. A plain word gets none: templates
+        compare such words, and some build control tokens from a role.
+        """
+        marked = self._controls.sub(lambda found: found[0][0] + _BREAK + found[0][1:], text)
+        core, (starts, ends, texts) = marked.strip(), self._fragments
+        sizes = range(1, min(len(core), self._longest_control) + 1)
+        if not core.replace("_", "").isalnum():
+            head = any(core[:size] in ends for size in sizes)
+            tail = any(core[-size:] in starts for size in sizes) or (len(core) in sizes and core in texts)
+            if head or tail:
+                marked = marked.replace(core, _BREAK * head + core + _BREAK * tail, 1)
+        return text if len(marked) == len(text) else _Marked(marked)
 
     @staticmethod
     def unmarked(text: str) -> str:
         return text.replace(_BREAK, "")
+
+    @staticmethod
+    def with_marks_unescaped(escaped: str) -> str:
+        return _ESCAPED_BREAK.sub(lambda found: _BREAK if found[1] else found[0], escaped)
 
     def encode(self, text: str, add_bos: bool = False, parse_special: bool = True) -> list[int]:
         """`add_bos` adds it only for models that want one, and never twice."""
@@ -111,7 +147,7 @@ class Tokenizer:
         # An embedding may have more rows than there are tokens.
         kind = self._kinds[token] if token < len(self) else TokenKind.UNUSED
         if kind == TokenKind.NORMAL:
-            return b"".join(_BYTE_OF.get(character) or character.encode() for character in self._texts[token])
+            return _bytes_of(self._texts[token])
         is_shown = kind == TokenKind.USER_DEFINED or (kind == TokenKind.CONTROL and show_control)
         return self._texts[token].encode() if is_shown else b""
 

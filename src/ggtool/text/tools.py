@@ -14,6 +14,7 @@ from ggtool.text.schemas import Schema
 
 RAW_INPUT = "input"  # the one parameter of a custom tool
 PARAMETER_OPEN, PARAMETER_CLOSE = "<parameter=", "</parameter>\n"
+_SURROGATES = re.compile(rb"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F][0-9a-fA-F]{2}))")
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Tool:
     is_strict: bool = False  # a schema that cannot be enforced in full is refused
     is_custom: bool = False  # the client wants raw text, not JSON
     input_grammar: Grammar | None = None
+    is_deferred: bool = False  # the prompt shows it only where a message refers to it
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r'[^\s<>"\\]{1,256}', self.name):
@@ -48,7 +50,7 @@ class Tool:
 
 @dataclass(frozen=True)
 class Toolbox:
-    """The prompt shows every tool whatever the choice, so that changing the choice keeps the cached prefix."""
+    """The prompt shows the tools whatever the choice, so that changing the choice keeps the cached prefix."""
 
     tools: Sequence[Tool] = ()
     mode: Literal["auto", "none", "required"] = "auto"
@@ -67,6 +69,11 @@ class Toolbox:
             raise RequestError("tool_choice", "it requires a call, but there is no tool to call")
 
     @property
+    def listed(self) -> list[Tool]:
+        """At the top of the prompt."""
+        return [tool for tool in self.tools if not tool.is_deferred]
+
+    @property
     def callable(self) -> list[Tool]:
         return [tool for tool in self.tools if self.mode != "none" and (self.names is None or tool.name in self.names)]
 
@@ -83,6 +90,10 @@ class CallSyntax:
     after_name: str
     footer: str
 
+    def __reduce__(self) -> str:
+        """Each is a constant, and is known by its identity, in another process too."""
+        return next(name for name, value in globals().items() if value is self)
+
     def header(self, name: str) -> str:
         return self.trigger + self.before_name + name + self.after_name
 
@@ -92,10 +103,17 @@ TAGGED_JSON = CallSyntax("<tool_call>", '\n{"name": "', '", "arguments": ', "}\n
 BARE_JSON = CallSyntax('{"name":', ' "', '", "parameters": ', "}")  # Llama 3: the whole answer is one call
 
 
+def without_lone_surrogates(json_text: bytes) -> bytes:
+    """JavaScript writes half of a pair where it cuts a string inside an emoji. It becomes U+FFFD."""
+    return _SURROGATES.sub(lambda found: rb"\ufffd" if found[1] else found[0], json_text)
+
+
 def read_arguments(text: str) -> dict[str, Any]:
     """What can be made of a call's arguments, which a token limit may have cut anywhere."""
     try:
-        arguments = from_json(text, allow_partial="trailing-strings", allow_inf_nan=False)
+        arguments = from_json(
+            without_lone_surrogates(text.encode()), allow_partial="trailing-strings", allow_inf_nan=False
+        )
     except ValueError:
         arguments = None
     if isinstance(arguments, dict):

@@ -1,7 +1,5 @@
 """Memory in the layouts of `native/layout.h` and `native/ops.h`, and programs for the C++ executor."""
 
-import mmap
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggtool import _native, system
+from ggtool import _native
 from ggtool.backends.base import Item, Program
+from ggtool.backends.cpu.disk_tier import DiskTier
 from ggtool.backends.cpu.lowering import lower
 from ggtool.backends.extents import Extent, HostExtent, tier_runs
 from ggtool.backends.host import HostBackend
@@ -47,15 +46,22 @@ class CpuBackend(HostBackend):
         self.description = f"cpu ({instruction_set}, {n_threads} thread{'s' * (n_threads > 1)})"
         self.executor = _native.Executor(n_threads, instruction_set)
         self._repacked = RepackCache(CPU_PANELS)
+        self._disk_tiers: list[DiskTier] = []
 
     def _allocate(self, n_bytes: int, item: Item) -> NDArray[np.uint8]:
-        if item != "slow_kv" or n_bytes == 0:
-            return _native.allocate(n_bytes)
-        # A sparse file with no name. It is in the cache folder because /tmp is often memory.
-        system.cache_folder().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=system.cache_folder()) as file:
-            file.truncate(n_bytes)
-            return np.frombuffer(mmap.mmap(file.fileno(), n_bytes), np.uint8)
+        return _native.allocate(n_bytes)
+
+    def _slow_tier(self, shape: tuple[int, int, int, int], n_fast_tiles: int) -> NDArray[np.uint8]:
+        if self.only_count or 0 in shape:
+            return self.zeros(shape, np.uint8, "slow_kv")
+        self._disk_tiers.append(tier := DiskTier(shape, n_fast_tiles))
+        self.ledger["slow_kv"] += tier.tiles.nbytes
+        return tier.tiles
+
+    def reserve_disk(self, slot: int, n_positions: int) -> None:
+        """Call before the slot's first `n_positions` are touched. Raises DiskFullError."""
+        for tier in self._disk_tiers:
+            tier.reserve(slot, _n_panels(n_positions))
 
     def _matrix_storage(self, tensor: StoredTensor, item: Item) -> NDArray[Any]:
         if self.only_count or (mapped := self._repacked.find(tensor)) is None:
@@ -88,7 +94,7 @@ class CpuBackend(HostBackend):
         n_fast_tiles = n_tiles if shape.vram_cells == shape.n_cells else shape.vram_cells // LANES
         tiers = {
             "fast": self.zeros((shape.n_slots, n_fast_tiles, shape.n_heads, tile_bytes), np.uint8, "kv"),
-            "slow": self.zeros((shape.n_slots, n_tiles - n_fast_tiles, shape.n_heads, tile_bytes), np.uint8, "slow_kv"),
+            "slow": self._slow_tier((shape.n_slots, n_tiles - n_fast_tiles, shape.n_heads, tile_bytes), n_fast_tiles),
         }
         return KvCache(shape, tiers)
 

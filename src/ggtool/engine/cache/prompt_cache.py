@@ -10,13 +10,14 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ggtool.backends import extents
+from ggtool.backends.cpu.backend import CpuBackend
 from ggtool.backends.extents import Bytes, Extent
 from ggtool.engine.cache.spacing import NEAR, checkpoint_lengths, least_useful
 from ggtool.engine.drafting.learned import LearnedDrafter
 from ggtool.engine.job import Job
 from ggtool.engine.slot import Checkpoint, DrafterState, Slot, shared_length
 from ggtool.models.trunk import Trunk
-from ggtool.rounding import ceil_div
+from ggtool.rounding import ceil_div, round_up
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,7 @@ class PromptCache:
         max_checkpoints: int,
     ) -> None:
         self._memory, self._n_positions = trunk.memory, trunk.recorder.capacity.n_positions
+        self._backend = trunk.recorder.backend
         self._drafters, self._slots, self._end_ids = drafters, slots, end_ids
         self._max_bytes, self._max_checkpoints = max_bytes, max_checkpoints if max_bytes else 0
         self._parked: list[Parked] = []
@@ -83,6 +85,11 @@ class PromptCache:
 
     def page(self, slot_index: int, page: int, length: int | None = None) -> list[Extent]:
         return self._memory.past(slot_index, range(page * PAGE, min((page + 1) * PAGE, length or self._n_positions)))
+
+    def make_room(self, slot: Slot, length: int) -> None:
+        """Call before that many positions are touched. On the CPU it may raise DiskFullError."""
+        if isinstance(self._backend, CpuBackend):
+            self._backend.reserve_disk(slot.index, round_up(length, PAGE))
 
     def protect(self, slot: Slot, positions: range) -> None:
         """Call before those positions of the slot are written."""
@@ -190,6 +197,7 @@ class PromptCache:
         own = matches[slot.index]
         if own.n_reusable + NEAR >= best.n_reusable:
             best = own
+        self.make_room(slot, len(best.source.consumed))
         self._explain(slot, job, max(matches, key=lambda match: match.n_shared), best.n_reusable)
 
         self.vacate(slot, own.n_shared)

@@ -48,6 +48,7 @@ class _Header(_Version):
     n_prompt: NonNegativeInt
     drafters: Reaches
     checkpoints: list[_CheckpointEntry]
+    constants: str | None = None  # the first files have none
 
 
 def model_digest(file: Gguf) -> str:
@@ -59,6 +60,14 @@ def model_digest(file: Gguf) -> str:
         for row in (0, tensor.n_rows // 2):
             digest.update(tensor.read_rows(range(row, row + 1)))
     return digest.hexdigest()
+
+
+def _constants_digest(file: Gguf) -> str:
+    """Of the numbers in the metadata that a state depends on, and that a head leaves as they are."""
+    prefix = file.metadata.get("general.architecture", str)
+    used = (f"{prefix}.rope.", f"{prefix}.attention.layer_norm", f"{prefix}.ssm.")
+    entries = (value.encode(key) for key, value in sorted(file.metadata.values.items()) if key.startswith(used))
+    return hashlib.sha256(b"".join(entries)).hexdigest()
 
 
 def _reaches(states: Mapping[str, DrafterState]) -> Reaches:
@@ -80,8 +89,10 @@ def _read_drafters(archive: zipfile.ZipFile, prefix: str, reaches: Reaches) -> d
 
 class SlotFiles:
     def __init__(self, trunk: Trunk, cache: PromptCache) -> None:
+        """Made as the model loads: later, its path may name another file."""
         self._memory, self._cache, self._capacity = trunk.memory, cache, trunk.recorder.capacity
         self._model, self._n_vocab = trunk.recorder.weights.file, trunk.recorder.arch.n_vocab
+        self._digest, self._constants = model_digest(self._model), _constants_digest(self._model)
         backend = trunk.recorder.backend
         # Every processor computes the same bits, but one GPU need not agree with another.
         device = backend.description if isinstance(backend, GpuBackend) else ""
@@ -95,7 +106,8 @@ class SlotFiles:
         checkpoints = frozen.checkpoints[-_N_CHECKPOINTS:]
         header = _Header(
             version=VERSION,
-            model=model_digest(self._model),
+            model=self._digest,
+            constants=self._constants,
             layout=self._layout,
             tokens=frozen.consumed,
             n_prompt=frozen.n_prompt,
@@ -127,7 +139,7 @@ class SlotFiles:
         if (version := _Version.model_validate_json(text).version) != VERSION:
             raise ValueError(f"its version is {version}, and this ggtool reads version {VERSION}")
         header = _Header.model_validate_json(text)
-        if header.model != model_digest(self._model) or max(header.tokens, default=0) >= self._n_vocab:
+        if header.model != self._digest or max(header.tokens, default=0) >= self._n_vocab:
             raise ValueError(f"it was saved from another model than {self._model.path.name}")
         if len(header.tokens) >= self._capacity.n_positions:
             raise ValueError(f"its {len(header.tokens)} tokens do not fit a context of {self._capacity.n_positions}")
@@ -138,6 +150,8 @@ class SlotFiles:
     def _read_state(self, archive: zipfile.ZipFile, header: _Header, slot: Slot) -> Parked | None:
         """None if the state is not one that this engine would have computed, or has room for."""
         length, checkpoints = len(header.tokens), []
+        if header.constants not in (None, self._constants):
+            return None
         if header.layout != self._layout or any(c.n_kept > self._capacity.max_logged for c in header.checkpoints):
             return None
         sizes = {name: extents.size_of(parts) for name, parts in self._pages(slot, length).items()}
@@ -160,6 +174,7 @@ class SlotFiles:
             with zipfile.ZipFile(path) as archive:
                 header = self._read_header(archive)
                 state, length = self._read_state(archive, header, slot), len(header.tokens)
+                self._cache.make_room(slot, length)
                 self._cache.vacate(slot)
                 self._cache.clear(slot)
                 if state is None:

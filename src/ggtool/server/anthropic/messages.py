@@ -1,21 +1,18 @@
 """Anthropic's `/v1/messages`: its reply and its events."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from ggtool.chat.turn import chat_prompt
-from ggtool.engine.request import Done, Progress, Token
-from ggtool.prepare.loaded_model import LoadedModel
+from ggtool.engine.request import Done, Progress
+from ggtool.prepare.text_model import TextModel
 from ggtool.server.anthropic.request import MessagesBody, signature
-from ggtool.server.bodies import read_body
 from ggtool.server.errors import anthropic_error
-from ggtool.server.generation import Reply, Update, respond
-from ggtool.server.state import loaded_model
+from ggtool.server.generation import answer, generate
+from ggtool.server.reply import Reply, Update
 from ggtool.server.transcript import Change, Part, Transcript
-from ggtool.server.wire import Json, JsonResponse, new_id
+from ggtool.server.wire import Json, new_id
 from ggtool.text.tools import read_arguments
 
 _STOP_REASONS = {
@@ -39,8 +36,10 @@ def _usage(n_read: int, n_cached: int, n_output: int) -> Json:
 class _Reply(Reply):
     names_events = True
 
-    def __init__(self, model: LoadedModel, body: MessagesBody, transcript: Transcript) -> None:
-        self._transcript, self._hides_thought = transcript, body.hides_thought
+    def __init__(self, body: MessagesBody, model: TextModel) -> None:
+        turn, new_parser = body.turn(model)
+        super().__init__(model, body, [turn])
+        self._transcript, self._hides_thought = Transcript(new_parser()), body.hides_thought
         self._header = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model.alias}
         self._has_started = False
 
@@ -64,8 +63,12 @@ class _Reply(Reply):
         usage = _usage(timings.n_prompt, timings.n_cached, timings.n_predicted)
         return {"usage": usage | {"output_tokens_details": details}, "timings": timings.report()}
 
-    def whole(self, tokens: Sequence[Token], done: Done) -> Json:
-        self._transcript.take_all(tokens, done)
+    def ping(self) -> Json | None:
+        """No event may come before `message_start`, which waits for a slot."""
+        return {"type": "ping"} if self._has_started else None
+
+    def whole(self) -> Json:
+        (done,) = self.dones
         content = list(map(self._block, self._transcript.parts))
         return self._header | {"content": content} | self._stop(done) | self._totals(done)
 
@@ -100,12 +103,8 @@ class _Reply(Reply):
 
 
 async def messages(http: HttpRequest) -> Response:
-    model, body = loaded_model(http), await read_body(http, MessagesBody)
-    request, transcript = await run_in_threadpool(body.turn, model)
-    return await respond(http, request, _Reply(model, body, transcript), body)
+    return await generate(http, MessagesBody, _Reply)
 
 
 async def count_tokens(http: HttpRequest) -> Response:
-    model, body = loaded_model(http), await read_body(http, MessagesBody)
-    prompt = await run_in_threadpool(lambda: chat_prompt(model, body.chat(model)))
-    return JsonResponse({"input_tokens": len(prompt.tokens)})
+    return await answer(http, MessagesBody, MessagesBody.count_tokens)

@@ -5,14 +5,20 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from annotated_types import MinLen
-
 from ggtool.chat.turn import Chat
 from ggtool.engine.request import Request
 from ggtool.engine.settings import Count
-from ggtool.prepare.loaded_model import LoadedModel
+from ggtool.prepare.text_model import TextModel
 from ggtool.server.bodies import Body, Many, Stops, needed, refuse_unsupported
-from ggtool.server.chat_bodies import ChatBody, ContentPart, OutputFormat, leave_out_hosted, located, message_of
+from ggtool.server.chat_bodies import (
+    MESSAGE_COUNT,
+    ChatBody,
+    ContentPart,
+    OutputFormat,
+    leave_out_hosted,
+    located,
+    message_of,
+)
 from ggtool.server.wire import Json
 from ggtool.text.history import Message
 from ggtool.text.tools import Tool, Toolbox, past_call, to_json
@@ -41,15 +47,13 @@ class _Block(ContentPart):
     thinking: str | None = None
     signature: str | None = None
     id: str | None = None
-    name: str | None = None
-    input: Json | None = None
+    input: Json | str | None = None
     tool_use_id: str | None = None
     content: "str | Many[_Block] | Json | None" = None
     is_error: bool | None = None
     title: str | None = None
     source: _Source | str | None = None
     citations: Any = None
-    tool_name: str | None = None
 
     def inner(self, field: str) -> Message:
         content = None if isinstance(self.content, dict) else self.content
@@ -63,7 +67,7 @@ class _Block(ContentPart):
         if self.type == "document" and isinstance(source, _Source) and source.type in ("text", "content"):
             text = message_of("user", source.data or located(f"{field}.source.content", source.content))["content"]
             return "\n".join(filter(None, [self.title, text]))
-        return self.tool_name if self.type == "tool_reference" else super().read(field)
+        return super().read(field)
 
 
 class _Message(Body):
@@ -97,12 +101,14 @@ class _Tool(Body):
     input_schema: Json | None = None
     input_examples: Many[Json] | None = None
     strict: bool | None = None
+    defer_loading: bool | None = None
 
-    def tool(self, field: str) -> Tool:
+    def tool(self, field: str, may_defer: bool) -> Tool:
         examples = [f"Example input: {to_json(example)}" for example in self.input_examples or ()]
         description = "\n".join(filter(None, [self.description, *examples])) or None
         schema = needed(self.input_schema, f"{field}.input_schema")
-        return Tool(field, needed(self.name, f"{field}.name"), description, schema, bool(self.strict))
+        name, is_deferred = needed(self.name, f"{field}.name"), may_defer and bool(self.defer_loading)
+        return Tool(field, name, description, schema, bool(self.strict), is_deferred=is_deferred)
 
 
 class _ToolChoice(Body):
@@ -118,7 +124,7 @@ class _Thinking(Body):
 
 
 class MessagesBody(ChatBody):
-    messages: Annotated[Many[_Message], MinLen(1)]
+    messages: Annotated[Many[_Message], MESSAGE_COUNT]
     system: str | Many[ContentPart] | None = None
     stop_sequences: Stops | None = None
     thinking: _Thinking | None = None
@@ -132,20 +138,24 @@ class MessagesBody(ChatBody):
     def hides_thought(self) -> bool:
         return self.thinking is not None and self.thinking.display == "omitted"
 
+    def has_grammar(self, model: TextModel) -> bool:
+        return super().has_grammar(model) or bool(self.tools or self.output_format)
+
     def _toolbox(self) -> Toolbox:
         given = {f"tools.{index}": tool for index, tool in enumerate(self.tools or ())}
         hosted = [field for field, tool in given.items() if tool.type not in (None, "custom")]
         leave_out_hosted(hosted, len(given) - len(hosted))
         choice = self.tool_choice or _ToolChoice()
+        may_defer = not any("tool_search" in str(given[field].type) for field in hosted)  # else nothing finds them
         return Toolbox(
-            [tool.tool(field) for field, tool in given.items() if tool.type in (None, "custom")],
+            [tool.tool(field, may_defer) for field, tool in given.items() if tool.type in (None, "custom")],
             choice.type if choice.type in ("auto", "none") else "required",
             [needed(choice.name, "tool_choice.name")] if choice.type == "tool" else None,
             not choice.disable_parallel_tool_use,
         )
 
-    def chat(self, model: LoadedModel) -> Chat:
-        refuse_unsupported(container=self.container, mcp_servers=self.mcp_servers)
+    def chat(self, model: TextModel) -> Chat:
+        refuse_unsupported(container=self.container, mcp_servers=self.mcp_servers, n=(self.n or 1) > 1)
         messages = [message_of("system", located("system", self.system))] if self.system else []
         for index, message in enumerate(self.messages):
             messages += message.for_template(f"messages.{index}")
@@ -161,7 +171,7 @@ class MessagesBody(ChatBody):
         budget = chat.budget if thinking.budget_tokens is None else thinking.budget_tokens
         return replace(chat, variables={**chat.variables, **switch}, budget=budget)
 
-    def base_request(self, model: LoadedModel) -> Request:
-        request = self.request(model, [], 0)
+    def base_request(self, model: TextModel) -> Request:
+        request = self.request(model, 0)
         # A stream's first event has the count of cached tokens, which comes with the first progress.
         return replace(request, stop=[*request.stop, *(self.stop_sequences or ())], report_progress=bool(self.stream))

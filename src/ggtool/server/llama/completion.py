@@ -1,47 +1,76 @@
 """llama-server's `/completion`."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Annotated, Any
 
-from starlette.concurrency import run_in_threadpool
+from annotated_types import MaxLen
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from ggtool.chat.turn import constrained
-from ggtool.engine.request import Done, Progress, Request, Token
+from ggtool.chat.turn import Turn
+from ggtool.engine.request import Done, Progress, Request, Token, check_tokens
 from ggtool.engine.settings import Sampling
-from ggtool.prepare.loaded_model import LoadedModel
-from ggtool.server.bodies import GenerationBody, Many, TopCount, read_body
-from ggtool.server.generation import Reply, Update, respond
-from ggtool.server.state import loaded_model
-from ggtool.server.wire import Json, logprob_entry, prompt_progress
+from ggtool.errors import RequestError
+from ggtool.models.chooser import MAX_TOP
+from ggtool.prepare.text_model import TextModel
+from ggtool.server.bodies import MAX_CHOICES, OTHER_SAMPLERS, Body, GenerationBody, Many, TopCount, refuse_unsupported
+from ggtool.server.generation import generate
+from ggtool.server.reply import Reply, Update
+from ggtool.server.wire import Json, encoded, logprob_entry, prompt_progress
 from ggtool.text.grammars.constraint import AnswerRule
 
 
+class _PromptObject(Body):
+    prompt_string: str
+    multimodal_data: Any = None
+
+
+def _tokens_of(model: TextModel, prompt: str | int | _PromptObject | Sequence[object]) -> list[int]:
+    if isinstance(prompt, _PromptObject):
+        refuse_unsupported(multimodal_data=prompt.multimodal_data)
+        prompt = prompt.prompt_string
+    parts = [prompt] if isinstance(prompt, str | int) else prompt
+    model.check_prompt_text("".join(part for part in parts if isinstance(part, str)))
+    tokens: list[int] = []
+    for index, part in enumerate(parts):
+        if not isinstance(part, int | str):
+            raise RequestError("prompt", "a list with token ids is one prompt, and holds only ids and text")
+        tokens += model.tokenizer.encode(part, add_bos=index == 0) if isinstance(part, str) else [part]
+    model.room_after(len(tokens))
+    check_tokens("prompt", tokens, model.n_vocab)
+    return tokens
+
+
 class PromptBody(GenerationBody):
-    def completing(self, model: LoadedModel, parts: Sequence[int | str], n_probs: int) -> Request:
-        """No template applies, and a grammar holds from the first token."""
-        model.engine.check_prompt_text("".join(part for part in parts if isinstance(part, str)))
-        tokens: list[int] = []
-        for index, part in enumerate(parts):
-            tokens += model.engine.tokenizer.encode(part, add_bos=index == 0) if isinstance(part, str) else [part]
-        return constrained(model, self.request(model, tokens, n_probs), None, AnswerRule(self.answer_grammar()))
+    prompt: str | _PromptObject | Many[int | str | Many[int | str] | _PromptObject]
+
+    def turns(self, model: TextModel, request: Request) -> list[Turn]:
+        """One for each prompt. No template applies, and a grammar holds from the first token."""
+        given = self.prompt
+        prompts: Sequence[Any] = [given]
+        if isinstance(given, list) and given and not any(isinstance(part, int) for part in given):
+            prompts = given[: MAX_CHOICES + 1]
+        requests = [replace(request, prompt=_tokens_of(model, prompt)) for prompt in prompts]
+        answer = AnswerRule(self.answer_grammar(model))
+        return [Turn(each, None, answer) for each in requests]
 
 
 class _CompletionBody(PromptBody):
-    prompt: str | Many[int | str]
     n_probs: TopCount | None = None
+    post_sampling_probs: bool | None = None
     return_tokens: bool | None = None
-    response_fields: Many[str] | None = None
+    response_fields: Annotated[Many[Annotated[str, MaxLen(256)]], MaxLen(256)] | None = None
 
 
-def generation_settings(sampling: Sampling, max_tokens: int) -> Json:
-    biases = [
+def generation_settings(sampling: Sampling, max_tokens: int, end_ids: Collection[int]) -> Json:
+    biases: list[Json] = [
         {"token": token, "bias": bias if math.isfinite(bias) else False} for token, bias in sampling.logit_bias.items()
     ]
-    return asdict(sampling) | {"logit_bias": biases, "n_predict": max_tokens, "max_tokens": max_tokens}
+    biases += [{"token": token, "bias": None} for token in sorted(end_ids) if sampling.ignore_eos]
+    limits = {"n_predict": max_tokens, "max_tokens": max_tokens}
+    return OTHER_SAMPLERS | {"adaptive_decay": 0.9} | vars(sampling) | {"logit_bias": biases} | limits
 
 
 def _select(reply: Json, paths: list[str]) -> Json:
@@ -57,28 +86,38 @@ def _select(reply: Json, paths: list[str]) -> Json:
 
 
 class _Reply(Reply):
-    def __init__(self, model: LoadedModel, body: _CompletionBody, request: Request) -> None:
-        self._model, self._body, self._request = model, body, request
+    def __init__(self, body: _CompletionBody, model: TextModel) -> None:
+        n_probs, is_sampled = body.n_probs or 0, bool(body.n_probs and body.post_sampling_probs)
+        request = replace(body.request(model, MAX_TOP if is_sampled else n_probs), n_sampled_probs=n_probs * is_sampled)
+        turns = body.turns(model, request)
+        super().__init__(model, body, turns)
+        texts = [encoded(model.tokenizer.decode(turn.request.prompt)) for turn in turns]
+        self._prompts = [text for text in texts for _ in range(body.n or 1)]
+        settings = generation_settings(request.sampling, request.max_tokens, model.tokenizer.end_ids)
+        own = {"stop": request.stop, "n_probs": n_probs, "post_sampling_probs": is_sampled}
+        self._settings = settings | own | {"logit_bias": encoded(settings["logit_bias"])}
+        self._alias, self._fields, self._returns_tokens = model.alias, body.response_fields, bool(body.return_tokens)
         self._n_sent = 0
+        self._with_new_line: set[int] = set()
 
-    def _content(self, tokens: Sequence[Token], with_ids: bool) -> Json:
+    def _content(self, index: int, tokens: Sequence[Token], with_ids: bool) -> Json:
         content = {
-            "index": 0,
+            "index": index,
             "content": "".join(token.text for token in tokens),
             "tokens": [token.id for token in tokens] if with_ids else [],
-            "tokens_evaluated": len(self._request.prompt),
+            "tokens_evaluated": len(self.turns[index].request.prompt),
         }
-        if self._request.n_probs and tokens:
-            content["completion_probabilities"] = [
-                logprob_entry(token, self._model.engine.tokenizer) for token in tokens
-            ]
+        if self._settings["n_probs"] and tokens:
+            key = "prob" if self._settings["post_sampling_probs"] else "logprob"
+            content["completion_probabilities"] = [logprob_entry(token, key) for token in tokens]
         return content
 
-    def whole(self, tokens: Sequence[Token], done: Done) -> Json:
-        request = self._request
-        settings = generation_settings(request.sampling, request.max_tokens)
-        reply = self._content(tokens, bool(self._body.return_tokens)) | {
-            "model": self._model.alias,
+    def _result(self, index: int) -> Json:
+        done = self.dones[index]
+        reply = self._content(index, self.tokens[index], self._returns_tokens) | {
+            "model": self._alias,
+            "prompt": self._prompts[index],
+            "has_new_line": index in self._with_new_line,
             "stop": True,
             "stop_type": "limit" if done.reason == "context" else done.reason,
             "stopping_word": done.stop_word or "",
@@ -86,23 +125,28 @@ class _Reply(Reply):
             "tokens_predicted": done.timings.n_predicted,
             "tokens_cached": done.timings.n_cached,
             "id_slot": done.slot,
-            "generation_settings": settings | {"seed": done.seed, "stop": request.stop, "n_probs": request.n_probs},
+            "generation_settings": self._settings | {"seed": done.seed},
             "timings": done.timings.report(),
         }
-        return _select(reply, self._body.response_fields) if self._body.response_fields else reply
+        return _select(reply, self._fields) if self._fields else reply
+
+    def whole(self) -> Json | list[Json]:
+        results = list(map(self._result, range(len(self.turns))))
+        return results if len(results) > 1 else results[0]
 
     def chunks(self, event: Update) -> Iterator[Json]:
         if isinstance(event, Progress):
-            yield self._content([], with_ids=True) | {"stop": False, "tokens_predicted": 0} | prompt_progress(event)
+            yield self._content(self.index, [], True) | {"stop": False, "tokens_predicted": 0} | prompt_progress(event)
         elif isinstance(event, Done):
-            yield self.whole([], event)
+            self._n_sent = 0
+            if self.is_stream:
+                yield self._result(self.index)
         else:
             self._n_sent += 1
-            yield self._content([event], with_ids=True) | {"stop": False, "tokens_predicted": self._n_sent}
+            if "\n" in event.text:
+                self._with_new_line.add(self.index)
+            yield self._content(self.index, [event], True) | {"stop": False, "tokens_predicted": self._n_sent}
 
 
 async def completion(http: HttpRequest) -> Response:
-    model, body = loaded_model(http), await read_body(http, _CompletionBody)
-    parts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    request = await run_in_threadpool(body.completing, model, parts, body.n_probs or 0)
-    return await respond(http, request, _Reply(model, body, request), body)
+    return await generate(http, _CompletionBody, _Reply)

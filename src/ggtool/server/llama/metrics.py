@@ -10,7 +10,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ggtool.engine.status import Status
-from ggtool.server.state import loaded_model
+from ggtool.server.state import loaded_model, state_of
+
+# A counter whose name lacks the ending that the library would give it.
+_LONGEST = """\
+# HELP llamacpp:n_tokens_max The longest sequence so far.
+# TYPE llamacpp:n_tokens_max counter
+llamacpp:n_tokens_max %d
+"""
 
 
 @dataclass(frozen=True)
@@ -19,7 +26,7 @@ class _Collector:
 
     def collect(self) -> Iterator[Metric]:
         status, totals = self.status, self.status.totals
-        rates = totals.report()
+        rates, rounds = totals.report(), status.rounds
         for name, about, count in (
             ("prompt_tokens", "Prompt tokens read, less the cached ones.", totals.n_prompt),
             ("prompt_tokens_cached", "Prompt tokens taken from the cache.", totals.n_cached),
@@ -29,6 +36,9 @@ class _Collector:
             ("n_decode", "Passes of the model.", status.n_passes),
             ("draft_tokens", "Tokens drafted.", totals.n_drafted),
             ("draft_tokens_accepted", "Drafted tokens that were kept.", totals.n_accepted),
+            ("spec_decode_num_draft_tokens", "Tokens drafted.", totals.n_drafted),
+            ("spec_decode_num_accepted_tokens", "Drafted tokens that were kept.", totals.n_accepted),
+            ("spec_decode_num_drafts", "Drafts that were verified.", rounds.n_drafts),
         ):
             yield CounterMetricFamily(f"llamacpp:{name}", about, count)
         for name, about, level in (
@@ -36,12 +46,22 @@ class _Collector:
             ("predicted_tokens_seconds", "Generated tokens a second, since the start.", rates["predicted_per_second"]),
             ("requests_processing", "Requests in a slot.", status.n_processing),
             ("requests_deferred", "Requests waiting for a slot.", status.n_waiting),
+            ("n_busy_slots_per_decode", "Slots in a pass, on average.", rounds.n_busy_slots / max(1, status.n_passes)),
         ):
             yield GaugeMetricFamily(f"llamacpp:{name}", about, level)
+        name = "llamacpp:spec_decode_num_accepted_tokens_per_pos"
+        by_place = CounterMetricFamily(name, "Drafted tokens that were kept, by their place.", labels=["position"])
+        for place, count in enumerate(filter(None, rounds.n_accepted_at)):
+            by_place.add_metric([str(place)], count)
+        yield by_place
 
 
 async def metrics(http: Request) -> Response:
     model = loaded_model(http)
     if not model.settings.metrics:
         raise HTTPException(501, "start the server with --metrics")
-    return Response(generate_latest(_Collector(model.engine.status())), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    status = model.engine.status()
+    text = generate_latest(_Collector(status)) + (_LONGEST % status.rounds.longest).encode()
+    response = Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    response.raw_headers.append((b"Process-Start-Time-Unix", b"%d" % state_of(http).started))  # in llama-server's case
+    return response

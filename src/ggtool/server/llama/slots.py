@@ -11,9 +11,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ggtool.engine.status import SlotStatus
-from ggtool.errors import RequestError
+from ggtool.errors import GgtoolError, RequestError
 from ggtool.prepare.loaded_model import LoadedModel
-from ggtool.server.bodies import Body, read_body
+from ggtool.prepare.text_model import TextModel
+from ggtool.server.bodies import Body
+from ggtool.server.isolation.intake import prepared
 from ggtool.server.llama.completion import generation_settings
 from ggtool.server.state import loaded_model
 from ggtool.server.wire import Json, JsonResponse
@@ -26,6 +28,9 @@ _MAX_NAME_BYTES = 200  # of 255, which leaves room for a temporary name
 class _FileBody(Body):
     filename: str
 
+    def name(self, model: TextModel) -> str:
+        return self.filename[: 2 * _MAX_NAME_BYTES]
+
 
 def _describe(model: LoadedModel, slot: SlotStatus) -> Json:
     request = slot.request
@@ -36,14 +41,15 @@ def _describe(model: LoadedModel, slot: SlotStatus) -> Json:
         "speculative": model.engine.max_draft > 0,
         "is_processing": slot.is_processing,
         "id_task": slot.task_id,
-        "params": generation_settings(sampling, max_tokens),
+        "params": generation_settings(sampling, max_tokens, model.tokenizer.end_ids),
         "next_token": [{"has_next_token": slot.is_processing, "n_decoded": slot.n_decoded, "n_remain": slot.n_remain}],
         "n_positions": slot.n_positions,
         "n_fast_positions": slot.n_fast_positions,
     }
 
 
-async def slots(http: Request) -> Response:
+def slots(http: Request) -> Response:
+    """On a thread, as a request may have many biases."""
     model = loaded_model(http)
     if not model.settings.slots:
         raise HTTPException(501, "the server was started with --no-slots")
@@ -74,12 +80,15 @@ async def act_on_slot(http: Request) -> Response:
         raise RequestError("action", "it must be save, restore or erase")
     if not model.settings.slot_save_path:
         raise HTTPException(501, f"to {action} a slot, start the server with --slot-save-path")
-    name = (await read_body(http, _FileBody)).filename
+    name = await prepared(http, _FileBody, _FileBody.name)
     path = _path_in(Path(model.settings.slot_save_path).expanduser(), name)
     act, keys = (
         (engine.save_slot, ("n_saved", "n_written"))
         if action == "save"
         else (engine.restore_slot, ("n_restored", "n_read"))
     )
-    counts = await asyncio.wrap_future(engine.call(partial(act, slot, path)))
+    try:
+        counts = await asyncio.wrap_future(engine.call(partial(act, slot, path)))
+    except OSError as error:
+        raise GgtoolError(f"{path}: {error.strerror}") from None
     return JsonResponse({"id_slot": slot, "filename": name} | dict(zip(keys, counts, strict=True)))

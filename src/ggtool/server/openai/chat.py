@@ -4,8 +4,6 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from annotated_types import MinLen
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
@@ -13,14 +11,14 @@ from ggtool.chat.turn import Chat, chat_prompt
 from ggtool.engine.request import Done, Progress, Request, Token
 from ggtool.engine.settings import Count
 from ggtool.errors import RequestError
-from ggtool.prepare.loaded_model import LoadedModel
-from ggtool.server.bodies import Body, Many, TopCount, needed, read_body, refuse_unsupported, schema_grammar
-from ggtool.server.chat_bodies import ChatBody, ContentPart, OutputFormat, Verbosity, located, message_of
-from ggtool.server.generation import Reply, Update, respond
+from ggtool.prepare.text_model import TextModel
+from ggtool.server.bodies import Body, Many, TopCount, needed, refuse_unsupported, schema_grammar
+from ggtool.server.chat_bodies import MESSAGE_COUNT, ChatBody, ContentPart, OutputFormat, Verbosity, message_of
+from ggtool.server.generation import answer, generate
 from ggtool.server.openai.tools import Definition, ToolChoice, toolbox_of
-from ggtool.server.state import loaded_model
+from ggtool.server.reply import Reply, Update
 from ggtool.server.transcript import Change, Part, Transcript
-from ggtool.server.wire import BUILD, Json, JsonResponse, logprob_entry, new_id, openai_usage, prompt_progress, was_cut
+from ggtool.server.wire import BUILD, Json, Late, encoded, logprob_entry, new_id, prompt_progress, was_cut
 from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.history import Message
 from ggtool.text.tools import RAW_INPUT, Tool, past_call
@@ -44,23 +42,39 @@ class _Call(Body):
         return past_call(function.name, function.arguments or {}, self.id)
 
 
+class _Part(ContentPart):
+    thinking: str | None = None
+
+
 class _Message(Body):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Many[ContentPart] | None = None
+    """Libraries replay a thought under several names, and some still write a call in the oldest form."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | Many[_Part] | None = None
     name: str | None = None
     reasoning_content: str | None = None
+    reasoning: Any = None
+    refusal: str | None = None
     tool_calls: Many[_Call] | None = None
+    function_call: _Invocation | None = None
     tool_call_id: str | None = None
 
     def for_template(self, field: str) -> Message:
-        if self.content is None and self.role != "assistant":
+        if self.content is None and self.role in ("system", "developer", "user"):
             raise RequestError(f"{field}.content", f"a {self.role} message needs it")
+        thoughts, parts = [self.reasoning] if isinstance(self.reasoning, str) else [], []
+        for index, part in enumerate(self.content if isinstance(self.content, list) else ()):
+            if part.type in ("thinking", "reasoning"):
+                thoughts.append(part.thinking or part.text or "")
+            else:
+                parts.append((f"{field}.content.{index}", part))
+        calls = self.tool_calls or ([_Call(function=self.function_call)] if self.function_call else [])
         return message_of(
-            self.role,
-            located(f"{field}.content", self.content),
+            "tool" if self.role == "function" else self.role,
+            parts if isinstance(self.content, list) else self.content or self.refusal,
             name=self.name,
-            reasoning_content=self.reasoning_content,
-            tool_calls=[call.for_template(f"{field}.tool_calls.{i}") for i, call in enumerate(self.tool_calls or ())],
+            reasoning_content=self.reasoning_content or "\n".join(thoughts),
+            tool_calls=[call.for_template(f"{field}.tool_calls.{index}") for index, call in enumerate(calls)],
             tool_call_id=self.tool_call_id,
         )
 
@@ -69,10 +83,12 @@ class _Tool(Body):
     type: Literal["function", "custom"] = "function"
     function: Definition | None = None
     custom: Definition | None = None
+    defer_loading: bool | None = None
 
     def tool(self, index: int) -> Tool:
         field = f"tools.{index}.{self.type}"
-        return needed(self.function if self.type == "function" else self.custom, field).tool(self.type, field)
+        definition = needed(self.function if self.type == "function" else self.custom, field)
+        return definition.tool(self.type, field, is_deferred=self.defer_loading)
 
 
 class _ResponseFormat(OutputFormat):
@@ -85,7 +101,7 @@ class _ResponseFormat(OutputFormat):
 
 
 class _ChatBody(ChatBody):
-    messages: Annotated[Many[_Message], MinLen(1)]
+    messages: Annotated[Many[_Message], MESSAGE_COUNT]
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
@@ -100,7 +116,13 @@ class _ChatBody(ChatBody):
     moderation: Any = None
     web_search_options: Any = None
 
-    def chat(self, model: LoadedModel) -> Chat:
+    def has_grammar(self, model: TextModel) -> bool:
+        return super().has_grammar(model) or bool(self.tools or self.response_format)
+
+    def apply_template(self, model: TextModel) -> Late:
+        return encoded({"prompt": model.tokenizer.unmarked(chat_prompt(model, self.chat(model)).text)})
+
+    def chat(self, model: TextModel) -> Chat:
         tools = [tool.tool(index) for index, tool in enumerate(self.tools or ())]
         refuse_unsupported(
             functions=self.functions,
@@ -118,10 +140,10 @@ class _ChatBody(ChatBody):
             self.verbosity,
         )
 
-    def base_request(self, model: LoadedModel) -> Request:
+    def base_request(self, model: TextModel) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "it needs logprobs to be true")
-        return self.request(model, [], self.top_logprobs or 0, self.max_completion_tokens)
+        return self.request(model, self.top_logprobs or 0, self.max_completion_tokens)
 
 
 def _call(part: Part) -> Json:
@@ -133,8 +155,10 @@ def _call(part: Part) -> Json:
 class _Reply(Reply):
     last_line = b"data: [DONE]\n\n"
 
-    def __init__(self, model: LoadedModel, body: _ChatBody, transcript: Transcript) -> None:
-        self._tokenizer, self._body, self._transcript = model.engine.tokenizer, body, transcript
+    def __init__(self, body: _ChatBody, model: TextModel) -> None:
+        turn, new_parser = body.turn(model)
+        super().__init__(model, body, [turn])
+        self._transcripts, self._wants_logprobs = [Transcript(new_parser()) for _ in self.turns], body.logprobs
         self._header = {
             "id": new_id("chatcmpl-"),
             "created": int(time.time()),
@@ -142,37 +166,43 @@ class _Reply(Reply):
             "system_fingerprint": BUILD,
         }
 
+    @property
+    def _transcript(self) -> Transcript:
+        return self._transcripts[self.index]
+
     def _logprobs(self, tokens: Sequence[Token]) -> Json | None:
-        return {"content": [logprob_entry(token, self._tokenizer) for token in tokens]} if self._body.logprobs else None
+        return {"content": list(map(logprob_entry, tokens))} if self._wants_logprobs else None
 
-    def _finish_reason(self, done: Done) -> str:
-        return "length" if was_cut(done) else "tool_calls" if self._transcript.has_whole_calls else "stop"
+    def _finish_reason(self, index: int) -> str:
+        has_calls = self._transcripts[index].has_whole_calls
+        return "length" if was_cut(self.dones[index]) else "tool_calls" if has_calls else "stop"
 
-    def _usage(self, done: Done) -> Json:
-        details = {"reasoning_tokens": self._transcript.parser.n_thought_tokens}
-        return openai_usage(done) | {"completion_tokens_details": details}
+    def _usage(self) -> Json:
+        details = {"reasoning_tokens": sum(transcript.parser.n_thought_tokens for transcript in self._transcripts)}
+        return self.openai_usage() | {"completion_tokens_details": details}
 
-    def whole(self, tokens: Sequence[Token], done: Done) -> Json:
-        transcript = self._transcript
-        transcript.take_all(tokens, done)
+    def _choice(self, index: int) -> Json:
+        transcript = self._transcripts[index]
         calls = list(map(_call, transcript.calls))
         extras = {"reasoning_content": transcript.text_of("thought"), "tool_calls": calls}
         message = {"role": "assistant", "content": transcript.text_of("text") or (None if calls else "")}
-        choice = {
-            "index": 0,
+        return {
+            "index": index,
             "message": message | {name: value for name, value in extras.items() if value},
-            "finish_reason": self._finish_reason(done),
-            "logprobs": self._logprobs(tokens),
+            "finish_reason": self._finish_reason(index),
+            "logprobs": self._logprobs(self.tokens[index]),
         }
+
+    def whole(self) -> Json:
         return self._header | {
             "object": "chat.completion",
-            "choices": [choice],
-            "usage": self._usage(done),
-            "timings": done.timings.report(),
+            "choices": list(map(self._choice, range(len(self.turns)))),
+            "usage": self._usage(),
+            "timings": self.timings.report(),
         }
 
     def _chunk(self, delta: Json, **fields: object) -> Json:
-        choice = {"index": 0, "delta": delta, "finish_reason": None} | fields
+        choice = {"index": self.index, "delta": delta, "finish_reason": None} | fields
         return self._header | {"object": "chat.completion.chunk", "choices": [choice]}
 
     def _delta(self, change: Change) -> Json:
@@ -194,20 +224,20 @@ class _Reply(Reply):
         for index, delta in enumerate(deltas):
             yield self._chunk(delta, logprobs=None if index else logprobs)
         if isinstance(event, Done):
-            last = self._chunk({}, finish_reason=self._finish_reason(event))
-            if self._body.wants_usage:
+            last = self._chunk({}, finish_reason=self._finish_reason(self.index))
+            if self.wants_usage and self.is_complete:
                 yield last
-                last = last | {"choices": [], "usage": self._usage(event)}
-            yield last | {"timings": event.timings.report()}
+                last = last | {"choices": [], "usage": self._usage()}
+            yield last | {"timings": self.timings.report()}
 
 
 async def chat_completions(http: HttpRequest) -> Response:
-    model, body = loaded_model(http), await read_body(http, _ChatBody)
-    request, transcript = await run_in_threadpool(body.turn, model)
-    return await respond(http, request, _Reply(model, body, transcript), body)
+    return await generate(http, _ChatBody, _Reply)
+
+
+async def input_tokens(http: HttpRequest) -> Response:
+    return await answer(http, _ChatBody, _ChatBody.count_tokens)
 
 
 async def apply_template(http: HttpRequest) -> Response:
-    model, body = loaded_model(http), await read_body(http, _ChatBody)
-    prompt = await run_in_threadpool(lambda: chat_prompt(model, body.chat(model)))
-    return JsonResponse({"prompt": model.engine.tokenizer.unmarked(prompt.text)})
+    return await answer(http, _ChatBody, _ChatBody.apply_template)

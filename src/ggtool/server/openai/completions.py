@@ -2,46 +2,50 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from typing import Literal
+from itertools import accumulate
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from ggtool.engine.request import Done, Progress, Request, Token
+from ggtool.engine.request import Done, Progress, Token
 from ggtool.errors import RequestError
-from ggtool.prepare.loaded_model import LoadedModel
-from ggtool.server.bodies import Many, TopCount, read_body, refuse_unsupported
-from ggtool.server.generation import Reply, Update, respond
+from ggtool.prepare.text_model import TextModel
+from ggtool.server.bodies import TopCount, refuse_unsupported
+from ggtool.server.generation import generate
 from ggtool.server.llama.completion import PromptBody
-from ggtool.server.state import loaded_model
-from ggtool.server.wire import BUILD, Json, logprob_entry, new_id, openai_usage, prompt_progress, was_cut
+from ggtool.server.reply import Reply, Update
+from ggtool.server.wire import BUILD, Json, Late, encode, logprob_entry, new_id, prompt_progress, top_of, was_cut
+from ggtool.text.tokenizer import Tokenizer
 
 
 class _CompletionsBody(PromptBody):
-    prompt: str | Many[int | str | Many[int]]
     logprobs: TopCount | None = None
     echo: bool | None = None
     suffix: str | None = None
-    best_of: Literal[1] | None = None
+    best_of: int | None = None
 
-    def turn(self, model: LoadedModel) -> Request:
-        refuse_unsupported(suffix=self.suffix)
-        if self.echo and self.logprobs is not None:
-            raise RequestError("echo", "this server gives no log-probabilities for a prompt")
-        parts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
-        if len(parts) > 1 and not all(isinstance(part, int) for part in parts):
-            raise RequestError("prompt", "this server takes one prompt in each request")
-        flat = [item for part in parts for item in (part if isinstance(part, list) else [part])]
-        return self.completing(model, flat, self.logprobs or 0)
+
+def _text(tokenizer: Tokenizer, token: Token) -> bytes:
+    return encode(tokenizer.text_of(token.id))
+
+
+def _top(tokenizer: Tokenizer, token: Token) -> bytes:
+    return encode({tokenizer.text_of(token_id): logprob for token_id, logprob in top_of(token)[::-1]})
 
 
 class _Reply(Reply):
     last_line = b"data: [DONE]\n\n"
 
-    def __init__(self, model: LoadedModel, body: _CompletionsBody, request: Request) -> None:
-        self._tokenizer, self._body, self._prompt = model.engine.tokenizer, body, request.prompt
-        self._n_characters = 0  # of the completion so far
+    def __init__(self, body: _CompletionsBody, model: TextModel) -> None:
+        refuse_unsupported(suffix=body.suffix, best_of=body.best_of not in (None, body.n or 1))
+        if body.echo and body.logprobs is not None:
+            raise RequestError("echo", "this server gives no log-probabilities for a prompt")
+        turns = body.turns(model, body.request(model, body.logprobs or 0))
+        super().__init__(model, body, turns)
+        texts = [model.tokenizer.decode(turn.request.prompt) if body.echo else "" for turn in turns]
+        self._echoes = [text for text in texts for _ in range(body.n or 1)]
+        self._wants_logprobs = body.logprobs is not None
+        self._n_characters = 0  # of this choice so far
         self._header = {
             "id": new_id("cmpl-"),
             "object": "text_completion",
@@ -50,53 +54,52 @@ class _Reply(Reply):
             "system_fingerprint": BUILD,
         }
 
-    def _logprobs(self, tokens: Sequence[Token]) -> Json:
+    def _logprobs(self, tokens: Sequence[Token], offset: int) -> Json:
         """llama-server's `content`, beside OpenAI's four lists."""
-        entries, offsets = [logprob_entry(token, self._tokenizer) for token in tokens], []
-        for token in tokens:
-            offsets.append(self._n_characters)
-            self._n_characters += len(token.text)
         return {
-            "content": entries,
-            "tokens": [entry["token"] for entry in entries],
-            "token_logprobs": [entry["logprob"] for entry in entries],
-            "top_logprobs": [
-                {top["token"]: top["logprob"] for top in entry["top_logprobs"][::-1]} for entry in entries
-            ],
-            "text_offset": offsets,
+            "content": list(map(logprob_entry, tokens)),
+            "tokens": [Late(_text, token) for token in tokens],
+            "token_logprobs": [token.logprob for token in tokens],
+            "top_logprobs": [Late(_top, token) for token in tokens],
+            "text_offset": list(accumulate((len(token.text) for token in tokens[:-1]), initial=offset)),
         }
 
-    def _message(self, tokens: Sequence[Token], done: Done | None = None, with_prompt: bool | None = False) -> Json:
-        echo = self._tokenizer.decode(self._prompt) if with_prompt else ""
-        choice = {
-            "index": 0,
+    def _choice(self, index: int, echo: str, tokens: Sequence[Token], done: Done | None, offset: int = 0) -> Json:
+        return {
+            "index": index,
             "text": echo + "".join(token.text for token in tokens),
-            "logprobs": self._logprobs(tokens) if self._body.logprobs is not None and tokens else None,
+            "logprobs": self._logprobs(tokens, offset) if self._wants_logprobs and tokens else None,
             "finish_reason": done and ("length" if was_cut(done) else "stop"),
         }
-        totals = {"usage": openai_usage(done), "timings": done.timings.report()} if done else {}
-        return self._header | {"choices": [choice]} | totals
 
-    def whole(self, tokens: Sequence[Token], done: Done) -> Json:
-        return self._message(tokens, done, self._body.echo)
+    def _totals(self) -> Json:
+        return {"usage": self.openai_usage(), "timings": self.timings.report()}
+
+    def whole(self) -> Json:
+        choices = map(self._choice, range(len(self.turns)), self._echoes, self.tokens, self.dones)
+        return self._header | {"choices": list(choices)} | self._totals()
+
+    def _chunk(self, tokens: Sequence[Token] = (), done: Done | None = None, echo: str = "") -> Json:
+        return self._header | {"choices": [self._choice(self.index, echo, tokens, done, self._n_characters)]}
 
     def start(self) -> list[Json]:
-        return [self._message([], with_prompt=True)] if self._body.echo else []
+        self._n_characters = 0
+        return [self._chunk(echo=echo)] if (echo := self._echoes[self.index]) else []
 
     def chunks(self, event: Update) -> Iterator[Json]:
         if isinstance(event, Progress):
-            yield self._message([]) | prompt_progress(event)
+            yield self._chunk() | prompt_progress(event)
         elif isinstance(event, Token):
-            yield self._message([event])
-        elif self._body.wants_usage:
-            last = self._message([], event)
-            yield self._header | {"choices": last["choices"]}
-            yield last | {"choices": []}
+            yield self._chunk([event])
+            self._n_characters += len(event.text)
+        elif not self.is_complete:
+            yield self._chunk(done=event)
+        elif self.wants_usage:
+            yield self._chunk(done=event)
+            yield self._header | {"choices": []} | self._totals()
         else:
-            yield self._message([], event)
+            yield self._chunk(done=event) | self._totals()
 
 
 async def completions(http: HttpRequest) -> Response:
-    model, body = loaded_model(http), await read_body(http, _CompletionsBody)
-    request = await run_in_threadpool(body.turn, model)
-    return await respond(http, request, _Reply(model, body, request), body)
+    return await generate(http, _CompletionsBody, _Reply)

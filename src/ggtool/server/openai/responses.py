@@ -2,22 +2,20 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import count
+from collections.abc import Iterator
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from ggtool.engine.request import Done, Progress, Request, Token
-from ggtool.prepare.loaded_model import LoadedModel
-from ggtool.server.bodies import read_body
-from ggtool.server.errors import describe
-from ggtool.server.generation import Reply, Update, respond
+from ggtool.engine.request import ContextExceededError, Done, Progress, Token
+from ggtool.prepare.text_model import TextModel
+from ggtool.server.errors import describe, log_refusal
+from ggtool.server.generation import answer, event_stream, generate
 from ggtool.server.openai.responses_request import ResponsesBody
-from ggtool.server.state import loaded_model
+from ggtool.server.reply import Reply, Update
 from ggtool.server.transcript import Change, Part, Transcript
-from ggtool.server.wire import Json, logprob_entry, new_id, was_cut
+from ggtool.server.wire import Json, Late, encode, encoded, logprob_entry, new_id, prompt_progress, was_cut
+from ggtool.text.tools import read_arguments
 
 _ECHOED = {"instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "text", "tool_choice", "tools"}
 _DEFAULTS: Json = {"metadata": {}, "parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
@@ -39,28 +37,48 @@ def _item_text(part: Part) -> str:
     return part.raw_input if part.is_custom else part.text
 
 
+def _header(model: TextModel) -> Json:
+    identity = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time()), "model": model.alias}
+    return identity | {"store": False, "output": [], "error": None, "incomplete_details": None} | _DEFAULTS
+
+
+class _TooLongForStreamError(ContextExceededError):
+    """Codex compacts its history only on a stream that fails with this code, as OpenAI's does."""
+
+    def __init__(self, error: ContextExceededError, model: TextModel) -> None:
+        super().__init__(error.n_prompt_tokens, error.n_ctx)
+        response = _header(model)
+        failure = {"status": "failed", "error": {"code": "context_length_exceeded", "message": str(error)}}
+        events = (("created", response | {"status": "in_progress"}), ("failed", response | failure))
+        self.lines = [
+            b"event: response.%s\ndata: %s\n\n"
+            % (name.encode(), encode({"type": f"response.{name}", "sequence_number": number, "response": state}))
+            for number, (name, state) in enumerate(events)
+        ]
+
+
 class _Reply(Reply):
     names_events = True
 
-    def __init__(self, model: LoadedModel, body: ResponsesBody, request: Request, transcript: Transcript) -> None:
-        self._transcript, self._tokenizer = transcript, model.engine.tokenizer
-        self._namespaced, self._wants_logprobs = body.namespaced(), body.wants_logprobs
-        self._numbers = count()
+    def __init__(self, body: ResponsesBody, model: TextModel) -> None:
+        try:
+            turn, new_parser = body.turn(model)
+        except ContextExceededError as error:
+            raise _TooLongForStreamError(error, model) if body.stream else error from None
+        super().__init__(model, body, [turn])
+        self._transcript = Transcript(new_parser())
+        self._spellings, self._wants_logprobs = body.spellings(), body.wants_logprobs
+        self._n_events = 0
         self._items: list[Json] = []  # those that have closed
         self._n_input_sent = 0  # characters of the open custom call
-        self._unsent_logprobs: list[Json] = []  # of tokens whose text is still held back
-        self._logprobs: defaultdict[int, list[Json]] = defaultdict(list)  # by part
-        self._header = {
-            "id": new_id("resp_"),
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": model.alias,
-            "temperature": request.sampling.temperature,
-            "top_p": request.sampling.top_p,
-            "store": False,
-            **_DEFAULTS,
-            **body.model_dump(include=_ECHOED, by_alias=True, exclude_none=True),
-        }
+        self._unsent_logprobs: list[Late] = []  # of tokens whose text is still held back
+        self._logprobs: defaultdict[int, list[Late]] = defaultdict(list)  # by part
+        echoed = body.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
+        sampling = {"temperature": turn.request.sampling.temperature, "top_p": turn.request.sampling.top_p}
+        self._header = _header(model) | sampling | {name: encoded(value) for name, value in echoed.items()}
+
+    def _is_search(self, part: Part) -> bool:
+        return "type" in self._spellings.get(part.name, ())
 
     def _content(self, part: Part) -> Json:
         if part.kind == "thought":
@@ -72,14 +90,15 @@ class _Reply(Reply):
         prefix, _, key = _ITEMS[kind]
         item: Json = {"id": prefix + part.id, "type": kind, "status": status}
         if part.kind == "call":
-            name = self._namespaced.get(part.name, {"name": part.name})
-            return item | {"call_id": f"call_{part.id}", **name, key: _item_text(part)}
+            name = self._spellings.get(part.name, {"name": part.name})
+            given = read_arguments(part.text) if self._is_search(part) else _item_text(part)
+            return item | {"call_id": f"call_{part.id}", **name, key: given}
         content = [self._content(part)] if part.pieces else []
         own: Json = {"role": "assistant"} if part.kind == "text" else {"summary": []}
         return item | {"content": content} | own
 
     def _response(self, status: str) -> Json:
-        return self._header | {"status": status, "output": [*self._items], "error": None, "incomplete_details": None}
+        return self._header | {"status": status, "output": [*self._items]}
 
     def _finished(self, done: Done) -> Json:
         timings = done.timings
@@ -98,7 +117,8 @@ class _Reply(Reply):
         return response | {"usage": usage, "timings": timings.report()}
 
     def _event(self, name: str, **fields: object) -> Json:
-        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+        self._n_events += 1
+        return {"type": f"response.{name}", "sequence_number": self._n_events - 1, **fields}
 
     def _events(self, change: Change) -> Iterator[Json]:
         action, part, text = change
@@ -113,18 +133,19 @@ class _Reply(Reply):
             if has_content:
                 yield self._event("content_part.added", **place, part=self._content(part))
         elif action == "grow":
-            if part.is_custom:
+            if part.is_custom and self.is_stream:
                 text = part.raw_input[self._n_input_sent :]
                 self._n_input_sent += len(text)
             if part.kind == "text":
                 self._logprobs[part.index] += self._unsent_logprobs
                 place["logprobs"] = self._unsent_logprobs
             self._unsent_logprobs = []
-            if text:
+            if text and not self._is_search(part):
                 yield self._event(f"{name}.delta", **place, delta=text)
         else:
             logprobs = {"logprobs": self._logprobs[part.index]} if part.kind == "text" else {}
-            yield self._event(f"{name}.done", **place, **logprobs, **{key: _item_text(part)})
+            if not self._is_search(part):
+                yield self._event(f"{name}.done", **place, **logprobs, **{key: _item_text(part)})
             if has_content:
                 yield self._event("content_part.done", **place, part=self._content(part))
             self._items.append(self._item(part, "completed" if part.is_complete else "incomplete"))
@@ -135,20 +156,18 @@ class _Reply(Reply):
 
     def chunks(self, event: Update) -> Iterator[Json]:
         if isinstance(event, Progress):
+            yield self._event("in_progress", response=self._response("in_progress"), **prompt_progress(event))
             return
         if isinstance(event, Token) and self._wants_logprobs and not self._transcript.parser.is_thinking:
-            self._unsent_logprobs.append(logprob_entry(event, self._tokenizer))
+            self._unsent_logprobs.append(logprob_entry(event))
         for change in self._transcript.take(event):
             yield from self._events(change)
         if isinstance(event, Done):
             response = self._finished(event)
             yield self._event(response["status"], response=response)
 
-    def whole(self, tokens: Sequence[Token], done: Done) -> Json:
-        for token in tokens:
-            list(self.chunks(token))
-        list(self.chunks(done))
-        return self._finished(done)
+    def whole(self) -> Json:
+        return self._finished(self.dones[0])
 
     def failure(self, error: Exception) -> Json:
         body = describe(error)
@@ -157,6 +176,12 @@ class _Reply(Reply):
 
 
 async def responses(http: HttpRequest) -> Response:
-    model, body = loaded_model(http), await read_body(http, ResponsesBody)
-    request, transcript = await run_in_threadpool(body.turn, model)
-    return await respond(http, request, _Reply(model, body, request, transcript), body)
+    try:
+        return await generate(http, ResponsesBody, _Reply)
+    except _TooLongForStreamError as error:
+        log_refusal(http, error)
+        return event_stream(error.lines)
+
+
+async def input_tokens(http: HttpRequest) -> Response:
+    return await answer(http, ResponsesBody, ResponsesBody.count_tokens)

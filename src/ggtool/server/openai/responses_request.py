@@ -1,17 +1,20 @@
 """The request of OpenAI's `/v1/responses`. Nothing is stored, so each one carries the whole conversation."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
+from typing import Annotated, Any, ClassVar, Literal
 
-from annotated_types import MinLen
 from pydantic import ConfigDict
 
-from ggtool.chat.turn import Chat
+from ggtool.chat.turn import Chat, notice
 from ggtool.engine.request import Request
 from ggtool.engine.settings import Count
 from ggtool.errors import RequestError
-from ggtool.prepare.loaded_model import LoadedModel
+from ggtool.prepare.text_model import TextModel
 from ggtool.server.bodies import Body, Many, TopCount, needed, refuse_unsupported
 from ggtool.server.chat_bodies import (
+    MESSAGE_COUNT,
     ChatBody,
     ContentPart,
     OutputFormat,
@@ -19,67 +22,107 @@ from ggtool.server.chat_bodies import (
     leave_out_hosted,
     located,
     message_of,
+    reference_to,
 )
 from ggtool.server.openai.tools import Definition, ToolChoice, full_name, toolbox_of
 from ggtool.server.wire import Json
 from ggtool.text.history import Message
-from ggtool.text.tools import RAW_INPUT, Tool, past_call
+from ggtool.text.tools import RAW_INPUT, Tool, past_call, to_json
 
-_CLIENT_TOOLS = ("function", "custom")
+TOOL_SEARCH = "tool_search"  # the name by which the model calls a client's search for tools
+_OWN_SHAPES = ("local_shell_call", "shell_call", "apply_patch_call", "computer_call")  # a client ran these too
+
+
+class _Tool(Definition):
+    model_config = ConfigDict(extra="allow")  # the reply repeats it
+    type: str
+    execution: str | None = None
+    tools: "Many[_Tool] | None" = None
+
+    @property
+    def is_clients_search(self) -> bool:
+        return self.type == TOOL_SEARCH and self.execution == "client"
+
+
+def _members(field: str, tools: Sequence[_Tool] | None) -> Iterator[tuple[str, str | None, _Tool]]:
+    """Each tool with its field and its namespace."""
+    for index, given in enumerate(tools or ()):
+        if given.type != "namespace":
+            yield f"{field}.{index}", None, given
+        for inner, tool in enumerate(
+            needed(given.tools, f"{field}.{index}.tools") if given.type == "namespace" else ()
+        ):
+            yield f"{field}.{index}.tools.{inner}", given.name, tool
 
 
 class _Item(Body):
-    type: (
-        Literal[
-            "message",
-            "reasoning",
-            "function_call",
-            "function_call_output",
-            "custom_tool_call",
-            "custom_tool_call_output",
-        ]
-        | None
-    ) = None
+    type: str | None = None
+    id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: str | Many[ContentPart] | None = None
     summary: Many[ContentPart] | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
-    arguments: str | None = None
+    arguments: str | Json | None = None
     input: str | None = None
-    output: str | Many[ContentPart] | None = None
+    action: Any = None
+    operation: Any = None
+    output: str | Many[ContentPart] | Json | Many[Json] | None = None
+    tools: Many[_Tool] | None = None
 
-    def for_template(self, field: str) -> Message:
-        if self.type in ("function_call_output", "custom_tool_call_output"):
-            output = located(f"{field}.output", needed(self.output, f"{field}.output"))
-            return message_of("tool", output, tool_call_id=self.call_id)
-        if self.type in ("function_call", "custom_tool_call"):
-            name = full_name(self.namespace, needed(self.name, f"{field}.name"))
-            arguments = self.arguments or "" if self.type == "function_call" else {RAW_INPUT: self.input or ""}
-            return message_of("assistant", "", tool_calls=[past_call(name, arguments, self.call_id)])
-        if self.type == "reasoning":
+    def _references(self) -> str:
+        names = (full_name(namespace, tool.name) for _, namespace, tool in _members("", self.tools) if tool.name)
+        return "\n".join(map(reference_to, names))
+
+    def _call(self, name: str, arguments: str | Json | None) -> Message:
+        return message_of("assistant", "", tool_calls=[past_call(name, arguments or {}, self.call_id)])
+
+    def _result(self, field: str) -> Message:
+        output: Any = needed(self.output, field)
+        is_text = isinstance(output, str) or all(isinstance(part, ContentPart) for part in output)
+        return message_of("tool", located(field, output) if is_text else to_json(output), tool_call_id=self.call_id)
+
+    def for_template(self, field: str) -> Message | None:
+        """None for what only another server can read, or did for itself. A client cannot take that back."""
+        kind = self.type or ("item_reference" if self.id and not self.role else "message")
+        if kind == "message":
+            content = located(f"{field}.content", needed(self.content, f"{field}.content"))
+            return message_of(needed(self.role, f"{field}.role"), content)
+        if kind == "reasoning":
             thought = message_of("assistant", located(f"{field}.content", self.content or self.summary))["content"]
             return message_of("assistant", "", reasoning_content=thought)
-        content = located(f"{field}.content", needed(self.content, f"{field}.content"))
-        return message_of(needed(self.role, f"{field}.role"), content)
+        if kind in ("function_call", "custom_tool_call"):
+            name = full_name(self.namespace, needed(self.name, f"{field}.name"))
+            return self._call(name, self.arguments if kind == "function_call" else {RAW_INPUT: self.input or ""})
+        if kind in _OWN_SHAPES:
+            return self._call(kind.removesuffix("_call"), to_json(self.action or self.operation))
+        if kind == "tool_search_call":
+            return self._call(TOOL_SEARCH, self.arguments)
+        if kind == "tool_search_output":
+            return message_of("tool", self._references() or "No tool was found.", tool_call_id=self.call_id)
+        if kind.removesuffix("_output") in ("function_call", "custom_tool_call", *_OWN_SHAPES):
+            return self._result(f"{field}.output")
+        if kind == "additional_tools":
+            return message_of("system", self._references())
+        if kind == "compaction_trigger":
+            raise RequestError(f"{field}.type", "this server does not compact; ask the model for a summary")
+        notice(f"input: the model cannot read an item of the type {kind[:64]!r}")
+        return (
+            message_of("user", "[A summary of the earlier conversation is omitted.]") if kind == "compaction" else None
+        )
 
 
-def _joined(first: Message, second: Message) -> Message:
+def _joined(turn: list[Message]) -> Message:
     """The items of one assistant turn make one message."""
-    joined = first | second
-    for key in ("content", "reasoning_content"):
-        if first.get(key):
-            joined[key] = "\n\n".join(filter(None, [first[key], second.get(key)]))
-    if "tool_calls" in first:
-        joined["tool_calls"] = first["tool_calls"] + second.get("tool_calls", [])
+    if len(turn) == 1:
+        return turn[0]
+    joined = {key: value for message in turn for key, value in message.items()}
+    for key in {"content", "reasoning_content"} & joined.keys():
+        joined[key] = "\n\n".join(filter(None, (message.get(key) for message in turn)))
+    if "tool_calls" in joined:
+        joined["tool_calls"] = [call for message in turn for call in message.get("tool_calls", ())]
     return joined
-
-
-class _Tool(Definition):
-    model_config = ConfigDict(extra="allow")  # the reply repeats it
-    type: str
-    tools: "Many[_Tool] | None" = None
 
 
 class _Format(OutputFormat):
@@ -96,7 +139,9 @@ class _CacheOptions(Body):
 
 
 class ResponsesBody(ChatBody):
-    input: str | Annotated[Many[_Item], MinLen(1)] | None = None
+    count_fields: ClassVar[Json] = {"object": "response.input_tokens"}
+
+    input: str | Annotated[Many[_Item], MESSAGE_COUNT] | None = None
     instructions: str | None = None
     max_output_tokens: Count | None = None
     tools: Many[_Tool] | None = None
@@ -117,47 +162,78 @@ class ResponsesBody(ChatBody):
     def wants_logprobs(self) -> bool:
         return bool(self.top_logprobs) or "message.output_text.logprobs" in (self.include or ())
 
-    def namespaced(self) -> dict[str, Json]:
-        """For each tool in a namespace, the name that the model uses, and how a call item spells it."""
-        return {
-            full_name(group.name, tool.name or ""): {"namespace": group.name, "name": tool.name}
-            for group in self.tools or ()
-            for tool in group.tools or ()
-        }
+    @property
+    def _items(self) -> list[_Item]:
+        return self.input if isinstance(self.input, list) else []
+
+    def has_grammar(self, model: TextModel) -> bool:
+        has_tools = self.tools or any(item.tools for item in self._items)
+        return super().has_grammar(model) or bool(has_tools or (self.text and self.text.format))
+
+    @property
+    def _n_opening(self) -> int:
+        """The items before the conversation. Tools that they add are listed with the others."""
+        is_opening = (item.role in ("system", "developer") or item.type == "additional_tools" for item in self._items)
+        return len(list(takewhile(bool, is_opening)))
+
+    def _given_tools(self) -> Iterator[tuple[str, str | None, _Tool]]:
+        yield from _members("tools", self.tools)
+        for index, item in enumerate(self._items):
+            yield from _members(f"input.{index}.tools", item.tools)
+
+    def spellings(self) -> dict[str, Json]:
+        """For each name that the model uses, how a call item spells it, if not by that name."""
+        spelt: dict[str, Json] = {}
+        for _, namespace, tool in self._given_tools():
+            if namespace:
+                spelt[full_name(namespace, tool.name or "")] = {"namespace": namespace, "name": tool.name}
+            elif tool.is_clients_search:
+                spelt[TOOL_SEARCH] = {"type": "tool_search_call", "execution": "client"}
+        return spelt
 
     def _tools(self) -> list[Tool]:
-        tools, hosted = [], []
-        for index, given in enumerate(self.tools or ()):
-            field = f"tools.{index}"
-            members = {field: given}
-            if given.type == "namespace":
-                members = {f"{field}.tools.{i}": tool for i, tool in enumerate(needed(given.tools, f"{field}.tools"))}
-            prefix = full_name(given.name, "") if given.type == "namespace" else ""
-            tools += [tool.tool(tool.type, at, prefix) for at, tool in members.items() if tool.type in _CLIENT_TOOLS]
-            hosted += [at for at, tool in members.items() if tool.type not in _CLIENT_TOOLS]
+        tools: list[Tool] = []
+        hosted, known, n_opening, has_search = [], set(), self._n_opening, TOOL_SEARCH in self.spellings()
+        for field, namespace, given in self._given_tools():
+            if given.is_clients_search:
+                tool = Tool(field, TOOL_SEARCH, given.description, given.parameters)
+            elif given.type in ("function", "custom"):
+                tool = given.tool(given.type, field, full_name(namespace, ""))
+            else:
+                hosted.append(field)
+                continue
+            place, index = field.split(".")[:2]
+            is_late = place == "input" and int(index) >= n_opening
+            if place == "tools" or tool.name not in known:  # a search can find one twice
+                known.add(tool.name)
+                tools.append(replace(tool, is_deferred=is_late or (tool.is_deferred and has_search)))
         leave_out_hosted(hosted, len(tools))
         return tools
 
     def _messages(self) -> list[Message]:
-        messages = [message_of("system", self.instructions)] if self.instructions else []
-        if isinstance(self.input, str):
-            return [*messages, message_of("user", self.input)]
-        for index, item in enumerate(needed(self.input, "input")):
-            message = item.for_template(f"input.{index}")
-            if messages and message["role"] == messages[-1]["role"] == "assistant":
-                message = _joined(messages.pop(), message)
-            messages.append(message)
-        return messages
+        turns = [[message_of("system", self.instructions)]] if self.instructions else []
+        if isinstance(needed(self.input, "input"), str):
+            turns.append([message_of("user", str(self.input))])
+        n_opening = self._n_opening
+        for index, item in enumerate(self._items):
+            is_listed = item.type == "additional_tools" and index < n_opening
+            if is_listed or not (message := item.for_template(f"input.{index}")):
+                continue
+            if turns and message["role"] == turns[-1][0]["role"] == "assistant":
+                turns[-1].append(message)
+            else:
+                turns.append([message])
+        return list(map(_joined, turns))
 
-    def chat(self, model: LoadedModel) -> Chat:
+    def chat(self, model: TextModel) -> Chat:
         for name in ("previous_response_id", "conversation", "prompt"):
             if getattr(self, name):
                 raise RequestError(name, "this server stores nothing; send the whole conversation as input")
-        refuse_unsupported(background=self.background, moderation=self.moderation)
+        refuse_unsupported(background=self.background, moderation=self.moderation, n=(self.n or 1) > 1)
         text, toolbox = self.text or _Text(), toolbox_of(self._tools(), self.tool_choice, self.parallel_tool_calls)
         grammar = text.format.grammar("text.format") if text.format else None
         return self.chat_of(model, self._messages(), toolbox, grammar, text.verbosity)
 
-    def base_request(self, model: LoadedModel) -> Request:
+    def base_request(self, model: TextModel) -> Request:
         only_warms = self.prompt_cache_options and self.prompt_cache_options.prewarm
-        return self.request(model, [], self.top_logprobs or 0, 0 if only_warms else self.max_output_tokens)
+        return self.request(model, self.top_logprobs or 0, 0 if only_warms else self.max_output_tokens)

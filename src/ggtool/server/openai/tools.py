@@ -1,5 +1,6 @@
 """OpenAI's tools. Chat nests each definition under its type, and Responses has the same fields flat."""
 
+from dataclasses import replace
 from typing import Literal
 
 from ggtool.errors import RequestError
@@ -24,9 +25,13 @@ class Definition(Body):
     parameters: Json | None = None
     strict: bool | None = None
     format: _InputFormat | None = None
+    defer_loading: bool | None = None
 
-    def tool(self, kind: str, field: str, prefix: str = "") -> Tool:
-        name = prefix + needed(self.name, f"{field}.name")
+    def tool(self, kind: str, field: str, prefix: str = "", is_deferred: bool | None = False) -> Tool:
+        tool = self._tool(kind, field, prefix + needed(self.name, f"{field}.name"))
+        return replace(tool, is_deferred=bool(is_deferred if self.defer_loading is None else self.defer_loading))
+
+    def _tool(self, kind: str, field: str, name: str) -> Tool:
         if kind == "function":
             return Tool(field, name, self.description, self.parameters, bool(self.strict))
         if self.format is None or self.format.type == "text":
@@ -64,12 +69,12 @@ class NamedChoice(_Named, _Allowed):
     allowed_tools: _Allowed | None = None
 
 
-ToolChoice = Literal["auto", "none", "required"] | NamedChoice | None
+ToolChoice = Literal["auto", "none", "required", "any"] | NamedChoice | None
 
 
 def toolbox_of(tools: list[Tool], choice: ToolChoice, is_parallel: bool | None) -> Toolbox:
     if not isinstance(choice, NamedChoice):
-        return Toolbox(tools, choice or "auto", None, is_parallel is not False)
+        return Toolbox(tools, "required" if choice == "any" else choice or "auto", None, is_parallel is not False)
     if choice.type != "allowed_tools":
         return Toolbox(tools, "required", [choice.tool_name()], is_parallel=False)
     allowed = choice.allowed_tools or choice

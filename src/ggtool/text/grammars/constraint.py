@@ -1,16 +1,13 @@
 """Which tokens may come next in a reply: the thought's budget first, and then the answer's grammar."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-import numpy as np
-
-from ggtool.errors import RequestError
 from ggtool.models.chooser import Mask
-from ggtool.text.grammars.grammar import Grammar, one_line
+from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.grammars.token_masks import TokenMasks
-from ggtool.text.reasoning import CLOSE
+from ggtool.text.reasoning import CLOSE, THOUGHT_END
 
 _CLOSE = CLOSE.encode()
 _TAIL_BYTES = 16  # longer than any marker
@@ -21,6 +18,7 @@ class ThoughtRule:
     opener: int | None = None  # the token with which the model may begin a thought; None if the prompt has begun one
     budget: int | None = None  # in tokens, after which `closing` is forced
     closing: Sequence[int] = ()
+    may_end_turn: Callable[[str], bool] | None = None  # after this text of the thought. By default it may not
 
 
 @dataclass(frozen=True)
@@ -44,12 +42,23 @@ class _Place(NamedTuple):
 class ReplyConstraint:
     """A mask depends only on the tokens before it, so drafts cannot change the text."""
 
-    def __init__(self, masks: TokenMasks, thought: ThoughtRule | None, answer: AnswerRule) -> None:
+    def __init__(
+        self,
+        masks: TokenMasks,
+        thought: ThoughtRule | None,
+        answer: AnswerRule,
+        mask_after: Callable[[Sequence[int]], Mask] | None = None,
+    ) -> None:
+        """`mask_after` gives the mask of the answer's grammar, once that has taken some tokens."""
         self._masks, self._thought, self._answer = masks, thought or ThoughtRule(), answer
-        self._matcher = masks.matcher(answer.grammar) if answer.grammar else None
+        self._mask_after = mask_after
+        self._matched: list[int] = []  # the tokens that the grammar has taken, those of the last draft included
+        self._thought_bytes = bytearray()
         self._is_immediate = answer.grammar is not None and not answer.trigger
         self._gap = tuple(masks.tokenizer.encode("\n\n")) if self._is_immediate else ()
         self._answer_start = _Place("grammar" if self._is_immediate else "free" if answer.trigger else "unwatched")
+        for marker in (_CLOSE, answer.trigger) if answer.grammar else (answer.trigger.rstrip(),):
+            masks.prepare(marker)
         if thought is None:
             self._place = self._answer_start
         else:
@@ -76,19 +85,29 @@ class ReplyConstraint:
             barred += masks.completing(place.tail, marker, exactly_too=answer.grammar is None)
         return masks.all_but(barred) if barred else None
 
-    def accept(self, token: int) -> None:
+    def accept(self, token: int) -> int | None:
+        """An end of turn inside a thought would leave the reply with no answer, so it closes the thought instead."""
+        if self._place.phase == "thought":
+            self._thought_bytes += self._masks.piece(token)
+            may_end = self._thought.may_end_turn
+            is_end = token in self._masks.tokenizer.end_ids
+            if is_end and not (may_end and may_end(self._thought_bytes.decode(errors="replace"))):
+                first, *rest = self._masks.tokenizer.encode(THOUGHT_END)
+                self._place, self._ahead = self._answer_start._replace(forced=tuple(rest), owes_answer=True), []
+                self._matched.clear()
+                return first
         if not self._ahead or self._ahead[0][0] != token:
             self._follow([token])
         self._place = self._ahead.pop(0)[1]
+        return None
 
     def _follow(self, draft: Sequence[int]) -> _Place:
-        """Move the matcher to the end of `draft`, keeping what that shares with the last one."""
+        """Move to the end of `draft`, keeping what that shares with the last one."""
         ahead, n_shared = self._ahead, 0
         while n_shared < min(len(draft), len(ahead)) and ahead[n_shared][0] == draft[n_shared]:
             n_shared += 1
         place = ahead[n_shared - 1][1] if n_shared else self._place
-        if self._matcher and ahead and (n_back := ahead[-1][1].n_matched - place.n_matched):
-            self._matcher.rollback(n_back)
+        del self._matched[place.n_matched :]
         del ahead[n_shared:]
         for token in draft[n_shared:]:
             place = self._after(place, token)
@@ -103,7 +122,7 @@ class ReplyConstraint:
     def _after(self, place: _Place, token: int) -> _Place:
         if place.forced:
             return place._replace(forced=place.forced[1:])
-        if token in self._masks.tokenizer.end_ids:  # the matcher does not count it, and could not roll it back
+        if token in self._masks.tokenizer.end_ids:
             return place
         piece = self._masks.piece(token)
         if place.phase == "opening":
@@ -118,8 +137,7 @@ class ReplyConstraint:
                 return self._in_thought(text, place.n_thought + 1)
             return self._answer_start._replace(forced=self._gap)
         if place.phase == "grammar":
-            assert self._matcher is not None
-            self._matcher.consume_token(token)
+            self._matched.append(token)
             return _Place("grammar", n_matched=place.n_matched + 1)
         place, trigger = place._replace(owes_answer=place.owes_answer and not piece.strip()), self._answer.trigger
         if place.phase == "unwatched":
@@ -129,9 +147,5 @@ class ReplyConstraint:
         return _Place("grammar") if text.endswith(trigger) else place._replace(tail=text[-_TAIL_BYTES:])
 
     def _grammar_mask(self) -> Mask:
-        assert self._matcher is not None and self._answer.grammar is not None
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
-        if self._matcher.is_error():
-            problem = one_line(self._matcher.get_error())
-            raise RequestError(self._answer.grammar.field, f"it cannot be enforced: {problem}")
-        return mask[: self._masks.n_words]
+        assert self._mask_after is not None
+        return self._mask_after(self._matched)

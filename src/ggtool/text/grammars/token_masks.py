@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from functools import cached_property
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
+from llguidance import LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
 
-from ggtool.errors import RequestError
 from ggtool.models.chooser import Mask
-from ggtool.text.grammars.grammar import LIMITS, Grammar, one_line
+from ggtool.text.grammars.grammar import MAX_TOKEN_TERMS
 from ggtool.text.tokenizer import Tokenizer
 
 
@@ -33,7 +33,7 @@ class TokenMasks:
     def __init__(self, tokenizer: Tokenizer, n_vocab: int) -> None:
         self.tokenizer = tokenizer
         self.n_words = -(-n_vocab // 32)
-        self._n_vocab = n_vocab
+        self.n_vocab = n_vocab
         self._completing: dict[tuple[bytes, int], list[tuple[int, bool]]] = {}
 
     def piece(self, token: int) -> bytes:
@@ -41,21 +41,12 @@ class TokenMasks:
 
     @cached_property
     def _pieces(self) -> list[bytes]:
-        return list(map(self.piece, range(self._n_vocab)))
+        return list(map(self.piece, range(self.n_vocab)))
 
     @cached_property
-    def _vocabulary(self) -> LLTokenizer:
-        wrapper = TokenizerWrapper(_Vocabulary(self.tokenizer, self._pieces))
+    def vocabulary(self) -> LLTokenizer:
+        wrapper = TokenizerWrapper(_Vocabulary(self.tokenizer, self._pieces + [b""] * MAX_TOKEN_TERMS))
         return LLTokenizer(wrapper, eos_token=sorted(self.tokenizer.end_ids))
-
-    def matcher(self, grammar: Grammar) -> LLMatcher:
-        if not self.tokenizer.end_ids:
-            raise RequestError(grammar.field, "the model has no end token with which to finish a grammar")
-        matcher = LLMatcher(self._vocabulary, grammar.source, log_level=0, limits=LIMITS)
-        matcher.compute_bitmask()  # some faults, such as a language with nothing in it, show only now
-        if matcher.is_error():
-            raise RequestError(grammar.field, f"it cannot be enforced: {one_line(matcher.get_error())}")
-        return matcher
 
     def only(self, tokens: Iterable[int]) -> Mask:
         mask = np.zeros(self.n_words, np.uint32)
@@ -63,8 +54,17 @@ class TokenMasks:
             mask[token // 32] |= np.uint32(1 << token % 32)
         return mask
 
+    def of_flags(self, is_allowed: NDArray[np.bool_]) -> Mask:
+        padded = np.pad(is_allowed, (0, 32 * self.n_words - self.n_vocab))
+        return np.packbits(padded, bitorder="little").view(np.uint32)
+
     def all_but(self, tokens: Iterable[int]) -> Mask:
-        return ~self.only([*tokens, *range(self._n_vocab, 32 * self.n_words)])
+        return ~self.only([*tokens, *range(self.n_vocab, 32 * self.n_words)])
+
+    def prepare(self, marker: bytes) -> None:
+        """Build the tables for `completing` now, and not in the middle of a round."""
+        for n_written in range(len(marker)):
+            self.completing(marker[:n_written], marker, exactly_too=True)
 
     def completing(self, tail: bytes, marker: bytes, exactly_too: bool) -> list[int]:
         """The tokens that would complete `marker` after the text `tail` and go on, or with `exactly_too` end there."""

@@ -1,0 +1,40 @@
+"""The slow tier of a KV cache on the CPU: a mapped file, which takes disk space as it fills."""
+
+import math
+import mmap
+import tempfile
+import weakref
+
+import numpy as np
+
+from ggtool import system
+from ggtool.errors import GgtoolError
+
+
+class DiskFullError(GgtoolError):
+    """It fails the request that needed the room, and no other."""
+
+
+class DiskTier:
+    def __init__(self, shape: tuple[int, int, int, int], n_fast_tiles: int) -> None:
+        """`shape` is slots, tiles, heads and bytes. The file is in the cache folder because /tmp is often memory."""
+        self._folder = system.cache_folder()
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._file.truncate(n_bytes := math.prod(shape))
+        self.tiles = np.frombuffer(mmap.mmap(self._file.fileno(), n_bytes), np.uint8).reshape(shape)
+        self._n_fast_tiles = n_fast_tiles
+        self._n_reserved = [0] * shape[0]
+
+    def reserve(self, slot: int, n_tiles: int) -> None:
+        """Touching a page that the disk has no room for would end the process with SIGBUS."""
+        start, stop = self._n_reserved[slot], min(n_tiles - self._n_fast_tiles, self.tiles.shape[1])
+        if stop <= start:
+            return
+        slot_bytes, tile_bytes = self.tiles.strides[:2]
+        try:
+            system.reserve_space(self._file, slot * slot_bytes + start * tile_bytes, (stop - start) * tile_bytes)
+        except OSError as error:
+            raise DiskFullError(f"the KV cache cannot grow on the disk of {self._folder}: {error.strerror}") from None
+        self._n_reserved[slot] = stop

@@ -1,0 +1,162 @@
+"""A costly request is slow or fails alone, and a limit is named. benchmarks/server_isolation.py has the times."""
+
+import json
+from concurrent.futures import Future
+
+import numpy as np
+import psutil
+import pytest
+from support.chats import user
+from support.engines import GREEDY, SHORT, engine_for, generate, ids
+from support.files import TRUNK
+from support.processes import post
+from support.scripted import scripted_server
+
+from ggtool.engine.request import Done, MaskPendingError, Request
+from ggtool.errors import RequestError
+from ggtool.server.isolation import workers
+from ggtool.server.isolation.intake import _Census
+
+YES = {"prompt": "a", "grammar": 'root ::= "yes"'}
+
+
+@pytest.fixture(scope="module")
+def http():
+    with scripted_server(parallel=2, ctx_size=8192, cors_origins=["https://good.example"]) as client:
+        client.script = "yes"
+        yield client
+
+
+def refusal(response):
+    assert response.status_code == 400, response.text
+    return response.json()["error"]["message"]
+
+
+def test_a_long_chain_of_references_is_served(http):
+    links = {f"d{i}": {"type": "object", "properties": {"a": {"$ref": f"#/$defs/d{i + 1}"}}} for i in range(1000)}
+    schema = {"$ref": "#/$defs/d0", "$defs": links | {"d1000": {}}}
+    assert post(http, "/completion", prompt="a", json_schema=schema, n_predict=1)["content"] == "{"
+
+
+def test_a_task_past_its_time_is_ended_and_the_next_gets_a_new_process(http, monkeypatch):
+    objects = [{"properties": {f"{i} {j}": {} for j in range(1000)}} for i in range(50)]
+    endless = {"prompt": "a", "json_schema": {"anyOf": objects}}
+    with monkeypatch.context() as patch:
+        patch.setattr(workers, "MAX_SECONDS", 0.05)
+        assert refusal(http.post("/completion", json=endless)).endswith("the limit of 0.05 s of processor time")
+    assert post(http, "/completion", **YES)["content"] == "yes"
+
+
+def test_a_worker_that_dies_fails_only_its_request(http):
+    with http.stream(
+        "POST", "/completion", json={"prompt": "a", "grammar": 'root ::= "yes" "!"{600}', "stream": True}
+    ) as r:
+        lines = filter(None, r.iter_lines())
+        next(lines)
+        for child in psutil.Process().children():
+            if workers.child.__name__ in child.cmdline():
+                child.kill()
+        last = json.loads(list(lines)[-1].removeprefix("data: "))
+    # Between two masks it is simply started again.
+    assert last.get("tokens_predicted", 0) > 600 or "limit of 64 MiB of stack" in last["error"]["message"]
+    assert post(http, "/completion", prompt="a")["content"] == "yes"
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "limit"),
+    [
+        ("/completion", b'{"prompt": [%s1]}' % (b"1," * (1 << 21)), "2097152 values"),
+        ("/v1/messages", b'{"messages": [%s{}]}' % (b"{}," * (1 << 18)), "262144 objects and arrays"),
+        ("/v1/messages/count_tokens", json.dumps({"messages": [user("a" * (9 << 20))]}), "8388608 characters"),
+        ("/completion", json.dumps({"prompt": "a", "json_schema": {"required": list(map(str, range(1025)))}}), "1024"),
+    ],
+    ids=["values", "containers", "text", "properties"],
+)
+def test_a_refusal_names_its_limit(http, path, body, limit):
+    assert f"limit of {limit}" in refusal(http.post(path, content=body))
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 1000])
+def test_the_count_of_a_bodys_values_skips_strings_however_it_is_cut(size):
+    text, census = json.dumps({"a,[": ['\\",{', "\\", '"'], "b": [[], 1]}).encode(), _Census()
+    for start in range(0, len(text), size):
+        census.add(text[start : start + size])
+    assert (census._n_commas, census._n_containers) == (4, 4)
+
+
+def test_a_large_reply_comes_whole_in_pieces(http):
+    assert post(http, "/tokenize", content="é" * 50_000, with_pieces=True)["tokens"][-2:] == [
+        {"id": byte, "piece": [byte]} for byte in "é".encode()
+    ]
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Origin": "https://other.example", "Content-Type": "text/plain"}, 403),
+        ({"Origin": "null"}, 403),
+        ({"Origin": "https://good.example"}, 200),
+        ({"Origin": "http://localhost:1", "Host": "localhost:1"}, 200),
+        ({"Origin": "http://other.example", "Host": "other.example"}, 403),
+        ({"Host": "localhost.other.example:80"}, 403),
+        ({"Host": "[::1]:80"}, 200),
+    ],
+)
+def test_other_sites_are_kept_out(http, headers, status):
+    assert http.post("/completion", content=b'{"prompt": "a"}', headers=headers).status_code == status
+
+
+def test_a_refusal_is_one_line_in_the_log(http, caplog):
+    with caplog.at_level("INFO", "ggtool"):
+        http.get("/v1/nothing")
+        http.post("/completion", json={"prompt": "a", "top_p": 2})
+    assert caplog.messages == [
+        "GET /v1/nothing: 404 this server has no route /v1/nothing",
+        "POST /completion: 400 top_p: Input should be less than or equal to 1",
+    ]
+
+
+class Stalling:
+    """Allows anything, but at some places its mask fails, or does not come until `future` is done."""
+
+    def __init__(self, stalls=lambda n_accepted, draft: False, error=None):
+        self.n_accepted, self.future, self._stalls, self._error = 0, Future(), stalls, error
+
+    def mask(self, draft):
+        if self._stalls(self.n_accepted, draft) and not self.future.done():
+            raise self._error or MaskPendingError(self.future)
+        return np.full(16, 2**32 - 1, np.uint32)
+
+    def accept(self, token):
+        self.n_accepted += 1
+
+
+@pytest.fixture(scope="module")
+def engine(grafted):
+    return engine_for(grafted, n_slots=2, max_draft=4)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return ids(generate(engine_for(TRUNK), SHORT, max_tokens=24)[0])
+
+
+def test_a_reply_that_waits_for_its_grammar_sits_out_and_then_goes_on(engine, expected):
+    slow, replies = Stalling(lambda n_accepted, draft: n_accepted >= 5), ([], [])
+    waiting = engine.submit(Request(SHORT, GREEDY, 24, constraint=slow), replies[0].append)
+    neighbour = engine.submit(Request(SHORT, GREEDY, 24), replies[1].append)
+    while not neighbour.is_over:
+        engine.step()
+    assert 5 <= len(replies[0]) < 10
+    slow.future.set_result(None)
+    while not waiting.is_over:
+        engine.step()
+    assert [(ids(reply[:-1]), type(reply[-1])) for reply in replies] == [(expected, Done)] * 2
+
+
+@pytest.mark.parametrize("error", [RequestError("grammar", "too deep"), None], ids=["fails", "is late"])
+def test_a_mask_past_a_draft_that_does_not_come_only_ends_the_draft(engine, expected, error, monkeypatch):
+    monkeypatch.setattr("ggtool.engine.turns.MAX_CREDIT", 0.02)
+    constraint = Stalling(lambda n_accepted, draft: len(draft) > 1, error)
+    tokens, done = generate(engine, SHORT, max_tokens=24, constraint=constraint)
+    assert ids(tokens) == expected and done.timings.n_accepted > 0
