@@ -134,8 +134,8 @@ def force_acceptance(engine: Engine, rate: float) -> None:
     settle = rounds._settle
 
     def settle_by_chance(slot, draft, choices):
-        said = [choice.token ^ (rng.random() >= rate) for choice in choices[: len(draft)]]
-        settle(slot, said, choices)
+        draft.tokens = [choice.token ^ (rng.random() >= rate) for choice in choices[: len(draft.tokens)]]
+        settle(slot, draft, choices)
 
     rounds._settle = settle_by_chance
 

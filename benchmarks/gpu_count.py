@@ -86,8 +86,9 @@ def counting_engine(folder: Path, recipe: str, n_layers: int, spec_type: str = "
     plan, backend = plan_memory(file, settings, Target("cuda", device)), _WithoutWeights("cuda", device)
     models = assemble(file, backend, plan.layout)
     backend.load()
+    engine = Engine(models, Tokenizer(file.metadata), plan, settings)
     path.unlink()
-    return Engine(models, Tokenizer(file.metadata), plan, settings)
+    return engine
 
 
 def count(folder: Path, recipe: str, n_layers: int, n_rounds: int = 1000) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from support.backends import GPUS
 from support.engines import (
@@ -87,6 +88,32 @@ def test_several_slots_with_unequal_drafts_beside_a_prompt(grafted, spec_type):
         for engine in (queued, stepwise)
     )
     assert found == expected and was_queued(passes)
+
+
+class LettersAtTimes:
+    """Allows only letters after a token that is a multiple of 3, and at every eleventh place."""
+
+    def __init__(self):
+        self.tokens = []
+
+    def mask(self, draft):
+        tokens = [*self.tokens, *draft]
+        assert min(tokens, default=0) >= 0
+        if tokens and (tokens[-1] % 3 == 0 or len(tokens) % 11 == 0):
+            return np.packbits([97 <= token <= 122 for token in range(512)], bitorder="little").view(np.uint32)
+
+    def accept(self, token):
+        self.tokens.append(token)
+
+
+@pytest.mark.parametrize("sampling", [GREEDY, BIASED], ids=["greedy", "sampled"])
+def test_a_mask_that_begins_inside_a_draft_is_obeyed(grafted, sampling):
+    engine = engine_for(grafted, max_draft=4)
+    expected, _ = generate(engine, SHORT, sampling, 200, constraint=LettersAtTimes())
+    engine.chain.queues_drafts, passes = True, record_passes(engine.trunk)
+    tokens, done = generate(engine, SHORT, sampling, 200, constraint=LettersAtTimes())
+    assert tokens == expected and done.timings.n_accepted > 20
+    assert 10 < sum(was_queued([spans]) for spans in passes) < len(passes) - 10
 
 
 def test_a_head_that_chooses_nothing_costs_only_its_drafts(grafted, tmp_path, caplog):

@@ -75,8 +75,17 @@ class Job:
         """Whether it has what a round needs. A round may start only after this."""
         return self._await_mask(()) and not self.is_over
 
+    def is_unmasked(self) -> bool:
+        """Whether its next token may be any, as in most of a thought or of plain text."""
+        return self.request.constraint is None or (self.is_ready() and self._masks[()] is None)
+
     def rule(self, draft: Sequence[int], n_top: int = 0) -> Rule:
-        """For the token after its own and then `draft`. If its mask allows no token, the draft ends there."""
+        """For the token after its own and then `draft`. If its mask allows no token, the draft ends there.
+
+        After stand-ins the mask is unknown, so the rule has none. Its choice counts only if `is_unmasked` then holds.
+        """
+        if draft and draft[-1] < 0:
+            return self.sampler.rule(self.tokens, draft, n_top)
         key = tuple(draft)
         if (key and self.credit <= 0) or not self._await_mask(key):
             return Rule(mask=self._no_token)

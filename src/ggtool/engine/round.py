@@ -65,7 +65,7 @@ class Rounds:
             if slot not in decoding:
                 self._cache.note_progress(slot)
                 slot.running.report_progress(len(slot.consumed))
-            self._settle(slot, drafts.get(slot, Draft()).tokens, [next(choices) for _ in range(span.n_outputs)])
+            self._settle(slot, drafts.get(slot, Draft()), [next(choices) for _ in range(span.n_outputs)])
 
     def _lay_out(self, slots: Sequence[Slot], drafts: dict[Slot, Draft]) -> tuple[dict[Slot, Span], list[Rule]]:
         """Prompts share a number of rows. The nearest to its end goes first, so that a long one holds nobody up."""
@@ -86,21 +86,24 @@ class Rounds:
                 rules += own
         return spans, rules
 
-    def _settle(self, slot: Slot, draft: Sequence[int], choices: Sequence[Choice]) -> None:
+    def _settle(self, slot: Slot, draft: Draft, choices: Sequence[Choice]) -> None:
         """Give the job the trunk's tokens for as long as its draft foretold them."""
-        job, n_verified, n_accepted = slot.running, min(len(draft), len(choices)), 0
+        job, n_verified, n_accepted = slot.running, min(len(draft.tokens), len(choices)), 0
         job.timings.n_drafted += n_verified
         job.timings.n_rounds += job.is_decoding
         for row, choice in enumerate(choices):
             if job.is_over:
                 break
-            was_drafted = row < n_verified and choice.token == draft[row]
+            was_drafted = row < n_verified and choice.token == draft.tokens[row]
             n_accepted += was_drafted
             job.timings.n_accepted += was_drafted
             job.take(choice)
-            if job.is_over or not was_drafted or job.tokens[-1] != draft[row] or row + 1 == len(choices):
+            if job.is_over or not was_drafted or job.tokens[-1] != choice.token or row + 1 == len(choices):
                 break
-            slot.consumed.append(draft[row])
+            if draft.is_queued and not job.is_unmasked():
+                n_verified = n_accepted  # the drafter is not to blame
+                break
+            slot.consumed.append(job.tokens[-1])
             slot.n_kept += 1
         if n_verified and not job.is_over:
             self._chain.learn(slot, n_verified, n_accepted)

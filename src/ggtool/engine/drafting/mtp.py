@@ -28,7 +28,7 @@ class MtpDrafter(SerialDrafter):
         return not self._picker.needs_tokens(slot.running)
 
     def queue(self, lengths: Mapping[Slot, int]) -> dict[Slot, Draft]:
-        drafts, spans = {slot: Draft() for slot in lengths}, self._first_spans(lengths)
+        drafts, spans = {slot: Draft(is_queued=True) for slot in lengths}, self._first_spans(lengths)
         for step in range(max(lengths.values())):
             if step:
                 spans = {slot: self._next(span, drafts[slot]) for slot, span in spans.items() if step < lengths[slot]}

@@ -48,8 +48,8 @@ class Picker:
 
     def needs_tokens(self, job: Job) -> bool:
         """Whether the host must see each choice before it can make the next rule, or go on."""
-        has_history = job.request.constraint is not None or job.sampler.has_penalties
-        return has_history or self._proposes(job) or self._least_confidence(job) > 0
+        follows_tokens = job.sampler.has_penalties or not job.is_unmasked()
+        return follows_tokens or self._proposes(job) or self._least_confidence(job) > 0
 
     def rule(self, job: Job, draft: Draft) -> Rule:
         """For the drafter's row that follows `draft`."""
