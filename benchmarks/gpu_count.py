@@ -28,6 +28,7 @@ from ggtool.text.tokenizer import Tokenizer
 
 N_DRAFTS = 3
 N_PROMPT = 512
+BATCH_ROUNDS = 250
 
 
 class CountingDevice(Device):
@@ -91,8 +92,11 @@ def counting_engine(folder: Path, recipe: str, n_layers: int, spec_type: str = "
     return engine
 
 
-def count(folder: Path, recipe: str, n_layers: int, n_rounds: int = 1000) -> dict[str, float]:
-    """The host's time is the median of whole engine steps, from drafting to the text of the last token."""
+def count(folder: Path, recipe: str, n_layers: int, n_batches: int = 20) -> dict[str, float]:
+    """The host's time is of whole engine steps, from drafting to the text of the last token.
+
+    It is the lowest of the batches' medians, since other tenants can halve a shared core's speed for seconds.
+    """
     engine = counting_engine(folder, recipe, n_layers)
     device, sampling = engine.backend.device, recipe_sampling(recipe)
     device.n_launches = 0
@@ -103,11 +107,13 @@ def count(folder: Path, recipe: str, n_layers: int, n_rounds: int = 1000) -> dic
     while job.timings.n_rounds < 10:
         engine.step()
     device.n_graphs = device.n_uploads = device.n_waits = job.timings.n_drafted = 0
-    times = [seconds(engine.step) for _ in range(n_rounds)]
+    medians = [statistics.median(seconds(engine.step) for _ in range(BATCH_ROUNDS)) for _ in range(n_batches)]
+    n_rounds = n_batches * BATCH_ROUNDS
     return {
         "launches_per_pass": n_launches,
         "waits_per_round": device.n_waits / n_rounds,
-        "host_us_per_round": round(1e6 * statistics.median(times), 1),
+        "host_us_per_round": round(1e6 * min(medians), 1),
+        "host_us_in_slowest_batch": round(1e6 * max(medians), 1),
         "graphs_per_round": device.n_graphs / n_rounds,
         "uploads_per_round": device.n_uploads / n_rounds,
         "drafts_per_round": job.timings.n_drafted / n_rounds,

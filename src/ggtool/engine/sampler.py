@@ -81,6 +81,8 @@ class Sampler:
         return bool(self._n_recent or self._n_dry)
 
     def _adjustments(self, tokens: Sequence[int], draft: Sequence[int]) -> list[Adjustment]:
+        if not (self._biases or self._n_recent or self._n_dry):
+            return []
         changes = {token: Adjustment(token, bias) for token, bias in self._biases.items()}
         if self._n_recent:
             s, start = self._sampling, 0 if self._n_recent < 0 else -self._n_recent

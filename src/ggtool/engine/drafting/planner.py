@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from heapq import merge
+from dataclasses import dataclass
+from operator import itemgetter
 
 from ggtool.engine.drafting.base import LEAST_ODDS, Drafter
 from ggtool.engine.drafting.costs import CostCurve
@@ -15,20 +15,20 @@ _FIRST_ROW_COST = 0.15
 _FIRST_DRAFT_COST = 0.02
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Offer:
     drafter: Drafter
     odds: Sequence[float]  # that the draft is accepted up to each token. They never rise
 
 
 def _likeliest_rows(offers: Mapping[Slot, Offer], max_rows: int) -> list[tuple[float, Slot]]:
-    rows = ([(odds, slot) for odds in offer.odds] for slot, offer in offers.items())
-    return list(merge(*rows, key=lambda row: -row[0]))[:max_rows]
+    rows = [(odds, slot) for slot, offer in offers.items() for odds in offer.odds]
+    return sorted(rows, key=itemgetter(0), reverse=True)[:max_rows]
 
 
 def _cut(offers: Mapping[Slot, Offer], rows: Sequence[tuple[float, Slot]]) -> dict[Slot, Offer]:
-    lengths = Counter(slot for _, slot in rows)
-    return {slot: replace(offer, odds=offer.odds[: lengths[slot]]) for slot, offer in offers.items() if lengths[slot]}
+    slots = [slot for _, slot in rows]
+    return {slot: Offer(offer.drafter, offer.odds[:n]) for slot, offer in offers.items() if (n := slots.count(slot))}
 
 
 class Planner:
