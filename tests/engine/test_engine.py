@@ -143,7 +143,7 @@ def test_dry_charges_a_token_for_the_repeat_that_it_would_lengthen(text, breaker
 
 def test_ctrl_c_in_a_call_leaves_it_to_be_failed():
     engine = engine_for(TRUNK)
-    future = engine.call(lambda: signal.raise_signal(signal.SIGINT))
+    future = engine.call(lambda: signal.default_int_handler(signal.SIGINT, None))
     with pytest.raises(KeyboardInterrupt):
         engine.step()
     engine.abort("stopping")
