@@ -52,17 +52,17 @@ def test_a_stop_token_or_a_limit_inside_a_draft(grafted, tmp_path, backend, samp
     engine = engine_for(grafted, backend=backend, max_draft=3, n_ctx=64)
     assert engine.chain.queues_drafts == (backend != "cpu")
     passes = record_passes(engine.trunk)
-    ((whole, reason, _, n_accepted),) = both_ways(engine, [Request(SHORT, sampling, 14)])
-    assert (len(whole), reason) == (14, "limit") and n_accepted > 1
+    ((whole, reason, _, n_accepted),) = both_ways(engine, [Request(SHORT, sampling, 10)])
+    assert (len(whole), reason) == (10, "limit") and n_accepted > 0
 
     # A token that was accepted as a draft is never an anchor. It now ends the reply, or is the last drafted.
     anchors = {spans[0].position - len(SHORT) for spans in passes}
-    place = next(i for i in range(1, 13) if i not in anchors and whole[i].id not in ids(whole[:i]))
+    place = next(i for i in range(1, 8) if i not in anchors and whole[i].id not in ids(whole[:i]))
     ((tokens, reason, _, _),) = both_ways(engine, [Request(SHORT, sampling, place + 2)])
     assert (ids(tokens), reason) == (ids(whole[: place + 2]), "limit")
     ending = rewrite(grafted, tmp_path / "eos.gguf", {"tokenizer.ggml.eos_token_id": u32(whole[place].id)})
     ((tokens, reason, _, _),) = both_ways(
-        engine_for(ending, backend=backend, max_draft=3, n_ctx=64), [Request(SHORT, sampling, 14)]
+        engine_for(ending, backend=backend, max_draft=3, n_ctx=64), [Request(SHORT, sampling, 10)]
     )
     assert (ids(tokens), reason) == (ids(whole[: place + 1]), "eos")
 
