@@ -22,7 +22,7 @@ class Layer:
         self.backend = b = backend
         widths = (shape.n_channels, shape.n_values, shape.n_value_heads, shape.n_value_heads)
         self.inputs = [rng.standard_normal((64, width), np.float32) for width in widths]
-        self.inputs[2][5] = 100  # the straight part of softplus
+        self.inputs[2][[2, 3, 5, 21]] = [[-100], [-12], [100], [17]]  # each part of softplus, from flat to straight
         self.buffers = [b.buffer((64, width)) for width in widths]
         self.batch = (count(b, 0), count(b, 0), b.buffer((2,), ops.SPAN), b.buffer((64,), np.int32))
         conv, a, dt_bias, norm = (

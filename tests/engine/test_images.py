@@ -8,7 +8,6 @@ from support.backends import every_fast_backend, target_of
 from support.engines import DFLASH2, GREEDY, SAMPLED, SHORT, engine_for, generate, generate_together, ids, write_cousin
 from support.files import DATA, ENCODER, TRUNK, float_tensor, rewrite
 from support.images import FILES, GOLDEN, noise, read_image, saved
-from support.platforms import as_far_as_stored
 
 from ggtool.engine.plan import plan_memory
 from ggtool.engine.request import Request
@@ -106,7 +105,7 @@ def test_version_2_opens_under_any_settings(grafted, key_type):
     prompt = [*TWO_SMALL, 7]
     tokens, done = generate(engine, prompt, max_tokens=8, images=[A, B])
     cold, _ = generate(seeing(grafted, key_type=key_type), prompt, max_tokens=8, images=[A, B])
-    assert as_far_as_stored(tokens) == as_far_as_stored(cold)
+    assert tokens == cold
     assert done.timings.n_cached == (len(TWO_SMALL) if key_type == "f16" else 9)
 
 

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from support.engines import DFLASH2, LONG, SHORT, engine_for, generate, ids
 from support.files import DATA, TRUNK, float_tensor, rewrite
-from support.platforms import as_far_as_stored
 
 from ggtool.errors import RequestError
 from ggtool.formats.metadata import f32
@@ -59,7 +58,7 @@ def test_version_1_opens_whole(grafted):
     assert engine.restore_slot(0, DATA / "slot-v1.zip")[0] == 14
     prompt = [*json.loads(zipfile.ZipFile(DATA / "slot-v1.zip").read("slot.json"))["tokens"], 32]
     tokens, done = generate(engine, prompt)
-    assert as_far_as_stored(tokens) == as_far_as_stored(generate(engine_for(TRUNK), prompt)[0])
+    assert tokens == generate(engine_for(TRUNK), prompt)[0]  # to the bit, on every system
     assert done.timings.n_cached == 14
 
 

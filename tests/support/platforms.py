@@ -1,7 +1,6 @@
 """What tests must do differently on another system."""
 
 import ctypes
-import platform
 import signal
 import sys
 
@@ -10,8 +9,6 @@ import pytest
 IS_WINDOWS = sys.platform == "win32"
 CTRL_C, CTRL_BREAK, WINDOW_CLOSED = 0, 1, 2
 KILLED = 1 if IS_WINDOWS else -signal.SIGKILL  # the status after `Popen.kill`
-# The stored slots hold a DeltaNet's state, whose last bits depend on the C library's log1pf. glibc 2.41 has a new one.
-ROUNDS_AS_STORED = sys.platform == "linux" and platform.machine() == "x86_64" and "2" < platform.libc_ver()[1] < "2.41"
 _PROCESS_ALL_ACCESS = 0x1FFFFF
 
 
@@ -38,8 +35,3 @@ def link_or_skip(link, target):
         link.symlink_to(target)
     except OSError as error:
         pytest.skip(f"cannot make a symbolic link: {error.strerror}")
-
-
-def as_far_as_stored(tokens):
-    """What must be equal between a reply from a slot in `tests/data` and one from a cold start."""
-    return tokens if ROUNDS_AS_STORED else [token.id for token in tokens]

@@ -7,6 +7,7 @@
 
 #include "../ops.h"
 #include "../thread_pool.h"
+#include "log1p.h"
 #include "vector_math.h"
 
 namespace gg {
@@ -111,7 +112,7 @@ class DeltaNetKernel {
     for (int row = 0; row < span.n_rows; ++row) {
       const size_t index = size_t(span.first_row + row) * op_.n_value_heads + head;
       const float time_step = op_.alpha[index] + op_.dt_bias[head];
-      const float softplus = time_step > 20 ? time_step : std::log1p(exp(time_step));
+      const float softplus = time_step > 20 ? time_step : log_one_plus(exp(time_step));
       gates[span.n_logged + row] = {exp(op_.a[head] * softplus), 1 / (1 + exp(-op_.beta[index]))};
     }
     for (int token = span.n_commit; token < n_tokens_of(span); ++token) log[token - span.n_commit] = gates[token];
