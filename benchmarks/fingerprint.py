@@ -18,7 +18,6 @@ from support.files import HEAD, TRUNK, sha256
 from support.processes import ggtool, post, server
 
 PROMPT = "Repeat this list twice: Zoë, café, naïve, Ångström, one, two, three, four, five, six.\n1. Zoë, café, naïve,"
-DRAFTERS = ("none", "ngram-mod")
 
 
 def print_written(source: Path, type_names: list[str]) -> None:
@@ -32,7 +31,7 @@ def print_served(model: Path, drafter: str) -> None:
         reply = post(http, "/completion", prompt=PROMPT, n_predict=128, n_probs=10, temperature=0, ignore_eos=True)
     scores = [(top["id"], top["logprob"]) for row in reply["completion_probabilities"] for top in row["top_logprobs"]]
     digest = hashlib.sha256(json.dumps([reply["content"], scores]).encode()).hexdigest()
-    print(f"serve {drafter}: {len(scores)} log-probabilities", digest, flush=True)
+    print(f"serve {model.name} {drafter}: {len(scores)} log-probabilities", digest, flush=True)
     print(f"{reply['timings'].get('draft_n_accepted', 0)} drafted tokens were accepted", file=sys.stderr)
 
 
@@ -46,8 +45,8 @@ def main() -> None:
         demo = Path(ggtool("pull", "--recipe", "demo").stdout.strip())
         print("convert", sha256(demo), flush=True)
         print_written(demo, ["Q4_0", "Q4_K_M"])
-        for drafter in DRAFTERS:
-            print_served(demo, drafter)
+        for model, drafter in ((grafted, "none"), (grafted, "draft-mtp"), (demo, "none"), (demo, "ngram-mod")):
+            print_served(model, drafter)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Stand-ins for what Wine 8 gets wrong."""
 
 import _socket
+import ctypes
 import errno
 import os
 
@@ -18,5 +19,8 @@ def _parent_id() -> int:
 
 
 os.symlink, os.getppid = _refuse_link, _parent_id
+# Wine's desktop inherits standard error from the first process that needs it, as any use of COM does, and outlives it.
+# If that were a child, its parent would wait for ever for the pipe to end. So the outermost Python starts it.
+ctypes.windll.user32.GetDesktopWindow()
 # Wine refuses these options, and the Anthropic SDK sets those that Python names.
 del _socket.TCP_KEEPCNT, _socket.TCP_KEEPIDLE, _socket.TCP_KEEPINTVL
