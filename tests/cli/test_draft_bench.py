@@ -56,12 +56,12 @@ def test_a_prompt_file_is_read_as_utf8_and_replaces_the_default_prompts(prompt):
 
 def test_tune_writes_a_recipe_that_keeps_the_other_settings(prompt, tmp_path):
     (base := tmp_path / "base.toml").write_text(
-        'vram_reserve = "1.5GiB"\nport = 9\nkv_unified = true\nspec_draft_n_max = 9'
+        'vram_reserve = "1.5GiB"\nport = 9\nkv_unified = true\nspec_draft_n_max = 9\nmmproj = "absent.gguf"'
     )
     options = ("--recipe", base, "-m", TRUNK.name, "--backend", "cpu", "-f", prompt, "--decode-tokens", 4, "-r", 1)
     ggtool("tune", *options, "-o", (path := tmp_path / "tuned.toml"), cwd=TRUNK.parent)
     tuned = resolve_settings(str(path), {})
     assert (tuned.model, tuned.vram_reserve, tuned.port, tuned.kv_unified) == (str(TRUNK), 3 << 29, 9, True)
     assert tomllib.loads(path.read_text()).keys() >= {"version", "threads", "ubatch_size", "spec_type"}
-    assert tuned.spec_draft_n_max is None
+    assert tuned.spec_draft_n_max is None and tuned.mmproj == str(tmp_path / "absent.gguf")
     assert "would overwrite an input" in ggtool("tune", *options, "-o", prompt, cwd=TRUNK.parent, expect=1).stderr

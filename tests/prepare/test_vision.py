@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 from support.files import ENCODER, TRUNK, sha256
-from support.processes import ggtool_json
+from support.processes import ggtool, ggtool_json
 
 from ggtool.errors import GgtoolError
 from ggtool.hub import published
@@ -70,3 +70,10 @@ def test_plan_counts_the_encoder_that_a_recipe_names(tmp_path):
     (tmp_path / "r.toml").write_text('mmproj = "eyes.gguf"\nimage-max-tokens = 64\n')
     plan = ggtool_json("plan", TRUNK, "--recipe", tmp_path / "r.toml", "--backend", "cpu")
     assert plan["items"]["vision"] > 0 and plan["device_bytes"] == sum(plan["items"].values())
+
+
+def test_only_a_command_that_takes_images_opens_the_recipes_encoder(tmp_path):
+    (tmp_path / "r.toml").write_text('mmproj = "absent.gguf"\nbackend = "cpu"\nn_predict = 2\n')
+    arguments = (TRUNK, "--recipe", tmp_path / "r.toml", "-p", "Hello")
+    assert len(ggtool_json("run", *arguments)["tokens"]) == 2
+    assert "absent.gguf" in ggtool("chat", *arguments, expect=1).stderr

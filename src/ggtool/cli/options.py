@@ -140,7 +140,7 @@ def takes_settings(*groups: Group, only_plans: bool = False) -> Callable[[Comman
                 arguments["model"] = first
             settings = _settings(recipe, dict(_given_values({key: arguments.pop(key) for key in keys})), only_plans)
             with _on_threads(settings.threads):
-                command(settings, **arguments)
+                command(settings if "Images" in groups else settings.text_only(), **arguments)
 
         own = list(inspect.signature(command).parameters.values())[1:]
         vars(run)["__signature__"] = inspect.Signature([*own, *added])

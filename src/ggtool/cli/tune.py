@@ -11,7 +11,7 @@ from ggtool.cli.options import Json, print_json, takes_settings
 from ggtool.recipe.schema import Settings
 
 
-@takes_settings("Model", "Runtime", "Drafting", "Sampling")
+@takes_settings("Model", "Runtime", "Drafting", "Images", "Sampling")
 def tune(
     settings: Settings,
     output: Annotated[Path, typer.Option("--output", "-o", help="The recipe to write.")],
@@ -26,13 +26,14 @@ def tune(
     from ggtool.measure.draft_bench import flags_of
     from ggtool.prepare.model_file import open_draft_file, open_model_file
 
-    prompts, file, draft_file = read_prompts(prompt_files), open_model_file(settings), open_draft_file(settings)
+    measured = settings.text_only()  # the written recipe keeps its encoder
+    prompts, file, draft_file = read_prompts(prompt_files), open_model_file(measured), open_draft_file(measured)
     inputs = [each.path for each in (file, draft_file) if each] + [
         system.expand_home(path) for path in prompt_files or ()
     ]
     # Opened first, so that a bad path shows before the measuring.
     with whole_or_nothing(system.expand_home(output), 0, inputs) as recipe:
-        best = library.tune(file, settings, prompts, decode_tokens, repeats)
+        best = library.tune(file, measured, prompts, decode_tokens, repeats)
         recipe.write(library.recipe_text(settings, best).encode())
     if as_json:
         return print_json({"recipe": str(output), "settings": best})

@@ -1,7 +1,7 @@
 """Settings of the image encoder."""
 
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, replace
+from typing import Annotated, Self
 
 from annotated_types import Interval
 from pydantic import BeforeValidator
@@ -29,3 +29,7 @@ class ImageKeys:
     image_max_tokens: _Rows = setting(
         None, "Images", f"Shrink an image that has more tokens. Default: {ImageSettings.max_rows}."
     )
+
+    def text_only(self) -> Self:
+        """For work that reads no image, so that no encoder is fetched or loaded."""
+        return replace(self, vision=False, mmproj=None)

@@ -189,6 +189,6 @@ def train_head(settings: Settings, order: Order, started: float) -> Report:
     """The job's clock runs from `started`, by `time.monotonic`, but not while the model is downloaded or converted."""
     prompts = set_some_aside(read_conversations(order.prompt_files)) if order.prompt_files else built_in_prompts()
     paused = time.monotonic()
-    model = open_model_file(replace(settings, head=None, model_draft=None, mmproj=None, vision=False, spec_type="none"))
+    model = open_model_file(replace(settings, head=None, model_draft=None, spec_type="none"))
     started += time.monotonic() - paused
     return _Job(model, settings, order).run(prompts, started)
