@@ -3,8 +3,7 @@
     python benchmarks/disk_cache.py
 
 Two engines, one with the disk cache, take turns to carry on a conversation. Each reply starts as the last one ends, so
-its time includes copying that one's checkpoint, and the writer runs beside it. A shared machine's speed drifts by more
-than this costs, so a reply's time is also given in its own median tokens.
+its time includes copying that one's checkpoint, and the writer runs beside it.
 """
 
 import os
@@ -12,7 +11,6 @@ import random
 import tempfile
 import time
 from dataclasses import replace
-from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
@@ -26,10 +24,11 @@ from ggtool.prepare.loaded_model import load_model
 from ggtool.recipe.schema import Settings
 
 GREEDY = Sampling(temperature=0, ignore_eos=True)
+TIMED_REPLIES = 3  # in each turn, after one that has no write beside it
 
 
-def reply(engine: Engine, tokens: list[int], n_reply: int) -> list[float]:
-    """Extends `tokens`, and returns the seconds of each. It steps as a server does: `generate` waits for the writer."""
+def reply(engine: Engine, tokens: list[int], n_reply: int) -> float:
+    """Extends `tokens`, and returns the seconds. It steps as a server does: `generate` waits for the writer."""
     times = [time.perf_counter()]
 
     def take(event: Event) -> None:
@@ -42,7 +41,7 @@ def reply(engine: Engine, tokens: list[int], n_reply: int) -> list[float]:
     job = engine.submit(Request(tokens.copy(), GREEDY, n_reply), take)
     while not job.is_over:
         engine.step()
-    return [end - start for start, end in pairwise(times)]
+    return times[-1] - times[0]
 
 
 def first_token(engine: Engine, prompt: list[int]) -> str:
@@ -57,7 +56,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--prompt", type=int, default=260, help="tokens")
     parser.add_argument("--reply", type=int, default=64, help="tokens; a longer reply dilutes the cost")
-    parser.add_argument("--turns", type=int, default=5, help="of each engine, with three timed replies each")
+    parser.add_argument("--turns", type=int, default=5, help=f"of each engine, with {TIMED_REPLIES} timed replies each")
     options = parser.parse_args()
     file, prompt = read_gguf(synthetic_file(options, "PTQ1_0")), random.Random(0).choices(range(1000), k=options.prompt)
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
@@ -66,18 +65,18 @@ def main() -> None:
         sides = {"without": plain, "with the cache": replace(plain, cache_disk=8 << 30)}
         engines = {side: load_model(file, settings).engine for side, settings in sides.items()}
         conversations = {side: prompt.copy() for side in sides}
-        replies: dict[str, list[list[float]]] = {side: [] for side in sides}
+        seconds: dict[str, list[float]] = {side: [] for side in sides}
         for _ in range(options.turns):
             for side, engine in engines.items():
-                # No write runs beside the first.
-                replies[side] += [reply(engine, conversations[side], options.reply) for _ in range(4)][1:]
+                _, *timed = [reply(engine, conversations[side], options.reply) for _ in range(1 + TIMED_REPLIES)]
                 engine.flush()
-                print(side, *(f"{sum(each):.3f} s" for each in replies[side][-3:]), flush=True)
-        for unit, size in {"seconds": sum, "median tokens": lambda each: sum(each) / median(each)}.items():
-            off, on = (median(map(size, each)) for each in replies.values())
-            print(f"the median reply in {unit}: {off:.2f} without, {on:.2f} with the cache, ratio {on / off:.3f}")
+                seconds[side] += timed
+                print(side, *(f"{each:.3f} s" for each in timed), flush=True)
+        off, on = map(median, seconds.values())
+        print(f"the median reply: {off:.2f} s without, {on:.2f} s with the cache, ratio {on / off:.3f}")
+        n_checkpoints = 1 + options.turns * (1 + TIMED_REPLIES)
         n_bytes = sum(path.stat().st_size for path in Path(folder).glob("prompts/*/*"))
-        print(f"stored: {n_bytes / (4 * options.turns + 1) / 1e6:.0f} MB for the prompt and for each reply")
+        print(f"stored: {n_bytes / n_checkpoints / 1e6:.0f} MB for the prompt and for each reply")
         for side, settings in sides.items():
             print(f"first token of a new engine, {side}: {first_token(load_model(file, settings).engine, prompt)}")
 
