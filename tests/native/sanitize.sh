@@ -9,12 +9,12 @@ cd "$(dirname "$0")/../.."
 target=$(mktemp -d)
 trap 'rm -rf "$target"' EXIT
 
-emulate=OFF evex=OFF
+emulate=OFF vnni=OFF
 if grep -qw avx2 /proc/cpuinfo && ! grep -qw avx512_vnni /proc/cpuinfo; then emulate=ON; fi
-if grep -qw avx512_vnni /proc/cpuinfo && ! grep -qw avx_vnni /proc/cpuinfo; then evex=ON; fi
+if grep -qw avx_vnni /proc/cpuinfo; then vnni=vex; elif grep -qw avx512_vnni /proc/cpuinfo; then vnni=evex; fi
 python -m pip install --quiet --no-deps --target "$target" . \
   -Ccmake.define.GGTOOL_SANITIZE=ON -Ccmake.define.GGTOOL_EMULATE_AVX512=$emulate \
-  -Ccmake.define.GGTOOL_EVEX_VNNI=$evex -Cinstall.strip=false
+  -Ccmake.define.GGTOOL_AVX_VNNI=$vnni -Cinstall.strip=false
 
 # Python itself is not instrumented, and never frees everything.
 export PYTHONPATH=$target ASAN_OPTIONS=detect_leaks=0 UBSAN_OPTIONS=print_stacktrace=1

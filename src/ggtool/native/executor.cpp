@@ -24,7 +24,7 @@ std::vector<NamedKernels> usable_kernels() {
 #endif
 #ifdef GG_VNNI_ENCODING
   if (cpu_has_avx512_vnni()) sets.push_back({"avx_vnni", &avx_vnni_kernels});
-#else
+#elif !defined(GG_NO_AVX_VNNI)
   if (cpu_has_avx_vnni()) sets.push_back({"avx_vnni", &avx_vnni_kernels});
 #endif
   if (cpu_has_avx2()) sets.push_back({"avx2", &avx2_kernels});
