@@ -18,6 +18,7 @@ def test_a_folders_model_keeps_a_prompt_through_sleep_and_does_not_outlive_a_kil
     monkeypatch.setenv("GGTOOL_CACHE", str(tmp_path / "cache"))
     (tmp_path / "m.toml").write_text(f"model = '{grafted}'\nsleep_idle_seconds = 0.1", "utf-8")
     flags = ("--recipe", "auto", "--backend", "cpu", "-t", 1, "--spec-type", "draft-mtp", "--cache-disk", "1GiB")
+    flags += ("-c", 65536)  # so that the endless reply outlasts the test
     with start("serve", "--port", 0, "--models-dir", tmp_path, *flags, stderr=subprocess.PIPE) as front:
         try:
             port = next(line for line in front.stderr if line.startswith("listening on")).rpartition(":")[2]

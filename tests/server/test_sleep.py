@@ -9,7 +9,8 @@ from support.chats import user
 from support.files import TRUNK
 from support.processes import events, ggtool, post, server, wait_until
 
-FLAGS = ("--backend", "cpu", "-t", 1, "--temp", 0, "--spec-type", "none", "-c", 4096, "--sleep-idle-seconds", 0.3)
+N_CTX = 65536  # so that a reply without a limit outlasts its test
+FLAGS = ("--backend", "cpu", "-t", 1, "--temp", 0, "--spec-type", "none", "-c", N_CTX, "--sleep-idle-seconds", 0.3)
 KEY = "a-secret-key"
 
 
@@ -47,7 +48,7 @@ def test_it_sleeps_through_status_routes_and_refusals_and_wakes_as_it_was(http):
     assert [slot["n_positions"] for slot in http.get("/slots").json()] == [0]
     assert "<title>" in http.get("/").text
     (entry,) = http.get("/v1/models").json()["data"]
-    assert (entry["id"], entry["status"], entry["meta"]["n_ctx"]) == ("m.gguf", {"value": "sleeping"}, 4096)
+    assert (entry["id"], entry["status"], entry["meta"]["n_ctx"]) == ("m.gguf", {"value": "sleeping"}, N_CTX)
     refused = [
         http.post("/completion", json={"prompt": "a"}, headers={"x-api-key": "wrong"}),
         http.post("/completion", json={"prompt": "a"}, headers={"origin": "https://other.example"}),
@@ -76,7 +77,7 @@ def test_a_child_has_no_port_and_shows_no_key_and_a_client_that_leaves_frees_it(
         assert http.post("/completion", json={"prompt": 5}).json()["error"]["param"] == "prompt"
         before = counters(http)["llamacpp:tokens_predicted_total"]
     fall_asleep(http)
-    assert 0 < counters(http)["llamacpp:tokens_predicted_total"] - before < 4000
+    assert 0 < counters(http)["llamacpp:tokens_predicted_total"] - before < N_CTX // 2
 
 
 def test_a_wake_that_fails_is_a_503_in_each_shape_and_the_next_request_tries_again(http):
@@ -90,7 +91,7 @@ def test_a_wake_that_fails_is_a_503_in_each_shape_and_the_next_request_tries_aga
     assert http.get("/health").status_code == 200
     hidden.rename(http.path)
     # The status of a stream that has had pings is 200, so the model's own refusal is its last event.
-    late = http.post("/v1/messages", json=chat | {"stream": True, "messages": [user("a " * 5000)]})
+    late = http.post("/v1/messages", json=chat | {"stream": True, "messages": [user("a " * N_CTX)]})
     assert late.status_code == 200 and "\nevent: error\n" in late.text
     assert events(late)[0]["error"]["message"].startswith("prompt is too long")
 
