@@ -72,7 +72,7 @@ class Chooser:
         self.choices = backend.buffer((2 * n_rows,), ops.CHOICE)
         self.hidden = backend.buffer((n_rows, r.arch.width))
         self.logits = backend.buffer((n_rows, n_vocab))
-        self._op = ops.Choose(
+        self.op = ops.Choose(
             r.batch.n_outputs,
             self.logits,
             settings=backend.buffer((n_rows,), ops.CHOICE_SETTINGS),
@@ -90,7 +90,7 @@ class Chooser:
         chosen = self.hidden if shape == self.hidden.shape else self._backend.buffer(shape)
         r.ops.append(ops.CopyRows(n_outputs, hidden, r.batch.output_rows, chosen, None))
         (product,) = r.prepare(chosen, None, [output], n_outputs)
-        r.ops += [ops.MatMul(n_outputs, (product,), (self.logits,)), replace(self._op, n_rows=n_outputs)]
+        r.ops += [ops.MatMul(n_outputs, (product,), (self.logits,)), replace(self.op, n_rows=n_outputs)]
         return chosen
 
     def _start(self, program: Program, batch: Batch, spans: Sequence[Span], rules: Sequence[Rule], first: int) -> None:
@@ -135,13 +135,13 @@ class Chooser:
             ))  # fmt: skip
             adjustments += rule.adjustments
             has_proposals |= bool(rule.proposal)
-        self._backend.write(self._op.settings, settings)
+        self._backend.write(self.op.settings, settings)
         if adjustments:
             if not all(0 <= change.token < self._n_vocab or change.token in queued for change in adjustments):
                 raise ValueError("an adjustment names a token outside the vocabulary")
-            self._backend.write(self._op.adjustments, adjustments)
+            self._backend.write(self.op.adjustments, adjustments)
         if masks:
-            self._backend.write(self._op.masks, np.stack(masks))
+            self._backend.write(self.op.masks, np.stack(masks))
         if has_proposals:
             self._load_proposals(rules)
 
@@ -151,7 +151,7 @@ class Chooser:
             row[: len(rule.proposal)] = list(rule.proposal)
         if not 0 <= proposed["token"].min() <= proposed["token"].max() < self._n_vocab:
             raise ValueError("a proposal names a token outside the vocabulary")
-        self._backend.write(self._op.proposed, proposed)
+        self._backend.write(self.op.proposed, proposed)
 
     def _read(self, rules: Sequence[Rule]) -> list[Choice]:
         n_read, self._n_queued = self._max_rows + self._n_queued if self._n_queued else len(rules), 0
@@ -161,7 +161,7 @@ class Chooser:
             for token, logit, total in self._read_back[: len(rules)]
         ]
         if any(rule.n_top for rule in rules):
-            tops = self._backend.read(self._op.top, len(rules))
+            tops = self._backend.read(self.op.top, len(rules))
             for choice, rule, top, (_, _, total) in zip(choices, rules, tops, self._read_back, strict=False):
                 choice.top = [(token, logit - total) for token, logit in top[: rule.n_top].tolist()]
         return choices
