@@ -13,8 +13,8 @@ from ggtool.engine.request import Request
 from ggtool.engine.settings import Sampling
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.measure.workloads import WORKLOADS
-from ggtool.prepare.loaded_model import load_model
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.loaded_model import load_model
 
 CUTS = {"top_k": 20, "top_p": 0.95, "min_p": 0}  # those of the 27B's recipes
 

@@ -20,8 +20,8 @@ from ggtool.engine.engine import Engine
 from ggtool.engine.request import Done, Event, Failed, Request, Token
 from ggtool.engine.settings import Sampling
 from ggtool.formats.gguf_read import read_gguf
-from ggtool.prepare.loaded_model import load_model
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.loaded_model import load_model
 
 GREEDY = Sampling(temperature=0, ignore_eos=True)
 TIMED_REPLIES = 3  # in each turn, after one that has no write beside it

@@ -18,9 +18,9 @@ from ggtool.engine.request import Request
 from ggtool.engine.settings import Sampling
 from ggtool.measure.draft_bench import flags_of, variants_of
 from ggtool.measure.workloads import WORKLOADS
-from ggtool.prepare.loaded_model import load_model
-from ggtool.prepare.model_file import open_model_file
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.loaded_model import load_model
+from ggtool.resolve.model_file import open_model_file
 
 TURN_TOKENS = 4
 SETTLING_SECONDS = 0.002  # until the last engine's threads stop spinning

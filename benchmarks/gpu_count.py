@@ -23,8 +23,8 @@ from ggtool.engine.settings import Sampling
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Rule
-from ggtool.prepare.model_cards import CARDS
 from ggtool.recipe.files import resolve_settings
+from ggtool.resolve.model_cards import CARDS
 from ggtool.text.tokenizer import Tokenizer
 
 N_DRAFTS = 3

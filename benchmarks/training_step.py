@@ -51,10 +51,10 @@ def main() -> None:
 
     import torch
 
+    from ggtool.training.fitting.budget import Memory, plan_fitting
     from ggtool.training.fitting.head_weights import fit_projection, new_network
     from ggtool.training.fitting.objective import Batch, Loss, backpropagate, count_agreements, shortlist
     from ggtool.training.fitting.optimizer import Optimizer
-    from ggtool.training.fitting.plan import Memory, plan_fitting
     from ggtool.training.fitting.tables import Tables
     from ggtool.training.runtime import torch_runtime
 

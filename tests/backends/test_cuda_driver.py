@@ -31,10 +31,10 @@ from ggtool.engine.settings import EngineSettings, Sampling
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import F16, PTQ1_0, Q2_0, Q4_0
-from ggtool.prepare.plan import describe_plan
 from ggtool.recipe.files import resolve_settings
 from ggtool.recipe.schema import Settings
 from ggtool.recipe.values import TYPES, parse_value
+from ggtool.resolve.plan import describe_plan
 from ggtool.server import serve
 from ggtool.server.app import create_app
 

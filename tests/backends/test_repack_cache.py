@@ -17,8 +17,8 @@ from ggtool.backends.panels import CPU_PANELS, GPU_PANELS, PanelLayout
 from ggtool.backends.repack_cache import is_repacked, write_repacked
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import StoredTensor, type_by_id
-from ggtool.hub.cache import entries
-from ggtool.prepare.repack import repack
+from ggtool.resolve.repack import repack
+from ggtool.store.entries import entries
 
 TOKENS = [40, 41, 42]
 

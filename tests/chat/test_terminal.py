@@ -19,8 +19,8 @@ from ggtool.chat import line_editor
 from ggtool.chat.conversation import Conversation
 from ggtool.chat.terminal import COMMANDS, run_in_terminal
 from ggtool.formats.gguf_read import read_gguf
-from ggtool.prepare.loaded_model import load_model
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.loaded_model import load_model
 from ggtool.text import image_marks
 
 LEFT, CTRL_C, CTRL_D = "\x1b[D", "\x03", "\x04"

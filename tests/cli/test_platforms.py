@@ -10,8 +10,8 @@ from support.files import TRUNK
 from support.platforms import CTRL_BREAK, CTRL_C, IS_WINDOWS, WINDOW_CLOSED, send_console_event
 from support.processes import ggtool, post, server
 
-from ggtool.prepare.cache import clean_cache, list_cache
-from ggtool.prepare.repack import repack
+from ggtool.resolve.repack import repack
+from ggtool.store.contents import clean_cache, list_cache
 
 SMALL = ("--backend", "cpu", "-t", 1)
 ENDLESS = {"prompt": "a", "ignore_eos": True, "stream": True}

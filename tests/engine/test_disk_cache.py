@@ -12,12 +12,13 @@ from support.engines import DFLASH2, GREEDY, LONG, engine_for, generate, generat
 from support.files import ENCODER, TRUNK, float_tensor, rewrite
 from support.images import noise, read_image, saved
 
-from ggtool.engine.cache.disk import folder, identity, resuming, transfers
+from ggtool.engine.cache.disk import identity, resuming, transfers
 from ggtool.engine.cache.prefix import PrefixKeys, shared_length
 from ggtool.engine.request import Request
 from ggtool.engine.settings import ImageSettings
 from ggtool.formats.gguf_read import read_gguf
-from ggtool.prepare.cache import clean_cache, list_cache
+from ggtool.store import prompts
+from ggtool.store.contents import clean_cache, list_cache
 from ggtool.text.image_marks import IMAGE_ROW
 
 
@@ -207,7 +208,7 @@ def test_a_full_disk_costs_only_the_reuse_and_only_while_it_is_full(monkeypatch,
 
     engine = start()
     with monkeypatch.context() as patch:
-        patch.setattr(folder.system, "replace_file", refuse)
+        patch.setattr(prompts.system, "replace_file", refuse)
         n_reused(engine), n_reused(engine)
     assert caplog.text.count("No space left") == 1 and not files(home) and not (home / "unfinished").exists()
     n_reused(engine)
@@ -232,7 +233,7 @@ def test_a_sequence_past_the_budget_keeps_its_start_and_a_reply_never_displaces_
 def test_requests_go_on_while_the_writer_is_stuck_and_its_queue_is_bounded(monkeypatch, home):
     queued, is_free, write = [], threading.Event(), transfers.Transfers.write
     monkeypatch.setattr(transfers, "MAX_QUEUED_BYTES", 600_000)
-    monkeypatch.setattr(folder.Folder, "tidy", lambda _: is_free.wait(120))
+    monkeypatch.setattr(prompts.Folder, "tidy", lambda _: is_free.wait(120))
     monkeypatch.setattr(transfers.Transfers, "write", lambda *args: queued.extend(args[2:]) or write(*args))
     engine, prompt = start(), text(1, 1200)
     assert run_until_over(engine, Request(prompt, GREEDY, 4, n_probs=3))[0] == cold(tuple(prompt), TRUNK)
@@ -245,7 +246,7 @@ def test_requests_go_on_while_the_writer_is_stuck_and_its_queue_is_bounded(monke
 def test_other_slots_go_on_while_a_read_is_stuck_and_the_request_then_gives_it_up(monkeypatch, caplog):
     n_reused(start())
     is_free, engine, events = threading.Event(), start(n_slots=2), []
-    monkeypatch.setattr(folder.Folder, "read", lambda *_: is_free.wait(120) and None)
+    monkeypatch.setattr(prompts.Folder, "read", lambda *_: is_free.wait(120) and None)
     monkeypatch.setattr(transfers, "PATIENCE_SECONDS", 120)
     job = engine.submit(Request(PROMPT, GREEDY, 4, n_probs=3), events.append)
     assert len(run_until_over(engine, Request(text(1, 20), GREEDY, 30))[0]) == 30 and not events

@@ -14,7 +14,7 @@ from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.gguf_write import encode_header, pad, write_gguf
 from ggtool.formats.metadata import STRUCT_CODES, Value, ValueType, u32
 from ggtool.formats.tensors import F32, PQ2_0, RUNNABLE_TYPES, TensorSpec, TensorType
-from ggtool.weights.summary import summarize
+from ggtool.measure.summary import summarize
 
 TRUNK_BYTES = TRUNK.read_bytes()
 HEADER_BYTES = read_gguf(TRUNK).header_bytes

@@ -22,8 +22,8 @@ with atheris.instrument_imports(include=["ggtool"]):
     from ggtool.formats.metadata import Value, ValueType, u32
     from ggtool.formats.safetensors import INDEX_NAME, read_safetensors
     from ggtool.formats.tensors import F32, PQ2_0, Q2_0, TensorSpec
-    from ggtool.weights.provenance import read_record
-    from ggtool.weights.summary import summarize
+    from ggtool.measure.summary import summarize
+    from ggtool.rewrite.provenance import read_record
 
 DATA = Path(__file__).parents[1] / "data"
 SPARSE_BYTES = 4 << 20  # room for the tiny models' tensors, so that a header alone reaches the model checks

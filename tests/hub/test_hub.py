@@ -14,10 +14,10 @@ from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.metadata import Value, ValueType
 from ggtool.formats.safetensors import INDEX_NAME
 from ggtool.hub.sources import downloaded, local_path, locate
+from ggtool.measure.summary import summarize
 from ggtool.rewrite.graft.head_form import HeadForm
 from ggtool.rewrite.graft.job import graft, strip
 from ggtool.weights.architecture import head_names
-from ggtool.weights.summary import summarize
 
 REMOTE_TRUNK = f"hf:me/trunk/{TRUNK.name}"
 

@@ -6,11 +6,11 @@ from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.gguf_write import write_gguf
 from ggtool.formats.metadata import Value, ValueType, f32, string, u32
+from ggtool.measure.summary import summarize
 from ggtool.rewrite.graft.head_form import HeadForm
 from ggtool.rewrite.graft.job import extract, graft, strip
 from ggtool.rewrite.quantize.job import quantize
 from ggtool.weights.codecs import read_floats
-from ggtool.weights.summary import summarize
 
 TOKENS = read_gguf(HEAD).metadata.get_list("tokenizer.ggml.tokens", str)
 

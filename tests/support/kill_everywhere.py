@@ -12,8 +12,8 @@ from pathlib import Path
 import huggingface_hub
 
 import ggtool.rewrite.graft.job  # noqa: F401
-from ggtool.prepare.model_file import open_model_file
 from ggtool.recipe.files import resolve_settings
+from ggtool.resolve.model_file import open_model_file
 
 
 def prepare(settings, fatal_point=None):

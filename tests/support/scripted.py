@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ggtool.formats.gguf_read import read_gguf
-from ggtool.prepare.loaded_model import load_model
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.loaded_model import load_model
 from ggtool.server.app import create_app
 from ggtool.server.serve import http_thread, listen
 from ggtool.server.state import ServerState

@@ -19,16 +19,16 @@ from ggtool import system
 from ggtool.cli.app import app
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
-from ggtool.hub.cache import entries
 from ggtool.recipe.schema import Settings
 from ggtool.rewrite.graft.job import extract, graft, strip
+from ggtool.rewrite.provenance import TrainedFor, read_trained_for
+from ggtool.store.entries import entries
 from ggtool.training import judging
-from ggtool.training.fitting import fitter, plan
-from ggtool.training.fitting.plan import Memory, plan_disk, plan_fitting
+from ggtool.training.fitting import budget, fitter
+from ggtool.training.fitting.budget import Memory, plan_disk, plan_fitting
 from ggtool.training.job import Order, train_head
 from ggtool.weights.architecture import check_model
 from ggtool.weights.codecs import read_floats
-from ggtool.weights.provenance import TrainedFor, read_trained_for
 
 GIB = 1 << 30
 
@@ -38,7 +38,7 @@ def small_job(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("GGTOOL_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setattr(judging, "REPLY_TOKENS", 24)
     monkeypatch.setattr(fitter, "_N_CHECKS", 1)
-    monkeypatch.setattr(plan, "_STEP_ANCHORS", (384,))
+    monkeypatch.setattr(budget, "_STEP_ANCHORS", (384,))
     system.use_cores(1)
     yield
     system.use_cores(None)
@@ -102,9 +102,9 @@ def test_a_head_that_is_no_better_is_not_written(tmp_path, monkeypatch):
 _STOPS_AFTER_A_CHECKPOINT = """
 import sys, time
 from ggtool.cli.app import main
-from ggtool.training.fitting import fitter, plan
+from ggtool.training.fitting import budget, fitter
 
-fitter._N_CHECKS, plan._STEP_ANCHORS, step = 1, (384,), fitter.Fitter.step
+fitter._N_CHECKS, budget._STEP_ANCHORS, step = 1, (384,), fitter.Fitter.step
 
 def stalling_step(self, *arguments):
     step(self, *arguments)
@@ -162,5 +162,5 @@ def test_the_27b_is_planned_within_12_gib_and_refused_at_8(tmp_path, monkeypatch
         plan_fitting(model, 1408, replace(memory, vram_bytes=int(7.5 * GIB)))
     with pytest.raises(GgtoolError, match=r"of host memory, and has 4\.00 GiB"):
         plan_fitting(model, 1408, replace(memory, host_bytes=4 * GIB))
-    monkeypatch.setattr(plan, "free_bytes", lambda _: 20 * 10**9)
+    monkeypatch.setattr(budget, "free_bytes", lambda _: 20 * 10**9)
     assert 5 * 10**9 < plan_disk(check_model(model), tmp_path / "work", None) < 7 * 10**9

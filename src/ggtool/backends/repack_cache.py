@@ -12,7 +12,6 @@ import math
 import secrets
 import threading
 from collections import defaultdict
-from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -25,9 +24,9 @@ from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.output import remove_folder, whole_or_nothing
 from ggtool.formats.tensors import RUNNABLE_TYPES, StoredTensor
-from ggtool.hub.cache import Entry, entries
 from ggtool.progress import byte_progress
 from ggtool.rounding import round_up
+from ggtool.store.entries import Entry, orphans
 from ggtool.weights.architecture import is_matrix
 
 _PAGE_BYTES = 4096
@@ -117,13 +116,6 @@ def repacked_bytes(model: Gguf, layout: PanelLayout) -> int:
 
 def is_repacked(model: Gguf, layout: PanelLayout) -> bool:
     return all(_open(path, layout) for path in _matrices(model))
-
-
-def orphans(going: Container[Path] = ()) -> list[Entry]:
-    """The entries whose model file is gone, or among those `going`."""
-    notes = {entry: entry.read_note("index").get("path") for entry in entries("repacked")}
-    paths = {entry: Path(path) for entry, path in notes.items() if isinstance(path, str)}
-    return [entry for entry, path in paths.items() if path in going or not path.exists()]
 
 
 def _write_shard(path: Path, tensors: list[StoredTensor], layout: PanelLayout, executor: _native.Executor) -> None:

@@ -9,7 +9,7 @@ from ggtool.engine.request import Done, Request, Token
 from ggtool.engine.status import SlotStatus
 from ggtool.errors import RequestError
 from ggtool.formats.images import MAX_IMAGE_BYTES, Picture
-from ggtool.prepare.loaded_model import LoadedModel
+from ggtool.resolve.loaded_model import LoadedModel
 from ggtool.text.history import Message
 from ggtool.text.image_marks import mark
 from ggtool.text.reply_parser import Piece

@@ -9,8 +9,8 @@ from typing import Any
 from ggtool.engine.request import Request
 from ggtool.formats.images import Picture
 from ggtool.models.chooser import Mask
-from ggtool.prepare.text_model import TextModel
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.text_model import TextModel
 from ggtool.text.chat_template import ChatPrompt, Ending, template_effort
 from ggtool.text.grammars.calls import call_grammar
 from ggtool.text.grammars.constraint import AnswerRule, ReplyConstraint, ThoughtRule

@@ -62,7 +62,7 @@ def bench(
 ) -> None:
     """Time prefill, decoding and the verification of drafts."""
     from ggtool.measure import bench as library
-    from ggtool.prepare.model_file import open_model_file
+    from ggtool.resolve.model_file import open_model_file
 
     if spec and (profile or depth):
         raise typer.BadParameter("it does not go with --profile or --depth", param_hint="--spec")

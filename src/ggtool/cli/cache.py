@@ -10,7 +10,7 @@ from ggtool.errors import GgtoolError
 from ggtool.progress import format_bytes
 
 if TYPE_CHECKING:
-    from ggtool.prepare.cache import Listed
+    from ggtool.store.contents import Listed
 
 cache = typer.Typer(no_args_is_help=True, help="Show or free the disk that downloads, models and prompts take.")
 
@@ -29,7 +29,7 @@ def _show(listed: "list[Listed]", outcome: str, as_json: bool) -> None:
 @cache.command("list")
 def list_entries(as_json: Json = False) -> None:
     """List downloads (hub), models, kernel-order weights (repacked), conversations (prompts) and training runs."""
-    from ggtool.prepare.cache import list_cache
+    from ggtool.store.contents import list_cache
 
     _show(list_cache(), "in", as_json)
 
@@ -43,7 +43,7 @@ def clean(
     as_json: Json = False,
 ) -> None:
     """Remove entries. A start that needs one fetches or makes it again."""
-    from ggtool.prepare.cache import clean_cache
+    from ggtool.store.contents import clean_cache
 
     removed, busy = clean_cache(names or (), dry_run)
     _show(removed, "would be freed in" if dry_run else "freed in", as_json)

@@ -83,8 +83,8 @@ def chat(
 ) -> None:
     """Chat with a model in the terminal, or answer one message. Without -p, each piped line is a message."""
     from ggtool.chat.conversation import NO_ENCODER, Conversation, image_file
-    from ggtool.prepare.loaded_model import load_model
-    from ggtool.prepare.model_file import open_model_file
+    from ggtool.resolve.loaded_model import load_model
+    from ggtool.resolve.model_file import open_model_file
 
     # Before the model loads, so that bad input is refused at once.
     if images and not (settings.vision or settings.mmproj):

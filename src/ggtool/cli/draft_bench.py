@@ -41,7 +41,7 @@ def print_comparison(
     settings: Settings, paths: list[Path] | None, n_tokens: int, n_repeats: int, as_json: bool
 ) -> None:
     from ggtool.measure.draft_bench import compare_drafters, flags_of
-    from ggtool.prepare.model_file import open_model_file
+    from ggtool.resolve.model_file import open_model_file
 
     prompts = read_prompts(paths)
     results = compare_drafters(open_model_file(settings), settings, prompts, n_tokens, n_repeats)

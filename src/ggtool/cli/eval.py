@@ -37,7 +37,7 @@ def eval(
 ) -> None:
     """Measure perplexity, and divergence from a base model. -c is the window, by default 512."""
     from ggtool.measure.evaluate import evaluate
-    from ggtool.prepare.model_file import open_model_file
+    from ggtool.resolve.model_file import open_model_file
 
     # Nothing drafts, and a file that is only being judged gets no copy in kernel order unasked.
     settings = replace(settings, spec_type="none", repack_cache="on" if settings.repack_cache == "on" else "off")

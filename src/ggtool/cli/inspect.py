@@ -53,7 +53,7 @@ def inspect(
 ) -> None:
     """Show a model's architecture, tensor types, rotation and draft head."""
     from ggtool.hub.sources import locate
-    from ggtool.weights.summary import summarize
+    from ggtool.measure.summary import summarize
 
     summary = summarize(locate(file))
     if as_json:

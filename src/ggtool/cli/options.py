@@ -120,7 +120,7 @@ def _settings(recipe: str | None, flags: dict[str, Any], only_plans: bool) -> Se
 
     if recipe != AUTO or ("models_dir" in flags and "model" not in flags):  # each of those chooses as it loads
         return with_implications(resolve_settings(recipe, flags))
-    from ggtool.prepare.auto_recipe import choose_recipe, choose_recipe_apart
+    from ggtool.resolve.auto_recipe import choose_recipe, choose_recipe_apart
 
     return choose_recipe_apart(flags) if flags.get("sleep_idle_seconds", 0) > 0 else choose_recipe(flags, only_plans)
 

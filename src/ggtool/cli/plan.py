@@ -20,7 +20,7 @@ def _bar(items: dict[str, int], budget: int) -> str:
 @takes_settings("Model", "Runtime", "Drafting", "Images", only_plans=True)
 def plan(settings: Settings, as_json: Json = False) -> None:
     """Show the memory that serving a model would take. Needs only the file's header, and no GPU."""
-    from ggtool.prepare.plan import describe_plan
+    from ggtool.resolve.plan import describe_plan
 
     result = describe_plan(settings)
     if as_json:

@@ -19,7 +19,7 @@ def pull(
     as_json: Json = False,
 ) -> None:
     """Download, graft and repack a model without serving it, and print the path of its file."""
-    from ggtool.prepare.model_file import checked_preparation, plan_preparation
+    from ggtool.resolve.model_file import checked_preparation, plan_preparation
 
     settings = settings if settings.repack_cache == "off" else replace(settings, repack_cache="on")
     preparation = (

@@ -46,7 +46,7 @@ def _print_result(result: "Quantized") -> None:
 
 
 def _repack(path: Path, backend: str, is_quiet: bool) -> dict[str, object]:
-    from ggtool.prepare.repack import repack
+    from ggtool.resolve.repack import repack
 
     repacked = repack(path, backend)
     if not is_quiet:

@@ -20,8 +20,8 @@ def run(
 ) -> None:
     """Print a completion of some text."""
     from ggtool.engine.request import Request, Token
-    from ggtool.prepare.loaded_model import load_model
-    from ggtool.prepare.model_file import open_model_file
+    from ggtool.resolve.loaded_model import load_model
+    from ggtool.resolve.model_file import open_model_file
 
     prompt = piped_text(newline="") if prompt == "-" else argument_text("--prompt", prompt)
     model = load_model(open_model_file(settings), settings)

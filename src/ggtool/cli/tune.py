@@ -24,7 +24,7 @@ def tune(
     from ggtool.formats.output import whole_or_nothing
     from ggtool.measure import tune as library
     from ggtool.measure.draft_bench import flags_of
-    from ggtool.prepare.model_file import open_draft_file, open_model_file
+    from ggtool.resolve.model_file import open_draft_file, open_model_file
 
     measured = settings.text_only()  # the written recipe keeps its encoder
     prompts, file, draft_file = read_prompts(prompt_files), open_model_file(measured), open_draft_file(measured)

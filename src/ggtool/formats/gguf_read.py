@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from ggtool.errors import GgtoolError
-from ggtool.formats import ollama
-from ggtool.formats.legacy_q2 import legacy_tensors
+from ggtool.formats.gguf_dialects import keys_from_ollama, legacy_tensors, names_from_ollama
 from ggtool.formats.metadata import STRUCT_CODES, Metadata, Value, ValueType, string
 from ggtool.formats.sniff import first_bytes, is_safetensors
 from ggtool.formats.tensors import StoredTensor, type_by_id
@@ -231,8 +230,8 @@ def read_gguf(path: Path, header_only: bool = False) -> Gguf:
     model = _read_shards(path, header_only)
     if model.metadata.values.get("general.architecture") != string("qwen35"):
         return model
-    tensors = {new: replace(model.tensors[old], name=new) for old, new in ollama.plain_names(model.tensors).items()}
-    return replace(model, metadata=replace(model.metadata, values=ollama.plain_keys(model.metadata)), tensors=tensors)
+    tensors = {new: replace(model.tensors[old], name=new) for old, new in names_from_ollama(model.tensors).items()}
+    return replace(model, metadata=replace(model.metadata, values=keys_from_ollama(model.metadata)), tensors=tensors)
 
 
 def _read_shards(path: Path, header_only: bool) -> Gguf:

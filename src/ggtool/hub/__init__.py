@@ -1,1 +1,1 @@
-"""Remote files and the download cache."""
+"""Files on the Hugging Face hub."""

@@ -10,7 +10,6 @@ file. It enters the hub's cache here, in the documented layout, once its hash is
 
 import hashlib
 import os
-import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,9 +17,10 @@ from pathlib import Path
 from ggtool.errors import GgtoolError
 from ggtool.formats.output import require_space
 from ggtool.formats.tensors import read_chunks, read_exactly
-from ggtool.hub.cache import Entry, exclusive
 from ggtool.hub.client import Blob, read_rest, read_span
 from ggtool.progress import Advance, byte_progress
+from ggtool.store.downloads import partial_path
+from ggtool.store.entries import Entry, exclusive
 
 _LARGEST_PADDING = 4096  # spans closer than this are one request
 _MOST = 0.95  # with this share of a file wanted, all is fetched, since only all of it has a hash
@@ -34,35 +34,6 @@ def hub_cache() -> Path:
 
 def hub_folder(repository: str) -> Path:
     return hub_cache() / f"models--{repository.replace('/', '--')}"
-
-
-def _partial(blob: Path) -> Path:
-    return blob.with_name(blob.name + ".ggtool.incomplete")
-
-
-def _download_notes(entry: Entry) -> list[dict[str, str]]:
-    return [note for path in entry.folder.glob("download-*.json") if (note := entry.read_note(path.stem))]
-
-
-def downloads_of(entry: Entry) -> list[Path]:
-    """The files in the hub's cache that ggtool put there for `entry`. Those that it found there are not its own."""
-    paths = []
-    for note in _download_notes(entry):
-        blob = Path(note["blob"])
-        snapshots = blob.parent.with_name("snapshots").rglob("*")
-        links = [path for path in snapshots if path.is_symlink() and path.readlink().name == blob.name]
-        paths += [*links, Path(note["snapshot"]), blob, _partial(blob)]
-    return [path for path in dict.fromkeys(paths) if os.path.lexists(path)]
-
-
-def remove_downloads(entry: Entry) -> None:
-    """A repository with nothing left goes too, or the hub's client would take its empty snapshot for a whole one."""
-    repositories = {Path(note["blob"]).parents[1] for note in _download_notes(entry)}
-    for path in downloads_of(entry):
-        path.unlink()
-    for folder in repositories:
-        if all(path.is_dir() for name in ("blobs", "snapshots") for path in (folder / name).rglob("*")):
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _merged(spans: Iterable[range]) -> list[range]:
@@ -144,7 +115,7 @@ class HubFile:
             return 0
         if not self._is_most(spans):
             return sum(map(len, self._missing(spans)))
-        partial = _partial(self._blob_path)
+        partial = partial_path(self._blob_path)
         return self.blob.n_bytes - (partial.stat().st_size if partial.exists() else 0)
 
     def fetch(self, spans: list[range]) -> None:
@@ -167,7 +138,7 @@ class HubFile:
         return digest.hexdigest() == self.blob.etag
 
     def _download_blob(self) -> None:
-        partial = _partial(self._blob_path)
+        partial = partial_path(self._blob_path)
         partial.parent.mkdir(parents=True, exist_ok=True)
         paths = {"blob": str(self._blob_path), "snapshot": str(self._snapshot_path)}
         self.entry.write_note(f"download-{self.blob.etag}", paths)

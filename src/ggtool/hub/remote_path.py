@@ -9,9 +9,9 @@ from dataclasses import astuple, dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from ggtool.hub.cache import Entry
 from ggtool.hub.client import Blob, find_file
 from ggtool.hub.remote_file import HubFile
+from ggtool.store.entries import Entry
 
 _FIRST_READ_BYTES = 8 << 10  # a header is read a little at a time
 

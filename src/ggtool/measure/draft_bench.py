@@ -11,9 +11,9 @@ from ggtool.engine.engine import Engine
 from ggtool.engine.request import Done, Request, Timings, Token
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
-from ggtool.prepare.loaded_model import LoadedModel, load_model
-from ggtool.prepare.model_file import open_draft_file
 from ggtool.recipe.schema import Settings, flag_of
+from ggtool.resolve.loaded_model import LoadedModel, load_model
+from ggtool.resolve.model_file import open_draft_file
 from ggtool.weights.architecture import head_names
 from ggtool.weights.dflash import is_dflash
 

@@ -18,9 +18,9 @@ from ggtool.formats.gguf_read import Gguf
 from ggtool.hub import sources
 from ggtool.measure.bench import bench
 from ggtool.measure.draft_bench import Result, Variant, compare_drafters, flags_of
-from ggtool.prepare.model_file import open_draft_file
 from ggtool.recipe.files import VERSION
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.model_file import open_draft_file
 
 log = logging.getLogger(__name__)
 

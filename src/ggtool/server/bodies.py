@@ -24,7 +24,7 @@ from ggtool.engine.settings import (
 )
 from ggtool.errors import RequestError
 from ggtool.models.chooser import MAX_TOP
-from ggtool.prepare.text_model import TextModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.wire import Json
 from ggtool.text.grammars.gbnf import gbnf_grammar
 from ggtool.text.grammars.grammar import Grammar

@@ -12,8 +12,8 @@ from ggtool.chat.turn import Chat, Turn, chat_prompt, notice, plan_turn
 from ggtool.engine.request import Request
 from ggtool.engine.settings import Count
 from ggtool.errors import RequestError
-from ggtool.prepare.text_model import TextModel
 from ggtool.recipe.server_keys import Effort
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.bodies import Body, GenerationBody, needed, schema_grammar
 from ggtool.server.images import NO_ENCODER, carried, with_marks
 from ggtool.server.wire import Json, Late, encoded

@@ -18,8 +18,8 @@ from ggtool.chat.turn import Turn
 from ggtool.engine.job import Job
 from ggtool.engine.request import Done, Event, Failed, Progress, Request, Token
 from ggtool.errors import GgtoolError, RequestError
-from ggtool.prepare.loaded_model import LoadedModel
-from ggtool.prepare.text_model import TextModel
+from ggtool.resolve.loaded_model import LoadedModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.bodies import B
 from ggtool.server.errors import log_refusal
 from ggtool.server.isolation.intake import prepared

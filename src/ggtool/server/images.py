@@ -9,7 +9,7 @@ from urllib.parse import unquote
 from ggtool.chat.turn import notice
 from ggtool.errors import RequestError
 from ggtool.formats.images import Picture
-from ggtool.prepare.text_model import TextModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.text.history import TEXTS, Message
 from ggtool.text.image_marks import mark
 

@@ -10,7 +10,7 @@ from ggtool.chat.turn import Turn
 from ggtool.engine.request import Done, Progress, Timings, Token
 from ggtool.engine.status import added
 from ggtool.errors import RequestError
-from ggtool.prepare.text_model import TextModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.bodies import MAX_CHOICES, GenerationBody
 from ggtool.server.errors import describe
 from ggtool.server.wire import Json

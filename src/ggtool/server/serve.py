@@ -21,10 +21,10 @@ from ggtool import system
 from ggtool.backends.select import GPU_APIS
 from ggtool.engine.engine import Engine
 from ggtool.errors import GgtoolError
-from ggtool.prepare.loaded_model import LoadedModel, load_model
-from ggtool.prepare.model_file import open_model_file
 from ggtool.progress import format_gib
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.loaded_model import LoadedModel, load_model
+from ggtool.resolve.model_file import open_model_file
 from ggtool.server.app import create_app
 from ggtool.server.bodies import GenerationBody
 from ggtool.server.guard import api_keys, hosts_of

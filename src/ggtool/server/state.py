@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 
-from ggtool.prepare.loaded_model import LoadedModel
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.loaded_model import LoadedModel
 from ggtool.server.isolation.workers import SHUTTING_DOWN, Workers
 
 MAX_PREPARING = 2  # requests in workers at once: a slow one leaves room for the others

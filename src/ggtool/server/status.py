@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ggtool.prepare.loaded_model import LoadedModel
+from ggtool.resolve.loaded_model import LoadedModel
 from ggtool.server.llama.completion import generation_settings
 from ggtool.server.state import loaded_model, state_of
 from ggtool.server.wire import BUILD, Json, JsonResponse

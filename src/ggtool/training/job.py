@@ -14,20 +14,21 @@ from ggtool.formats.gguf_read import Gguf, read_gguf
 from ggtool.formats.gguf_write import Writable, write_gguf
 from ggtool.formats.output import check_target
 from ggtool.hub import sources
-from ggtool.prepare.loaded_model import template_source
-from ggtool.prepare.model_file import open_model_file
 from ggtool.progress import byte_progress, format_bytes, format_gib
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.loaded_model import template_source
+from ggtool.resolve.model_file import open_model_file
 from ggtool.rewrite.graft.bare_trunk import bare_trunk
 from ggtool.rewrite.graft.donor import Head
 from ggtool.rewrite.graft.head_form import HeadForm, in_type, read_head
 from ggtool.rewrite.graft.job import head_file_keys
+from ggtool.rewrite.provenance import TrainedFor
 from ggtool.text.chat_template import ChatTemplate
 from ggtool.text.tokenizer import Tokenizer
 from ggtool.training.collecting import MIN_REPLIES, REPLY_TOKENS, Collector, collect
+from ggtool.training.fitting.budget import Memory, plan_disk, plan_fitting
 from ggtool.training.fitting.fitter import Fitter, Point, Schedule
 from ggtool.training.fitting.head_weights import as_tensors, head_specs, new_network
-from ggtool.training.fitting.plan import Memory, plan_disk, plan_fitting
 from ggtool.training.fitting.tables import Tables
 from ggtool.training.judging import Verdict, judge
 from ggtool.training.prompt_files import read_conversations
@@ -36,7 +37,6 @@ from ggtool.training.replies import Replies
 from ggtool.training.runtime import for_one_sequence, torch_runtime, using_engine, with_most_slots
 from ggtool.training.workspace import Workspace, entry_for, open_workspace
 from ggtool.weights.architecture import check_model, head_block_keys, head_names
-from ggtool.weights.provenance import TrainedFor
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 
 from ggtool.errors import GgtoolError
 from ggtool.formats.output import PART_PATTERN, remove_folder
-from ggtool.hub.cache import Entry
+from ggtool.store.entries import Entry
 
 log = logging.getLogger(__name__)
 

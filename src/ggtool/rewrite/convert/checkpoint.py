@@ -10,13 +10,13 @@ from ggtool.errors import GgtoolError
 from ggtool.formats.metadata import Metadata, Value, string
 from ggtool.formats.safetensors import Safetensors, read_safetensors
 from ggtool.formats.tensors import F32, StoredTensor
+from ggtool.rewrite import hf_names
 from ggtool.rewrite.convert.config import architecture_keys, read_config, rope_factors
 from ggtool.rewrite.convert.drafter import is_drafter, read_drafter
 from ggtool.rewrite.convert.tokenizer import sampling_keys, tokenizer_keys
 from ggtool.rewrite.graft.donor import find_head
 from ggtool.rewrite.graft.head_norms import HeadNorms, needs_shift
 from ggtool.rewrite.source import Source, SourceTensor
-from ggtool.weights import hf_names
 from ggtool.weights.architecture import (
     OUTPUT,
     ROPE_FACTORS,

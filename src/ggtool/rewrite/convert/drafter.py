@@ -11,9 +11,9 @@ from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.json_file import check_json, read_json
 from ggtool.formats.metadata import Metadata, Value, ValueType, boolean, string, u32
 from ggtool.formats.safetensors import Safetensors
+from ggtool.rewrite import hf_names
 from ggtool.rewrite.convert.config import Config, architecture_keys, read_config
 from ggtool.rewrite.source import Source
-from ggtool.weights import hf_names
 from ggtool.weights.architecture import EMBEDDING, block_index
 from ggtool.weights.dflash import check_dflash
 

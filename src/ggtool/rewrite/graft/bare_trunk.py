@@ -10,9 +10,9 @@ from ggtool.formats.gguf_write import Placed, encode_header, pad, padded_chunks,
 from ggtool.formats.metadata import Value, ValueType
 from ggtool.formats.tensors import read_chunks, read_exactly
 from ggtool.progress import Advance
+from ggtool.rewrite.provenance import count_types, is_provenance, read_record
 from ggtool.rounding import round_up
 from ggtool.weights.architecture import count_trunk_layers, head_names
-from ggtool.weights.provenance import count_types, is_provenance, read_record
 from ggtool.weights.rotation import PREFIX, listed_matrices
 
 

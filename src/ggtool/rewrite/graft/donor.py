@@ -10,11 +10,11 @@ from ggtool.formats.gguf_write import PendingTensor, Writable
 from ggtool.formats.safetensors import Safetensors, read_safetensors
 from ggtool.formats.sniff import is_safetensors
 from ggtool.formats.tensors import F32, StoredTensor
+from ggtool.rewrite import hf_names
 from ggtool.rewrite.graft.head_norms import HeadNorms, needs_shift
-from ggtool.weights import hf_names
+from ggtool.rewrite.provenance import TrainedFor, read_trained_for
 from ggtool.weights.architecture import EMBEDDING, Architecture, count_trunk_layers, head_names, head_tensors
 from ggtool.weights.codecs import read_floats, require_decodable
-from ggtool.weights.provenance import TrainedFor, read_trained_for
 from ggtool.weights.rotation import PREFIX, listed_matrices
 
 # Settings that change what a head computes without changing the shape of a tensor.

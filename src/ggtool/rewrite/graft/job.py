@@ -21,9 +21,9 @@ from ggtool.progress import byte_progress
 from ggtool.rewrite.graft.bare_trunk import bare_trunk
 from ggtool.rewrite.graft.donor import Head, head_of
 from ggtool.rewrite.graft.head_form import HeadForm, in_type, read_head
+from ggtool.rewrite.provenance import TrainedFor, TrunkRecord, count_types, head_origin, is_provenance
 from ggtool.rounding import round_up
 from ggtool.weights.architecture import check_model, head_block_keys, head_names
-from ggtool.weights.provenance import TrainedFor, TrunkRecord, count_types, head_origin, is_provenance
 from ggtool.weights.rotation import PREFIX
 
 log = logging.getLogger(__name__)

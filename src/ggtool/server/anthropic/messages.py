@@ -6,7 +6,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from ggtool.engine.request import Done, Progress
-from ggtool.prepare.text_model import TextModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.anthropic.request import MessagesBody, signature
 from ggtool.server.errors import anthropic_error
 from ggtool.server.generation import answer, generate

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from ggtool.chat.turn import Chat
 from ggtool.engine.request import Request
 from ggtool.engine.settings import Count
-from ggtool.prepare.text_model import TextModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.bodies import Body, Many, Stops, needed, refuse_unsupported
 from ggtool.server.chat_bodies import (
     MESSAGE_COUNT,

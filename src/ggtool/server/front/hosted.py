@@ -13,7 +13,7 @@ from starlette.types import Message
 
 from ggtool import system
 from ggtool.errors import GgtoolError
-from ggtool.prepare.auto_recipe import choose_recipe
+from ggtool.resolve.auto_recipe import choose_recipe
 from ggtool.server.app import create_app
 from ggtool.server.front.channel import AskForReport, Channel, Closed, Fatal, Logged, Open, Part, Report, Stop, Taken
 from ggtool.server.llama.slots import describe_slots

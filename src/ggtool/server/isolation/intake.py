@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 
 from ggtool.errors import RequestError
-from ggtool.prepare.text_model import TextModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.bodies import B, parse_body
 from ggtool.server.state import loaded_model, state_of
 

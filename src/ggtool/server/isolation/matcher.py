@@ -7,7 +7,7 @@ import numpy as np
 
 from ggtool.engine.request import MaskPendingError
 from ggtool.models.chooser import Mask
-from ggtool.prepare.text_model import TextModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.isolation.workers import Worker, Workers
 from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.grammars.matcher import Matcher, matcher_for

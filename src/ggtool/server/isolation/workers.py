@@ -15,7 +15,7 @@ import psutil
 from ggtool import system
 from ggtool.chat.turn import notice
 from ggtool.errors import GgtoolError, RequestError
-from ggtool.prepare.text_model import TextModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.isolation import child
 
 T = TypeVar("T")

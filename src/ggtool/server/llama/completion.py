@@ -14,7 +14,7 @@ from ggtool.engine.request import Done, Progress, Request, Token, check_tokens
 from ggtool.engine.settings import Sampling
 from ggtool.errors import RequestError
 from ggtool.models.chooser import MAX_TOP
-from ggtool.prepare.text_model import TextModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.bodies import MAX_CHOICES, OTHER_SAMPLERS, Body, GenerationBody, Many, TopCount
 from ggtool.server.generation import generate
 from ggtool.server.images import read_images

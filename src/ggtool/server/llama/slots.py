@@ -13,9 +13,9 @@ from starlette.responses import Response
 from ggtool import system
 from ggtool.engine.status import SlotStatus, Status
 from ggtool.errors import GgtoolError, RequestError
-from ggtool.prepare.loaded_model import LoadedModel
-from ggtool.prepare.text_model import TextModel
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.loaded_model import LoadedModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.bodies import Body
 from ggtool.server.isolation.intake import prepared
 from ggtool.server.llama.completion import generation_settings

@@ -4,7 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from ggtool.engine.request import check_tokens
-from ggtool.prepare.text_model import TextModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.bodies import Body, Many
 from ggtool.server.chat_bodies import check_tokenized
 from ggtool.server.generation import answer

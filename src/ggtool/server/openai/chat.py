@@ -11,7 +11,7 @@ from ggtool.chat.turn import Chat, chat_prompt
 from ggtool.engine.request import Done, Progress, Request, Token
 from ggtool.engine.settings import Count
 from ggtool.errors import RequestError
-from ggtool.prepare.text_model import TextModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.bodies import Body, Many, TopCount, needed, refuse_unsupported, schema_grammar
 from ggtool.server.chat_bodies import MESSAGE_COUNT, ChatBody, ContentPart, OutputFormat, Verbosity, message_of
 from ggtool.server.generation import answer, generate

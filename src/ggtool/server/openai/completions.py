@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from ggtool.engine.request import Done, Progress, Token
 from ggtool.errors import RequestError
-from ggtool.prepare.text_model import TextModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.bodies import TopCount, refuse_unsupported
 from ggtool.server.generation import generate
 from ggtool.server.llama.completion import PromptBody

@@ -8,7 +8,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from ggtool.engine.request import ContextExceededError, Done, Progress, Token
-from ggtool.prepare.text_model import TextModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.errors import describe, log_refusal
 from ggtool.server.generation import answer, event_stream, generate
 from ggtool.server.openai.responses_request import ResponsesBody

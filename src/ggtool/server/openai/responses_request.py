@@ -11,7 +11,7 @@ from ggtool.chat.turn import Chat, notice
 from ggtool.engine.request import Request
 from ggtool.engine.settings import Count
 from ggtool.errors import RequestError
-from ggtool.prepare.text_model import TextModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.bodies import Body, Many, TopCount, needed, refuse_unsupported
 from ggtool.server.chat_bodies import (
     MESSAGE_COUNT,

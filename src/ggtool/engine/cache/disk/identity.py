@@ -9,14 +9,14 @@ import numpy as np
 
 from ggtool import __version__, system
 from ggtool.backends.gpu.backend import GpuBackend
-from ggtool.engine.cache.disk.folder import VERSION, Folder
 from ggtool.engine.cache.slot_file import model_digest, state_layout
 from ggtool.engine.drafting.learned import LearnedDrafter
 from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
-from ggtool.hub.cache import Entry
 from ggtool.models.trunk import Trunk
+from ggtool.store.entries import Entry
+from ggtool.store.prompts import VERSION, Folder
 
 Stamps = Mapping[Path, tuple[int, int, int]]
 

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ggtool.backends.extents import Extent
-from ggtool.engine.cache.disk.folder import Folder
 from ggtool.engine.cache.disk.names import Names
 from ggtool.engine.cache.disk.transfers import Transfers
 from ggtool.engine.cache.prompt_cache import PromptCache
 from ggtool.engine.drafting.learned import LearnedDrafter
 from ggtool.engine.slot import Slot
 from ggtool.models.trunk import Trunk
+from ggtool.store.prompts import Folder
 
 LEAST_GAIN = 64  # tokens that are worth writing or reading a checkpoint for
 

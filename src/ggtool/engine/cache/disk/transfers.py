@@ -8,8 +8,8 @@ from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from ggtool.engine.cache.disk.folder import PATIENCE_SECONDS
 from ggtool.errors import GgtoolError
+from ggtool.store.prompts import PATIENCE_SECONDS
 
 log = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from ggtool.engine.request import ContextExceededError
 from ggtool.engine.settings import Sampling
 from ggtool.formats.images import ImageReader
 from ggtool.formats.metadata import Metadata
-from ggtool.prepare.model_cards import ModelCard
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.model_cards import ModelCard
 from ggtool.text import image_marks
 from ggtool.text.chat_template import ChatTemplate
 from ggtool.text.grammars.token_masks import TokenMasks

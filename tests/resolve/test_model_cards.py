@@ -15,10 +15,10 @@ from ggtool.formats.gguf_read import read_gguf
 from ggtool.hub.client import Blob
 from ggtool.hub.published import PUBLISHED, Published
 from ggtool.hub.sources import local_path, locate
-from ggtool.prepare import recognition
-from ggtool.prepare.loaded_model import load_model
-from ggtool.prepare.model_file import open_model_file
 from ggtool.recipe.files import load_recipe, resolve_settings
+from ggtool.resolve import recognition
+from ggtool.resolve.loaded_model import load_model
+from ggtool.resolve.model_file import open_model_file
 from ggtool.rewrite.graft.job import graft
 from ggtool.server.anthropic.request import MessagesBody
 from ggtool.server.bodies import parse_body

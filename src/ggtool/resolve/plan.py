@@ -4,10 +4,10 @@ from contextlib import closing
 from typing import Any
 
 from ggtool.engine.plan import plan_memory
-from ggtool.prepare.model_file import open_draft_file, open_model_file
-from ggtool.prepare.preflight import naming_the_nearest_recipe, planning_target
-from ggtool.prepare.vision import engine_settings, open_encoder
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.model_file import open_draft_file, open_model_file
+from ggtool.resolve.preflight import naming_the_nearest_recipe, planning_target
+from ggtool.resolve.vision import engine_settings, open_encoder
 
 
 def describe_plan(settings: Settings) -> dict[str, Any]:

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from support.platforms import IS_WINDOWS
 
-from ggtool.engine.cache.disk import folder as module
-from ggtool.engine.cache.disk.folder import Folder
-from ggtool.hub.cache import Entry
+from ggtool.store import prompts as module
+from ggtool.store.entries import Entry
+from ggtool.store.prompts import Folder
 
 PARTS = [np.arange(5, dtype=np.uint8), np.zeros(0, np.uint8), np.ones(3, np.uint8)]
 KILOBYTE = [np.zeros(1000 - 24, np.uint8)]  # with its head

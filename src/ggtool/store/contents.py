@@ -1,4 +1,4 @@
-"""What the cache holds, and freeing it."""
+"""Listing and removing the entries of the cache folder."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggtool import system
-from ggtool.backends.repack_cache import orphans
-from ggtool.engine.cache.disk import folder as prompts
 from ggtool.errors import GgtoolError
 from ggtool.formats.output import remove_folder
-from ggtool.hub.cache import KINDS, Entry, entries
-from ggtool.hub.remote_file import downloads_of, remove_downloads
+from ggtool.store import prompts
+from ggtool.store.downloads import downloads_of, remove_downloads
+from ggtool.store.entries import KINDS, Entry, entries, orphans
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,11 @@ from support.processes import ggtool, ggtool_json
 from ggtool.errors import GgtoolError
 from ggtool.hub import published
 from ggtool.hub.client import Blob
-from ggtool.prepare.loaded_model import load_model
-from ggtool.prepare.model_file import open_model_file, plan_preparation
-from ggtool.prepare.vision import encoder_form
 from ggtool.recipe.files import resolve_settings
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.loaded_model import load_model
+from ggtool.resolve.model_file import open_model_file, plan_preparation
+from ggtool.resolve.vision import encoder_form
 
 BONSAI_2, BONSAI_25 = (published.PUBLISHED[name] for name in ("bonsai-2", "bonsai-2.5"))
 PINNED = f"hf:{BONSAI_25.repository}/Ternary-Bonsai-2.5-27B-mmproj-Q8_0.gguf@{BONSAI_25.commit}"

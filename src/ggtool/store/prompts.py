@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ggtool import system
-from ggtool.backends.extents import Bytes
 from ggtool.formats.output import free_bytes
-from ggtool.hub.cache import Entry, entries
+from ggtool.store.entries import Entry, entries
+
+Bytes = NDArray[np.uint8]
 
 VERSION = 1
 PATIENCE_SECONDS = 10  # for the lock, and for one read or write
@@ -37,7 +39,7 @@ class _File(NamedTuple):
 
 
 def _head(name: str, parts: Sequence[Bytes]) -> bytes:
-    """The name says what the parts are, so the checksum covers it too."""
+    """Return a file's header. The name says what the parts are, so the checksum covers it too."""
     sizes = struct.pack(f"<{len(parts)}Q", *map(len, parts))
     checksum = zlib.crc32(name.encode() + sizes)
     for part in parts:
@@ -50,7 +52,7 @@ def _private(path: str, flags: int) -> int:
 
 
 def _remove(path: Path) -> bool:
-    """Windows keeps a file that someone is reading."""
+    """Remove a file, and return whether it is gone. Windows keeps one that someone is reading."""
     try:
         path.unlink(missing_ok=True)
     except PermissionError:
@@ -60,7 +62,7 @@ def _remove(path: Path) -> bool:
 
 @contextmanager
 def locked(entry: Entry) -> Iterator[None]:
-    """Be the only one to add or remove any model's files. Raises TimeoutError."""
+    """Hold the lock for adding or removing any model's files. Raises TimeoutError."""
     from filelock import FileLock
 
     entry.folder.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -70,7 +72,10 @@ def locked(entry: Entry) -> Iterator[None]:
 
 
 class Folder:
-    """One model's. One thread may call `names` and `read` while another calls the rest. They raise OSError."""
+    """The cached prompts of one model.
+
+    One thread may call `names` and `read` while another calls the rest. All may raise OSError.
+    """
 
     def __init__(self, entry: Entry, source: str, max_bytes: int) -> None:
         self.path, self.max_bytes = entry.folder, max_bytes
@@ -86,7 +91,7 @@ class Folder:
             return set()
 
     def read(self, name: str, n_parts: int, first_part_bytes: int) -> list[Bytes] | None:
-        """None if it is gone or damaged. A damaged one is removed, so that it gets written again."""
+        """Return a file's parts, or None if it is gone or damaged. A damaged one is removed, to be written again."""
         try:
             with (self.path / name).open("rb") as file:
                 head = file.read(_HEAD.size + 8 * n_parts)
@@ -104,7 +109,7 @@ class Folder:
         return None
 
     def write(self, name: str, parts: Sequence[Bytes], spared: Container[str]) -> None:
-        """The oldest files make room for it, but not those `spared`. A lost file costs little, so none is synced."""
+        """Add a file, evicting the oldest but those `spared`. A lost file costs little, so none is synced."""
         if (self.path / name).exists():
             return
         head = _head(name, parts)
@@ -131,7 +136,7 @@ class Folder:
                 os.utime(self.path / name, ns=(now, now))
 
     def remove(self, prefix: str) -> None:
-        """Every file whose name starts so. Another process's read is soon over."""
+        """Remove every file whose name has this prefix, waiting for any that another process is reading."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         while kept := [name for name in self.names(prefix) if not _remove(self.path / name)]:
             if time.monotonic() > deadline:
@@ -139,7 +144,7 @@ class Folder:
             time.sleep(0.05)
 
     def tidy(self) -> None:
-        """At a start: the budget may be smaller than the last, and the count may be damaged."""
+        """Count and evict at a start, when the budget may be smaller than before and the count may be damaged."""
         with locked(self._entry):
             self.path.parent.chmod(0o700)
             self._count.write_bytes(struct.pack("<Q", self._evict(0, ())))
@@ -154,7 +159,7 @@ class Folder:
         return min(self.max_bytes, n_used + free_bytes(self.path) - _LEFT_FREE)
 
     def _files(self) -> Iterator[_File]:
-        """Of every model. A folder that has none is removed."""
+        """Yield the files of every model, and remove any folder that has none."""
         for entry in entries("prompts"):
             paths = [path for path in entry.folder.iterdir() if path.suffix in _SUFFIXES]
             if not paths:
@@ -165,7 +170,7 @@ class Folder:
                     yield _File(path, status.st_size, status.st_mtime_ns)
 
     def _evict(self, n_wanted: int, spared: Container[str]) -> int:
-        """Returns the bytes that stay. Of files as old, those furthest into a sequence go first: see their names."""
+        """Make room, and return the bytes that stay. Among files as old, those furthest into a sequence go first."""
         files = sorted(self._files(), key=lambda file: (-file.used_ns, file.path.name))
         n_used = sum(file.n_bytes for file in files)
         room = self._limit(n_used) - n_wanted

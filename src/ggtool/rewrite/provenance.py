@@ -53,7 +53,7 @@ class TrainedFor:
 
 
 def read_trained_for(metadata: Metadata) -> TrainedFor | None:
-    """It only serves a warning, so another version's is passed over."""
+    """Read the trained-for record. It only serves a warning, so one of another version is passed over."""
     if metadata.optional("graft.trained_for.version", int) != TRAINED_FOR_VERSION:
         return None
     return TrainedFor(metadata.get("graft.trained_for.name", str), metadata.get("graft.trained_for.sha256", str))
@@ -81,7 +81,7 @@ def _read_hex(metadata: Metadata, key: str) -> bytes:
 
 
 def read_record(metadata: Metadata) -> TrunkRecord | None:
-    """None unless ggtool grafted this file."""
+    """Read the graft record, or return None if ggtool did not graft this file."""
     version = metadata.optional("graft.version", int)
     if version is None:
         return None

@@ -13,13 +13,13 @@ from ggtool.engine.engine import Engine
 from ggtool.engine.loading import load_engine
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
-from ggtool.prepare.model_cards import card_for, default_sampling
-from ggtool.prepare.model_file import open_draft_file
-from ggtool.prepare.preflight import naming_the_nearest_recipe
-from ggtool.prepare.text_model import TextModel
-from ggtool.prepare.vision import engine_settings, image_reader, open_encoder
 from ggtool.recipe.schema import Settings
 from ggtool.recipe.values import TYPES, parse_value
+from ggtool.resolve.model_cards import card_for, default_sampling
+from ggtool.resolve.model_file import open_draft_file
+from ggtool.resolve.preflight import naming_the_nearest_recipe
+from ggtool.resolve.text_model import TextModel
+from ggtool.resolve.vision import engine_settings, image_reader, open_encoder
 from ggtool.text.chat_template import NAMED_TEMPLATES, compile_template
 from ggtool.text.tokenizer import Tokenizer
 

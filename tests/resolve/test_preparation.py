@@ -20,14 +20,14 @@ from ggtool import system
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import Q8_0
-from ggtool.hub.cache import entries
-from ggtool.prepare.cache import clean_cache, list_cache
-from ggtool.prepare.model_file import open_draft_file, open_model_file, plan_preparation
 from ggtool.recipe.files import bundled_recipes, resolve_settings
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.model_file import open_draft_file, open_model_file, plan_preparation
 from ggtool.rewrite.graft.head_form import HeadForm
 from ggtool.rewrite.graft.job import graft
 from ggtool.rewrite.quantize.job import quantize
+from ggtool.store.contents import clean_cache, list_cache
+from ggtool.store.entries import entries
 
 
 @pytest.fixture

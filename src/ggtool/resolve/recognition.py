@@ -8,9 +8,9 @@ from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.tensors import read_chunks
 from ggtool.hub import sources
-from ggtool.hub.cache import Entry
 from ggtool.hub.published import PUBLISHED
 from ggtool.progress import byte_progress
+from ggtool.store.entries import Entry
 
 
 def _sha256(path: Path) -> str:

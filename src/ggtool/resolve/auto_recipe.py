@@ -12,14 +12,14 @@ from typing import Any
 from ggtool.backends.select import Target, open_target
 from ggtool.engine.loading import FailedCheckError, after_failed_check, check_device
 from ggtool.formats.gguf_read import Gguf
-from ggtool.prepare.model_forms import model_header
-from ggtool.prepare.preflight import planning_target
-from ggtool.prepare.recipe_ladder import CPU_RECIPE, ENOUGH, GPU_RECIPES, Ladder, Rung
-from ggtool.prepare.recognition import recognise, recognise_remote
 from ggtool.progress import format_gib
 from ggtool.recipe.files import AUTO, load_recipe, with_flags
 from ggtool.recipe.llama_flags import with_implications
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.model_forms import model_header
+from ggtool.resolve.preflight import planning_target
+from ggtool.resolve.recipe_ladder import CPU_RECIPE, ENOUGH, GPU_RECIPES, Ladder, Rung
+from ggtool.resolve.recognition import recognise, recognise_remote
 from ggtool.weights.architecture import check_model, head_names
 
 log = logging.getLogger(__name__)

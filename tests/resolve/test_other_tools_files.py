@@ -9,13 +9,13 @@ from support.files import HEAD, TRUNK, float_tensor, raw_tensor, rewrite
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.metadata import Value, ValueType, f32, u32
 from ggtool.formats.tensors import Q8_0, type_by_id
-from ggtool.prepare.loaded_model import load_model
+from ggtool.measure.summary import summarize
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.loaded_model import load_model
 from ggtool.rewrite.graft.job import graft
 from ggtool.rewrite.quantize.job import quantize
 from ggtool.weights.architecture import check_model
 from ggtool.weights.codecs import read_floats
-from ggtool.weights.summary import summarize
 
 
 def test_ollamas_layout_gives_the_text_of_the_plain_file(tmp_path):

@@ -20,12 +20,12 @@ from ggtool.engine.plan import DoesNotFitError
 from ggtool.formats.gguf_write import encode_header, pad, place
 from ggtool.formats.metadata import Value, ValueType
 from ggtool.formats.tensors import Q4_0, Q8_0
-from ggtool.hub.cache import entries
 from ggtool.hub.published import PUBLISHED
-from ggtool.prepare.auto_recipe import choose_recipe, choose_recipe_apart
-from ggtool.prepare.cache import clean_cache
-from ggtool.prepare.model_file import checked_preparation, open_model_file
 from ggtool.recipe.files import load_recipe, resolve_settings
+from ggtool.resolve.auto_recipe import choose_recipe, choose_recipe_apart
+from ggtool.resolve.model_file import checked_preparation, open_model_file
+from ggtool.store.contents import clean_cache
+from ggtool.store.entries import entries
 
 GIB = 1 << 30
 REAL_HEADER_BYTES = 11_120_992

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ NOTE_VERSION = 1
 
 @contextmanager
 def exclusive(name: str, label: str, wait: bool = True) -> Iterator[None]:
-    """A lock among processes, which ends with its holder. Without `wait`, a held one raises TimeoutError."""
+    """Hold a lock among processes, which ends with its holder. Without `wait`, a held one raises TimeoutError."""
     from filelock import FileLock
 
     lock = FileLock(system.cache_folder() / "locks" / name)
@@ -42,7 +42,7 @@ def exclusive(name: str, label: str, wait: bool = True) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Entry:
-    """Its files appear whole and are never changed, so reading them takes no lock."""
+    """One folder of the cache. Its files appear whole and are never changed, so reading them takes no lock."""
 
     kind: Kind
     key: str
@@ -57,7 +57,7 @@ class Entry:
 
     @property
     def source(self) -> str:
-        """What it was made from, for people. Entries of version 0.1 have only their model's name."""
+        """Return what the entry was made from, in words. Entries of version 0.1 have only their model's name."""
         names = (path.stem for path in self.folder.glob("*.gguf"))
         return str(self.read_note("about").get("source") or next(names, ""))
 
@@ -68,7 +68,7 @@ class Entry:
 
     @contextmanager
     def writing(self, source: str) -> Iterator[None]:
-        """Be the only writer. Another may have just done the work, so look again before doing it."""
+        """Lock the entry for writing. Another process may have just done the work, so look again before doing it."""
         with self.locked(source):
             self.folder.mkdir(parents=True, exist_ok=True)
             for left_by_a_kill in self.folder.glob(PART_PATTERN):
@@ -78,7 +78,7 @@ class Entry:
             yield
 
     def read_note(self, name: str) -> dict[str, Any]:
-        """A small JSON document. One that is missing, damaged or of another version is empty."""
+        """Read a small JSON document. One that is missing, damaged or of another version reads as empty."""
         try:
             note = json.loads((self.folder / f"{name}.json").read_bytes())
         except (OSError, ValueError):
@@ -92,6 +92,13 @@ class Entry:
 
 
 def entries(kind: Kind) -> list[Entry]:
-    """Only folders with names like ours: the cache may have been pointed at a folder that holds other things."""
+    """List the entries of one kind. Other names are ignored, since the folder may hold a user's own files."""
     folders = (system.cache_folder() / kind).glob("*")
     return [Entry(kind, path.name) for path in folders if re.fullmatch(r"[0-9a-f]{16}", path.name) and path.is_dir()]
+
+
+def orphans(going: Container[Path] = ()) -> list[Entry]:
+    """Return the `repacked` entries whose model file is gone, or among those `going`."""
+    notes = {entry: entry.read_note("index").get("path") for entry in entries("repacked")}
+    paths = {entry: Path(path) for entry, path in notes.items() if isinstance(path, str)}
+    return [entry for entry, path in paths.items() if path in going or not path.exists()]

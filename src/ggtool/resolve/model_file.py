@@ -10,7 +10,9 @@ from ggtool.backends.repack_cache import is_repacked, repacked_bytes, write_repa
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf, read_gguf
 from ggtool.formats.output import existing_part, free_bytes, require_space
-from ggtool.prepare.model_forms import (
+from ggtool.progress import format_bytes
+from ggtool.recipe.schema import Settings
+from ggtool.resolve.model_forms import (
     Form,
     Given,
     HeadError,
@@ -21,11 +23,9 @@ from ggtool.prepare.model_forms import (
     model_header,
     without_head,
 )
-from ggtool.prepare.preflight import preflight
-from ggtool.prepare.repack import layout_for
-from ggtool.prepare.vision import encoder_form
-from ggtool.progress import format_bytes
-from ggtool.recipe.schema import Settings
+from ggtool.resolve.preflight import preflight
+from ggtool.resolve.repack import layout_for
+from ggtool.resolve.vision import encoder_form
 from ggtool.weights.architecture import EMBEDDING
 
 log = logging.getLogger(__name__)

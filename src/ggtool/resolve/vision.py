@@ -8,10 +8,10 @@ from ggtool.formats.gguf_read import Gguf, read_gguf
 from ggtool.formats.images import ImageReader
 from ggtool.hub import sources
 from ggtool.hub.published import PUBLISHED
-from ggtool.prepare.model_forms import Given, model_header
-from ggtool.prepare.recognition import recognise, recognise_remote
 from ggtool.recipe.image_keys import DEFAULT_MIN_ROWS
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.model_forms import Given, model_header
+from ggtool.resolve.recognition import recognise, recognise_remote
 from ggtool.weights.vision import check_encoder
 
 

@@ -55,7 +55,7 @@ class FittingPlan:
 
 
 def _state_bytes(arch: Architecture) -> tuple[int, int]:
-    """Of the weights, and of the optimizer."""
+    """Return the bytes of the weights, and those of the optimizer."""
     shapes = [spec.shape for spec in head_specs(arch).values()]
     n_weights = sum(map(math.prod, shapes))
     n_bases = sum(shape[axis] * block for shape in shapes for axis, block in block_sizes(shape, arch.width).items())
@@ -63,7 +63,7 @@ def _state_bytes(arch: Architecture) -> tuple[int, int]:
 
 
 def _working_bytes(arch: Architecture, size: StepSize, n_positions: int) -> int:
-    """A step's activations if every draft is right, or else the optimizer's copies of one matrix, which come later."""
+    """Return a step's peak bytes: its activations if every draft is right, or the optimizer's copies of a matrix."""
     d, heads, n_listed = arch.width, arch.attention, shortlist_size(arch.width, arch.n_vocab)
     largest = max(math.prod(spec.shape) for spec in head_specs(arch).values())
     n_queries, n_keys = heads.n_heads * heads.head_size, n_positions + (N_DRAFTS - 1) * REPLY_TOKENS

@@ -10,10 +10,10 @@ from ggtool.engine.loading import FailedCheckError, after_failed_check, check_de
 from ggtool.engine.plan import DoesNotFitError, Plan, plan_memory
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
-from ggtool.prepare.recipe_ladder import CPU_RECIPE, GPU_RECIPES, Ladder
-from ggtool.prepare.vision import engine_settings
 from ggtool.recipe.files import load_recipe
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.recipe_ladder import CPU_RECIPE, GPU_RECIPES, Ladder
+from ggtool.resolve.vision import engine_settings
 from ggtool.weights.architecture import head_names
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from ggtool.engine.settings import Sampling
 from ggtool.formats.gguf_read import Gguf
-from ggtool.prepare.recognition import recognise
 from ggtool.recipe.schema import Settings
 from ggtool.recipe.server_keys import read_bias
 from ggtool.recipe.values import TYPES, parse_value
+from ggtool.resolve.recognition import recognise
 
 _KEYS = {option.name: "temp" if option.name == "temperature" else option.name for option in fields(Sampling)}
 _STORED_AS = {"repeat_penalty": "penalty_repeat", "repeat_last_n": "penalty_last_n"}  # in `general.sampling`

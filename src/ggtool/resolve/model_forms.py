@@ -20,10 +20,10 @@ from ggtool.formats.metadata import Metadata, Value
 from ggtool.formats.sniff import is_safetensors
 from ggtool.formats.tensors import StoredTensor, TensorSpec
 from ggtool.hub import sources
-from ggtool.hub.cache import Entry
 from ggtool.hub.remote_file import hub_cache
 from ggtool.recipe.schema import Settings
 from ggtool.rounding import round_up
+from ggtool.store.entries import Entry
 from ggtool.weights.architecture import head_names
 from ggtool.weights.weight_types import FILE_TYPES, DenseType
 

@@ -64,12 +64,12 @@ def is_head(name: str) -> bool:
 
 
 def head_among(names: list[str]) -> list[str]:
-    """The tensors of a checkpoint's MTP head. MLX exports a head alone, without `mtp.` before its names."""
+    """Return the tensors of a checkpoint's MTP head. MLX exports a head alone, without `mtp.` before its names."""
     return names if "pre_fc_norm_embedding.weight" in names else list(filter(is_head, names))
 
 
 def is_unused(name: str) -> bool:
-    """The vision tower, and tables that follow from the configuration."""
+    """Whether a tensor is left out: the vision tower, and tables that follow from the configuration."""
     return re.match(r"(model\.)?(visual|vision_tower)\.", name) is not None or name.endswith("rotary_emb.inv_freq")
 
 
@@ -82,7 +82,7 @@ def trunk_name(name: str, ffn_norm: str) -> str | None:
 
 
 def drafter_name(name: str) -> str | None:
-    """A DFlash drafter's other tensors are named as in qwen3."""
+    """Return the GGUF name of a DFlash drafter's tensor. Those that are not its own are named as in qwen3."""
     name = name.removeprefix("model.")
     if (layer := re.fullmatch(r"layers\.(\d+)\.(.+)", name)) and layer[2] in _DRAFTER_LAYER:
         return f"blk.{layer[1]}.{_DRAFTER_LAYER[layer[2]]}"
@@ -90,7 +90,7 @@ def drafter_name(name: str) -> str | None:
 
 
 def head_name(name: str, prefix: str) -> str | None:
-    """For a tensor of an MTP head, with or without `mtp.` before it. `prefix` is its GGUF block."""
+    """Return the GGUF name of an MTP head's tensor, with or without `mtp.` before it. `prefix` is its block."""
     stem, suffix = _split_suffix(_HEAD_PREFIX.sub("", name))
     in_layer = stem.removeprefix("layers.0.")
     mapped = _in_layer(in_layer, "post_attention_norm") if in_layer != stem else _HEAD.get(stem)

@@ -10,9 +10,9 @@ from ggtool.engine.assembly import lay_out
 from ggtool.engine.plan import Plan, closest_plan
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
-from ggtool.prepare.model_forms import draft_header, model_header
-from ggtool.prepare.vision import engine_settings, open_encoder
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.model_forms import draft_header, model_header
+from ggtool.resolve.vision import engine_settings, open_encoder
 
 # A longer window is better, and then a finer cache. `12gb-262k-q8` spills by design, so it is not among them.
 GPU_RECIPES = ("24gb-262k", "16gb-262k", "12gb-262k", "12gb-262k-q3", "8gb-128k", "8gb")

@@ -8,10 +8,10 @@ from typing import Any
 from ggtool.formats.gguf_read import Gguf, read_gguf
 from ggtool.formats.sniff import is_safetensors
 from ggtool.formats.tensors import StoredTensor
-from ggtool.weights import hf_names
+from ggtool.rewrite import hf_names
+from ggtool.rewrite.provenance import head_origin
 from ggtool.weights.architecture import block_index, check_model, count_trunk_layers, head_names
 from ggtool.weights.families import FAMILIES
-from ggtool.weights.provenance import head_origin
 from ggtool.weights.rotation import read_rotation
 
 Summary = dict[str, Any]

@@ -9,10 +9,10 @@ from support.files import DATA, TRUNK, sha256
 
 from ggtool import system
 from ggtool.formats.tensors import F32, Q4_0, Q8_0
-from ggtool.prepare.cache import clean_cache
-from ggtool.prepare.model_file import open_model_file
 from ggtool.recipe.files import resolve_settings
+from ggtool.resolve.model_file import open_model_file
 from ggtool.rewrite.graft.job import strip
+from ggtool.store.contents import clean_cache
 from ggtool.weights.architecture import head_names
 
 

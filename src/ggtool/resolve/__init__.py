@@ -1,0 +1,1 @@
+"""From settings to a model that is ready to load: its files, defaults, device and memory plan."""

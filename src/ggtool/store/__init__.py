@@ -1,0 +1,1 @@
+"""The cache folder, with every kind of entry."""
