@@ -144,6 +144,15 @@ def random_chunks(tensor: TensorSpec, rng: np.random.Generator) -> Iterator[byte
         yield chunk
 
 
+def write_without_weights(path: Path, keys: Keys, tensors: list[TensorSpec], is_sparse: bool) -> None:
+    """Write a header. In a sparse file, a hole follows it that reads as zeros for every tensor."""
+    table, data_bytes = place(tensors, _ALIGNMENT)
+    with path.open("wb") as file:
+        header_bytes = file.write(pad(encode_header(keys, table), _ALIGNMENT))
+        if is_sparse:
+            file.truncate(header_bytes + data_bytes)
+
+
 def write_flagship(
     path: Path, type_name: str = "PTQ1_0", n_layers: int = N_LAYERS, part: Part = "trunk", content: Content = "random"
 ) -> Path:
@@ -154,11 +163,7 @@ def write_flagship(
         rng = np.random.default_rng(27)
         write_gguf(path, keys, [PendingTensor(**vars(t), chunks=partial(random_chunks, t, rng)) for t in tensors])
         return path
-    table, data_bytes = place(tensors, _ALIGNMENT)
-    with path.open("wb") as file:
-        header_bytes = file.write(pad(encode_header(keys, table), _ALIGNMENT))
-        if content == "sparse":
-            file.truncate(header_bytes + data_bytes)
+    write_without_weights(path, keys, tensors, is_sparse=content == "sparse")
     return path
 
 

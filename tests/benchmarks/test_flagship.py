@@ -4,12 +4,14 @@ import json
 
 import numpy as np
 import pytest
-from flagship import random_chunks, write_flagship
+from flagship import N_VOCAB, random_chunks, write_flagship
+from flagship_drafter import write_drafter
 
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import BF16, PTQ1_0, Q8_0, TensorSpec
 from ggtool.weights.architecture import check_model
 from ggtool.weights.codecs import decode
+from ggtool.weights.dflash import check_dflash
 from ggtool.weights.rotation import read_rotation
 
 REAL_DATA_BYTES = 5_946_648_928 - 11_120_992  # the published file, less its header
@@ -52,3 +54,11 @@ def test_random_weights_keep_a_product_near_unit_variance(kind, monkeypatch):
     monkeypatch.setattr("flagship._POOL_WEIGHTS", 1 << 18)
     data = b"".join(random_chunks(TensorSpec("matrix", (32, 5120), kind), np.random.default_rng(0)))
     assert np.square(decode(data, kind)).reshape(32, 5120).sum(axis=1) == pytest.approx(1, abs=0.15)
+
+
+def test_the_drafter_has_the_published_tensor_count_and_size(tmp_path):
+    drafter = read_gguf(write_drafter(tmp_path / "dflash2.gguf", type_name="Q8_0"))
+    assert check_dflash(drafter, N_VOCAB).taps == (6, 20, 34, 48, 62) and len(drafter.tensors) == 81
+    # The published file has the tokenizer too, which is nearly all of the trunk's header.
+    assert drafter.path.stat().st_size == pytest.approx(2_056_415_104 - 11_120_992, abs=200_000)
+    drafter.path.unlink()

@@ -25,6 +25,8 @@ class TensorType:
 F32 = TensorType("F32", 0, 1, 4)
 F16 = TensorType("F16", 1, 1, 2)
 BF16 = TensorType("BF16", 30, 1, 2)
+I32 = TensorType("I32", 26, 1, 4)
+I64 = TensorType("I64", 27, 1, 8)
 Q4_0 = TensorType("Q4_0", 2, 32, 18)
 Q5_0 = TensorType("Q5_0", 6, 32, 22)
 Q5_1 = TensorType("Q5_1", 7, 32, 24)
@@ -42,11 +44,12 @@ LEGACY_Q2_0 = replace(PQ2_0, legacy_id=Q2_0.ggml_id)
 Q3_0 = TensorType("Q3_0", -1, 32, 14)  # ours, for caches alone. A file's ids are unsigned, so none can name it
 
 FLOAT_TYPES = (F32, F16, BF16)
+INDEX_TYPES = (I64, I32)  # of a drafter's table of token ids
 TERNARY_TYPES = (PTQ1_0, PQ2_0, TQ1_0, TQ2_0, Q2_0)
 TRIT_TYPES = (*TERNARY_TYPES, Q1_0)  # Q1_0 has no zeros, and is only read
 RUNNABLE_TYPES = (*FLOAT_TYPES, Q8_0, Q4_0, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K, *TRIT_TYPES)
 CACHE_TYPES = (F32, F16, Q8_0, Q4_0, Q3_0)
-_BY_ID = {kind.ggml_id: kind for kind in RUNNABLE_TYPES}
+_BY_ID = {kind.ggml_id: kind for kind in (*RUNNABLE_TYPES, *INDEX_TYPES)}
 
 
 def type_by_id(ggml_id: int) -> TensorType | None:

@@ -7,6 +7,7 @@ from ggtool.formats.metadata import Metadata, string
 from ggtool.weights.architecture import EMBEDDING, OUTPUT, Architecture, TensorSet, read_architecture, trunk_tensors
 
 NAME = "dflash"
+DRAFT_TO_TARGET = "d2t"  # the target's token for each row of a short output matrix
 MAX_CANDIDATES = 64
 # Parts of keys that only variants with other maths have.
 _UNSUPPORTED = ("embedding_scale", "logit_scale", "attention.scale", "softcap", "hidden_activation", "hyper_conn")
@@ -86,24 +87,27 @@ def dflash_tensors(shape: DflashShape) -> TensorSet:
     return TensorSet(required, {EMBEDDING: table, OUTPUT: table})
 
 
-def check_dflash(file: Gguf, n_vocab: int) -> DflashShape:
-    """The shape of a drafter for a vocabulary of `n_vocab`, if it has the tensors it needs and no other."""
-    metadata = file.metadata
+def read_shape(metadata: Metadata, n_vocab: int, has_selector: bool) -> DflashShape:
     arch = _read_layers(metadata, n_vocab)
     taps = tuple(metadata.get_list(f"{NAME}.target_layers", int))
     if not 0 < len(taps) <= MAX_ENTRIES or min(taps) < 0:
         raise metadata.error(f"{NAME}.target_layers must list layers of the target")
     if not 0 <= (mask_token := metadata.get("tokenizer.ggml.mask_token_id", int)) < n_vocab:
         raise metadata.error(f"its mask token, {mask_token}, is outside the vocabulary of {n_vocab}")
-    shape = DflashShape(
+    return DflashShape(
         arch,
         _size(metadata, "block_size", 2, 1024, 16),
         taps,
         _read_windows(metadata, arch.n_layers),
         metadata.get(f"{NAME}.attention.causal", bool, False),
         mask_token,
-        _read_selector(metadata, arch) if "selector_hidden.weight" in file.tensors else None,
+        _read_selector(metadata, arch) if has_selector else None,
     )
+
+
+def check_dflash(file: Gguf, n_vocab: int) -> DflashShape:
+    """Return the shape of a drafter for a vocabulary of `n_vocab`, if it has the tensors it needs and no other."""
+    shape = read_shape(file.metadata, n_vocab, has_selector="selector_hidden.weight" in file.tensors)
     if problem := dflash_tensors(shape).problem({name: tensor.shape for name, tensor in file.tensors.items()}):
-        raise metadata.error(problem)
+        raise file.metadata.error(problem)
     return shape
