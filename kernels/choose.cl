@@ -1,8 +1,8 @@
 // Token choice, in two launches. `survey` reads the logits, a slice to a group, and adjusts them. Then
 // `choose` takes a row, and reads only the slices that can hold a candidate.
 //
-// A key orders tokens by logit and then by lower id. Candidates are gathered in no fixed order, so
-// everything after that is a maximum or an integer sum, which no order can change.
+// Candidates are gathered as keys in no fixed order, so everything after that is a maximum or an
+// integer sum, which no order can change.
 //
 // A step that a row does not need runs over no tokens. Branching around its barriers instead
 // multiplies the time that some compilers take.
@@ -18,14 +18,6 @@ typedef struct {
   u64 best[2];
   float sum, unused;
 } Slice;
-
-DEVICE u64 key_of(float logit, int token) {
-  const u32 bits = as_uint(logit + 0.0f);  // -0 ties with +0
-  return (u64)(bits >> 31 ? ~bits : bits | 0x80000000u) << 32 | (u32)~token;
-}
-
-DEVICE int token_of(u64 key) { return (int)~(u32)key; }
-DEVICE float logit_of(u64 key) { return as_float(key >> 63 ? (u32)(key >> 32) & 0x7fffffffu : ~(u32)(key >> 32)); }
 
 // The sum or the maximum over the group. Takes n_threads + 16 words of 64 bits.
 DEVICE u64 reduce_among(int n_threads, u64 x, bool is_sum, LOCAL u64* scratch) {
@@ -49,10 +41,6 @@ DEVICE bool is_adjusted(ChoiceSettings settings) { return settings.n_adjustments
 
 // The peak that a slice's sum is counted from. It is finite even if every token is banned.
 DEVICE float peak_of(u64 best) { return fmax(logit_of(best), -3e38f); }
-
-DEVICE float penalized(float logit, Adjustment change) {
-  return (logit > 0.0f ? logit / change.repeat : logit * change.repeat) - change.penalty;
-}
 
 // Whether `token` is one of the choices that the first entries stand for, among the first `n`.
 DEVICE bool is_queued(int token, GLOBAL const Adjustment* changes, int n, GLOBAL const Choice* choices) {
@@ -193,24 +181,6 @@ DEVICE void report_top(GLOBAL const u64* keys, int n, int n_top, GLOBAL Candidat
     top[rank].logit = logit_of(keys[i]);
   }
   BARRIER();
-}
-
-// The finalizer of SplitMix64.
-DEVICE u64 mix_bits(u64 x) {
-  x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9UL;
-  x = (x ^ x >> 27) * 0x94d049bb133111ebUL;
-  return x ^ x >> 31;
-}
-
-DEVICE u32 random_bits(ChoiceSettings settings, int token) {
-  return (u32)(mix_bits(mix_bits(settings.seed + 0x9e3779b97f4a7c15UL) ^ ((u64)settings.position << 32 | (u32)token)) >>
-               32);
-}
-
-DEVICE float gumbel(u32 draw) {
-  // A float cannot hold a draw near 1, which is where the noise is largest; its complement it can.
-  const float small = ((float)(draw >> 31 ? ~draw : draw) + 0.5f) * 2.32830644e-10f;  // 2^-32
-  return -log(draw >> 31 ? -log1p(-small) : -log(small));
 }
 
 // Minus infinity for a token that the cuts drop.

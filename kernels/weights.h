@@ -130,3 +130,21 @@ DEVICE void read_terms(GLOBAL const u32* unit, int group, int g, float terms[2][
   }
 }
 #endif
+
+// One weight, for the kernels that look up rows.
+DEVICE float read_weight(GLOBAL const u32* matrix, int n_columns, int row, int column) {
+  GLOBAL const u32* panel = matrix + (u64)(row / 16) * ceil_div(n_columns, UNIT_COLUMNS) * UNIT_WORDS;
+  GLOBAL const u32* unit = panel + column / UNIT_COLUMNS * UNIT_WORDS;
+  const int g = row % 8, h = row % 16 / 8, in_unit = column % UNIT_COLUMNS;
+#ifdef FLOAT_BITS
+  float weights[2][4];
+  read_floats(unit, in_unit / 4, g, weights);
+  return weights[h][column % 4];
+#else
+  u32 codes[16];
+  float terms[2][2];
+  read_lane_codes(unit, in_unit / 128, 4 * g + column % 16 / 4, codes);
+  read_terms(unit, in_unit / GROUP_SIZE, g, terms);
+  return terms[h][0] * (float)(signed_byte(codes[column % 128 / 16 * 2 + h], column % 4) - ZERO) + terms[h][1];
+#endif
+}

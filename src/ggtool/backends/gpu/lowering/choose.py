@@ -52,7 +52,7 @@ def choose(op: ops.Choose, context: Context) -> Iterator[Launch]:
         max_top=op.top.shape[1],
         max_proposed=op.proposed.shape[1],
     )
-    files, macros = ("choose.cl",), {"SLICE_TOKENS": SLICE_TOKENS}
+    files, macros = ("sampling.h", "choose.cl"), {"SLICE_TOKENS": SLICE_TOKENS}
     survey_bytes = 8 * (_SURVEY_THREADS + 16) + 4 * SLICE_TOKENS
     yield Launch(files, macros, "survey", (n_slices, width, 1), _SURVEY_THREADS, survey_bytes, arguments)
     yield Launch(files, macros, "choose", (width, 1, 1), _THREADS, 8 * (_THREADS + 17) + 4 * n_slices, arguments)
