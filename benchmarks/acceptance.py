@@ -11,10 +11,10 @@ import numpy as np
 from ggtool.backends.reference.choose import cut
 from ggtool.engine.request import Request
 from ggtool.engine.settings import Sampling
-from ggtool.formats.gguf_read import read_gguf
 from ggtool.measure.workloads import WORKLOADS
 from ggtool.recipe.schema import Settings
 from ggtool.resolve.loaded_model import load_model
+from ggtool.resolve.resolved import resolve
 
 CUTS = {"top_k": 20, "top_p": 0.95, "min_p": 0}  # those of the 27B's recipes
 
@@ -64,7 +64,9 @@ def main():
     options = parser.parse_args()
     for mode in ("greedy", "coupled", "probabilistic"):
         drafting = {"spec_type": "draft-simple", "spec_draft_n_max": 1, "spec_draft_sampling": mode}
-        loaded = load_model(read_gguf(options.model), Settings(model_draft=options.smaller, ctx_size=1024, **drafting))
+        loaded = load_model(
+            resolve(Settings(str(options.model), model_draft=options.smaller, ctx_size=1024, **drafting))
+        )
         target_rows, draft_rows = [], []
         record_first_rows(loaded.engine.models.trunk, target_rows)
         record_first_rows(loaded.engine.models.small, draft_rows)

@@ -19,9 +19,9 @@ from synthetic import parser_for, synthetic_file
 from ggtool.engine.engine import Engine
 from ggtool.engine.request import Done, Event, Failed, Request, Token
 from ggtool.engine.settings import Sampling
-from ggtool.formats.gguf_read import read_gguf
 from ggtool.recipe.schema import Settings
 from ggtool.resolve.loaded_model import load_model
+from ggtool.resolve.resolved import resolve
 
 GREEDY = Sampling(temperature=0, ignore_eos=True)
 TIMED_REPLIES = 3  # in each turn, after one that has no write beside it
@@ -58,12 +58,14 @@ def main() -> None:
     parser.add_argument("--reply", type=int, default=64, help="tokens; a longer reply dilutes the cost")
     parser.add_argument("--turns", type=int, default=5, help=f"of each engine, with {TIMED_REPLIES} timed replies each")
     options = parser.parse_args()
-    file, prompt = read_gguf(synthetic_file(options, "PTQ1_0")), random.Random(0).choices(range(1000), k=options.prompt)
+    path, prompt = synthetic_file(options, "PTQ1_0"), random.Random(0).choices(range(1000), k=options.prompt)
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         os.environ["GGTOOL_CACHE"] = folder
-        plain = Settings(backend="cpu", threads=options.threads, spec_type="none", cache_ram=0)
+        plain = Settings(
+            str(path), repack_cache="off", backend="cpu", threads=options.threads, spec_type="none", cache_ram=0
+        )
         sides = {"without": plain, "with the cache": replace(plain, cache_disk=8 << 30)}
-        engines = {side: load_model(file, settings).engine for side, settings in sides.items()}
+        engines = {side: load_model(resolve(settings)).engine for side, settings in sides.items()}
         conversations = {side: prompt.copy() for side in sides}
         seconds: dict[str, list[float]] = {side: [] for side in sides}
         for _ in range(options.turns):
@@ -78,7 +80,7 @@ def main() -> None:
         n_bytes = sum(path.stat().st_size for path in Path(folder).glob("prompts/*/*"))
         print(f"stored: {n_bytes / n_checkpoints / 1e6:.0f} MB for the prompt and for each reply")
         for side, settings in sides.items():
-            print(f"first token of a new engine, {side}: {first_token(load_model(file, settings).engine, prompt)}")
+            print(f"first token of a new engine, {side}: {first_token(load_model(resolve(settings)).engine, prompt)}")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from ggtool.measure.draft_bench import flags_of, variants_of
 from ggtool.measure.workloads import WORKLOADS
 from ggtool.recipe.schema import Settings
 from ggtool.resolve.loaded_model import load_model
-from ggtool.resolve.model_file import open_model_file
+from ggtool.resolve.resolved import resolve
 
 TURN_TOKENS = 4
 SETTLING_SECONDS = 0.002  # until the last engine's threads stop spinning
@@ -54,8 +54,8 @@ def main() -> None:
     options = parser.parse_args()
     # From the kernel-order cache, all the engines read the same memory.
     base = Settings(model=options.model, model_draft=options.smaller, backend="cpu", ctx_size=2048, repack_cache="on")
-    file, variants = open_model_file(base), list(variants_of(["draft-simple"]))
-    models = [load_model(file, replace(base, **variant)) for variant in variants]
+    variants = list(variants_of(["draft-simple"]))
+    models = [load_model(resolve(replace(base, **variant))) for variant in variants]
     speed_ups = {}
     for workload in options.workloads:
         prompt = models[0].template.prompt([{"role": "user", "content": WORKLOADS[workload]}], {}).tokens

@@ -14,10 +14,10 @@ from support.files import TRUNK, split
 
 from ggtool import _native
 from ggtool.backends.panels import CPU_PANELS, GPU_PANELS, PanelLayout
-from ggtool.backends.repack_cache import is_repacked, write_repacked
+from ggtool.backends.repack_cache import is_repacked, repacked_bytes, write_repacked
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import StoredTensor, type_by_id
-from ggtool.resolve.repack import repack
+from ggtool.resolve.preparation import layout_for
 from ggtool.store.entries import entries
 
 TOKENS = [40, 41, 42]
@@ -42,14 +42,15 @@ def test_a_start_from_the_cache_repacks_nothing_and_changes_no_bit(backend, tmp_
     shard = split(TRUNK, tmp_path, 2)[0]
     cold = Model(shard, backend)
     expected = cold.logits(TOKENS)
-    assert repack(shard, backend).bytes == sum(path.stat().st_size for path in panel_files())
+    write_repacked(model := read_gguf(shard), layout := layout_for(backend))
+    assert repacked_bytes(model, layout) == sum(path.stat().st_size for path in panel_files())
     monkeypatch.delattr(PanelLayout, "repack")
     warm = Model(shard, backend)
     assert same_bits(warm.logits(TOKENS), expected) and warm.backend.ledger == cold.backend.ledger
 
 
 def test_a_file_that_changed_is_repacked_even_with_its_old_size_and_time(model):
-    repack(model, "cpu")
+    write_repacked(read_gguf(model), CPU_PANELS)
     before, status = Model(model, "cpu").logits(TOKENS), model.stat()
     with model.open("r+b") as file:
         file.seek(read_gguf(model).tensors["output.weight"].offset)
@@ -57,7 +58,7 @@ def test_a_file_that_changed_is_repacked_even_with_its_old_size_and_time(model):
     os.utime(model, ns=(status.st_atime_ns, status.st_mtime_ns))
     after = Model(model, "cpu").logits(TOKENS)
     assert not same_bits(after, before)
-    repack(model, "cpu")
+    write_repacked(read_gguf(model), CPU_PANELS)
     assert len(panel_files()) == 1 and same_bits(Model(model, "cpu").logits(TOKENS), after)
 
 
@@ -85,30 +86,30 @@ def edit_index(old, new, panels):
 )
 def test_a_damaged_entry_is_passed_over_and_written_again(model, damage):
     expected = Model(model, "cpu").logits(TOKENS)
-    repack(model, "cpu")
+    write_repacked(read_gguf(model), CPU_PANELS)
     damage(*panel_files())
     assert not is_repacked(read_gguf(model), CPU_PANELS)
     assert same_bits(Model(model, "cpu").logits(TOKENS), expected)
-    repack(model, "cpu")
+    write_repacked(read_gguf(model), CPU_PANELS)
     assert is_repacked(read_gguf(model), CPU_PANELS)
 
 
 def test_an_entry_is_written_again_while_a_server_has_it_mapped(model):
-    repack(model, "cpu")
+    write_repacked(read_gguf(model), CPU_PANELS)
     serving = Model(model, "cpu")
     expected = serving.logits(TOKENS)
     panel_files()[0].with_name("index.json").unlink()
-    repack(model, "cpu")
+    write_repacked(read_gguf(model), CPU_PANELS)
     assert is_repacked(read_gguf(model), CPU_PANELS) and same_bits(serving.logits(TOKENS), expected)
 
 
 def test_another_layout_or_a_deleted_model_leaves_no_old_copy(model):
     write_repacked(read_gguf(model), replace(CPU_PANELS, version="older"))
     assert not is_repacked(read_gguf(model), CPU_PANELS)
-    repack(model, "cpu")
+    write_repacked(read_gguf(model), CPU_PANELS)
     assert len(panel_files()) == 1
     model.unlink()
-    repack(TRUNK, "cpu")
+    write_repacked(read_gguf(TRUNK), CPU_PANELS)
     assert len(entries("repacked")) == 1
 
 

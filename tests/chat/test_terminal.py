@@ -18,9 +18,9 @@ from support.images import noise, saved
 from ggtool.chat import line_editor
 from ggtool.chat.conversation import Conversation
 from ggtool.chat.terminal import COMMANDS, run_in_terminal
-from ggtool.formats.gguf_read import read_gguf
 from ggtool.recipe.schema import Settings
 from ggtool.resolve.loaded_model import load_model
+from ggtool.resolve.resolved import resolve
 from ggtool.text import image_marks
 
 LEFT, CTRL_C, CTRL_D = "\x1b[D", "\x03", "\x04"
@@ -28,7 +28,9 @@ LEFT, CTRL_C, CTRL_D = "\x1b[D", "\x03", "\x04"
 
 def chat(script, messages, system="", **settings):
     """The lines of the screen after the greeting, and each prompt that the model read."""
-    model = load_model(read_gguf(TRUNK), Settings(backend="cpu", threads=1, ctx_size=256, spec_type="none", **settings))
+    model = load_model(
+        resolve(Settings(str(TRUNK), backend="cpu", threads=1, ctx_size=256, spec_type="none", **settings))
+    )
     submit, prompts, screen = model.engine.submit, [], io.StringIO()
 
     def submit_with_script(request, emit):

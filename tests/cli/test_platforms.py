@@ -10,7 +10,9 @@ from support.files import TRUNK
 from support.platforms import CTRL_BREAK, CTRL_C, IS_WINDOWS, WINDOW_CLOSED, send_console_event
 from support.processes import ggtool, post, server
 
-from ggtool.resolve.repack import repack
+from ggtool.backends.panels import CPU_PANELS
+from ggtool.backends.repack_cache import write_repacked
+from ggtool.formats.gguf_read import read_gguf
 from ggtool.store.contents import clean_cache, list_cache
 
 SMALL = ("--backend", "cpu", "-t", 1)
@@ -26,7 +28,7 @@ def test_arguments_and_messages_are_taken_and_given_as_they_are(tmp_path):
 def test_a_server_runs_from_any_folder_and_outlives_the_cleaning_of_its_cache(tmp_path, monkeypatch):
     (folder := tmp_path / "Zoë's 模型 (new)").mkdir()
     monkeypatch.setenv("GGTOOL_CACHE", str(folder / "cache"))
-    repack(model := Path(shutil.copy(TRUNK, folder)), "cpu")
+    write_repacked(read_gguf(model := Path(shutil.copy(TRUNK, folder))), CPU_PANELS)
     body = {"prompt": "a", "n_predict": 4, "temperature": 0, "cache_prompt": False}
     with server("-m", model, *SMALL, cwd=folder) as http:
         before = post(http, "/completion", **body)["content"]

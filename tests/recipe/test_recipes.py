@@ -36,6 +36,11 @@ def test_a_recipe_of_version_0_1_reads_whole_and_its_name_keeps_its_model(path):
     assert all(getattr(bundled, key) == written.get(key) for key in ("model", "head", "ctx_size", "vram"))
 
 
+@pytest.mark.parametrize("lines", ["version = 1\nkeep_head_type = 'Q8_0'", "keep-head-type = 'Q8_0'"])
+def test_a_recipe_of_version_1_loses_only_keep_head_type(tmp_path, lines):
+    assert load_recipe(recipe_of(tmp_path, f"{lines}\nhead_type = 'Q4_0'")).settings == {"head_type": "Q4_0"}
+
+
 def test_flags_beat_the_recipe_which_beats_the_defaults(tmp_path):
     settings = resolve_settings(recipe_of(tmp_path, "port = 1\ntemp = 1\nseed = 5"), {"port": 2, "temp": 0.0})
     assert settings == Settings(port=2, temp=0, seed=5)
@@ -70,7 +75,8 @@ def test_a_recipe_reads_the_same_however_it_was_saved_or_typed(tmp_path):
         ("port = 1\nhost = localhost", "not valid TOML.*line 2.*'host = localhost'"),
         ("port =\u00a01\n", r"'port =\\xa01'"),
         ('model = "C:\\Users\\a.gguf"', "Windows path in single quotes"),
-        ("version = 2", "recipe version 2 is not supported"),
+        ("version = 3", "recipe version 3 is not supported"),
+        ("version = 2\nkeep_head_type = 'Q8_0'", "unknown key 'keep_head_type'"),
         ("port = 1".encode("utf-16"), "UTF-8"),
         ("#" * (1 << 20 | 1), "at most 1 MiB"),
     ],

@@ -23,7 +23,8 @@ from ggtool.formats.tensors import Q4_0, Q8_0
 from ggtool.hub.published import PUBLISHED
 from ggtool.recipe.files import load_recipe, resolve_settings
 from ggtool.resolve.auto_recipe import choose_recipe, choose_recipe_apart
-from ggtool.resolve.model_file import checked_preparation, open_model_file
+from ggtool.resolve.files import find_files
+from ggtool.resolve.preparation import prepare_files, run_steps, with_checked_steps
 from ggtool.store.contents import clean_cache
 from ggtool.store.entries import entries
 
@@ -139,11 +140,11 @@ def test_bonsai_2_gets_one_graft_whatever_is_chosen_and_then_needs_no_network(hu
     for source, path in ((keys["model"], TRUNK), (keys["head"], grafted)):
         hub.publish_header(source, path.read_bytes(), path.stat().st_size, sha256(path))
     flags = {"model": keys["model"], "repack_cache": "off"}
-    first = open_model_file(choose_recipe(flags))
+    first = prepare_files(choose_recipe(flags)).model
     clean_cache(["hub"])
     machine.add_card(23)
     hub.n_requests = 0
-    assert open_model_file(choose_recipe(flags)).path == first.path and hub.n_requests == 0
+    assert prepare_files(choose_recipe(flags)).model.path == first.path and hub.n_requests == 0
     assert first.tensors["blk.4.ffn_up.weight"].type == Q4_0
 
 
@@ -151,7 +152,7 @@ def test_a_recipe_that_cannot_fit_is_refused_from_the_headers_with_the_nearest_t
     publish_bonsai_2(hub, REAL_HEADER_BYTES)
     machine.add_card(7)
     with pytest.raises(DoesNotFitError, match=r"^try `--recipe 8gb`, the nearest .* of VRAM, and has 7\.00 GiB"):
-        open_model_file(resolve_settings("24gb-262k", {}))
+        prepare_files(resolve_settings("24gb-262k", {}))
     assert 2 * REAL_HEADER_BYTES - 4096 < hub.bytes_sent < 32_000_000 and not entries("models")
 
 
@@ -160,9 +161,9 @@ def test_a_failed_check_is_found_before_the_download(hub, machine):
     machine.add_card(23)
     machine.broken = {"cuda"}
     settings = resolve_settings(None, {"model": "hf:me/tiny"})
-    assert checked_preparation(settings).steps[-1].action == "repack for the cpu"
+    assert with_checked_steps(find_files(settings)).steps[-1].action == "repack for the cpu"
     with pytest.raises(DeviceError, match="computes wrongly"):
-        open_model_file(replace(settings, backend="cuda"))
+        prepare_files(replace(settings, backend="cuda"))
     assert hub.bytes_sent < 60_000
 
 
@@ -170,10 +171,11 @@ def test_a_machine_with_no_gpu_can_prepare_for_one_but_not_serve_on_it(hub, mach
     hub.publish("me/tiny", TRUNK)
     settings = resolve_settings(None, {"model": "hf:me/tiny", "backend": "cuda"})
     with pytest.raises(DeviceError, match="--backend cuda: no NVIDIA driver"):
-        open_model_file(settings)
+        prepare_files(settings)
     with pytest.raises(DoesNotFitError, match="does not fit on cuda"):
-        checked_preparation(replace(settings, vram=1 << 20, ctx_size=64, spec_type="none"), is_for_later=True)
-    assert hub.bytes_sent < 60_000 and checked_preparation(settings, is_for_later=True).run()["model"].path.exists()
+        with_checked_steps(find_files(replace(settings, vram=1 << 20, ctx_size=64, spec_type="none")), True)
+    assert hub.bytes_sent < 60_000
+    assert run_steps(with_checked_steps(find_files(settings), is_for_later=True)).model.path.exists()
 
 
 def test_the_choice_can_be_made_in_another_process(hub, caplog):

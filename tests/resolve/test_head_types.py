@@ -1,7 +1,6 @@
 """A recipe whose head has become 4-bit, for a user who has its first graft."""
 
 import shutil
-from dataclasses import replace
 
 import huggingface_hub
 import pytest
@@ -10,7 +9,8 @@ from support.files import DATA, TRUNK, sha256
 from ggtool import system
 from ggtool.formats.tensors import F32, Q4_0, Q8_0
 from ggtool.recipe.files import resolve_settings
-from ggtool.resolve.model_file import open_model_file
+from ggtool.resolve.files import find_files
+from ggtool.resolve.preparation import prepare_files
 from ggtool.rewrite.graft.job import strip
 from ggtool.store.contents import clean_cache
 from ggtool.weights.architecture import head_names
@@ -30,26 +30,27 @@ def settings_with(hub, grafted):
 
 
 def test_a_new_user_gets_a_4_bit_head(settings_with):
-    assert head_types(open_model_file(settings_with())) == {Q4_0}
+    assert head_types(prepare_files(settings_with()).model) == {Q4_0}
 
 
-def test_the_first_graft_still_serves_and_gives_the_smaller_one_with_no_network(settings_with, monkeypatch, tmp_path):
-    first = open_model_file(replace(settings_with(), head_type="Q8_0", keep_head_type=None))
+def test_a_graft_with_a_q8_0_head_gives_the_smaller_one_with_no_network(settings_with, monkeypatch, tmp_path):
+    first = prepare_files(settings_with(head_type="Q8_0")).model
     clean_cache(["hub"])
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert open_model_file(settings_with()).path == first.path and head_types(first) == {Q8_0}
-
-    planned = open_model_file(settings_with(head_type="Q4_0"), header_only=True)
-    smaller = open_model_file(settings_with(head_type="Q4_0"))
+    planned, smaller = find_files(settings_with(), header_only=True).model, prepare_files(settings_with()).model
     assert head_types(planned) == head_types(smaller) == {Q4_0} and planned.file_bytes == smaller.file_bytes
-    assert open_model_file(settings_with()).path == smaller.path and first.path.exists()
+    assert prepare_files(settings_with(head_type="Q8_0")).model.path == first.path and head_types(first) == {Q8_0}
     assert strip(smaller.path, tmp_path / "trunk.gguf").sha256 == sha256(TRUNK)
 
 
-@pytest.mark.parametrize("recipe", ["8gb", "12gb-262k", "12gb-262k-q3", str(DATA / "recipes-0.1/12gb-262k.toml")])
-def test_the_27b_that_version_0_1_grafted_is_found(hub, grafted, recipe):
+@pytest.mark.parametrize(
+    ("recipe", "flags"),
+    [("16gb-262k", {}), ("12gb-262k", {"head_type": "Q8_0"}), (str(DATA / "recipes-0.1/12gb-262k.toml"), {})],
+)
+def test_the_27b_that_version_0_1_grafted_is_found(hub, grafted, recipe, flags):
     """Its name is spelt out, so that a change to the keys cannot pass."""
     path = system.cache_folder() / "models/8f5eb91a829e4c95/Ternary-Bonsai-2-27B-PTQ1_0-mtp.gguf"
     path.parent.mkdir(parents=True)
     shutil.copy(grafted, path)
-    assert open_model_file(resolve_settings(recipe, {"repack_cache": "off"})).path == path and hub.n_requests == 0
+    assert prepare_files(resolve_settings(recipe, flags | {"repack_cache": "off"})).model.path == path
+    assert hub.n_requests == 0

@@ -18,7 +18,7 @@ from ggtool.hub.sources import local_path, locate
 from ggtool.recipe.files import load_recipe, resolve_settings
 from ggtool.resolve import recognition
 from ggtool.resolve.loaded_model import load_model
-from ggtool.resolve.model_file import open_model_file
+from ggtool.resolve.resolved import resolve
 from ggtool.rewrite.graft.job import graft
 from ggtool.server.anthropic.request import MessagesBody
 from ggtool.server.bodies import parse_body
@@ -38,7 +38,7 @@ def pinned(hub, monkeypatch):
 
 def loaded(recipe=None, **flags):
     settings = resolve_settings(recipe, SMALL | {"chat_template_file": str(CHAT_TEMPLATE)} | flags)
-    return load_model(open_model_file(settings), settings)
+    return load_model(resolve(settings))
 
 
 def turn_of(model, kind=_ChatBody, **fields):

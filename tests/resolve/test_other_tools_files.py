@@ -11,7 +11,7 @@ from ggtool.formats.metadata import Value, ValueType, f32, u32
 from ggtool.formats.tensors import Q8_0, type_by_id
 from ggtool.measure.summary import summarize
 from ggtool.recipe.schema import Settings
-from ggtool.resolve.loaded_model import load_model
+from ggtool.resolve.resolved import resolve
 from ggtool.rewrite.graft.job import graft
 from ggtool.rewrite.quantize.job import quantize
 from ggtool.weights.architecture import check_model
@@ -52,7 +52,5 @@ def test_any_type_that_can_be_decoded_is_a_source(name, tmp_path):
 
 def test_a_files_penalties_are_defaults(tmp_path):
     keys = {"general.sampling.penalty_repeat": f32(1.1), "general.sampling.penalty_last_n": u32(9)}
-    sampling = load_model(
-        read_gguf(rewrite(TRUNK, tmp_path / "m.gguf", keys)), Settings(backend="cpu", threads=1)
-    ).sampling
+    sampling = resolve(Settings(model=str(rewrite(TRUNK, tmp_path / "m.gguf", keys)), backend="cpu")).text.sampling
     assert (sampling.repeat_penalty, sampling.repeat_last_n) == (1.1, 9)

@@ -22,7 +22,8 @@ from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import Q8_0
 from ggtool.recipe.files import bundled_recipes, resolve_settings
 from ggtool.recipe.schema import Settings
-from ggtool.resolve.model_file import open_draft_file, open_model_file, plan_preparation
+from ggtool.resolve.files import find_files
+from ggtool.resolve.preparation import describe_steps, prepare_files, run_steps, step_totals, with_repacking
 from ggtool.rewrite.graft.head_form import HeadForm
 from ggtool.rewrite.graft.job import graft
 from ggtool.rewrite.quantize.job import quantize
@@ -74,27 +75,30 @@ def test_one_command_serves_drafted_text_from_nothing_and_then_needs_no_network(
 
 def test_it_says_beforehand_what_it_will_download_and_write(hub, recipe):
     settings = resolve_settings(recipe, {})
-    planned, preparation = open_model_file(settings, header_only=True), plan_preparation(settings)
+    planned, preparation = (
+        find_files(settings, header_only=True).model,
+        with_repacking(find_files(settings), settings.backend),
+    )
     header_bytes = hub.bytes_sent
     assert header_bytes < 60_000 and not entries("models")
     assert [step.action.split()[0] for step in preparation.steps] == ["download", "download", "graft", "repack"]
-    assert preparation.describe()[-1].startswith("3.1 MB to download, and 7.")
+    assert describe_steps(preparation)[-1].startswith("3.1 MB to download, and 7.")
 
-    (model,) = preparation.run().values()
+    model, (download_bytes, disk_bytes) = run_steps(preparation).model, step_totals(preparation)
     assert specs(model) == specs(planned)
-    assert hub.bytes_sent - header_bytes == pytest.approx(preparation.download_bytes, rel=0.01)
-    assert sum(entry.bytes for entry in list_cache()) == pytest.approx(preparation.disk_bytes, rel=0.01)
-    assert plan_preparation(settings).steps == []
+    assert hub.bytes_sent - header_bytes == pytest.approx(download_bytes, rel=0.01)
+    assert sum(entry.bytes for entry in list_cache()) == pytest.approx(disk_bytes, rel=0.01)
+    assert with_repacking(find_files(settings), settings.backend).steps == []
 
 
 def test_a_full_disk_is_found_before_the_download_and_only_costs_the_repacked_copy(hub, recipe, monkeypatch):
     settings = resolve_settings(recipe, {})
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=4_000_000))
     with pytest.raises(GgtoolError, match=r"no space: it needs 5.3 MB, and the disk has 4.0 MB; see `ggtool cache"):
-        open_model_file(settings)
+        prepare_files(settings)
     assert hub.bytes_sent < 60_000
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=6_000_000))
-    assert open_model_file(settings).path.exists() and not entries("repacked")
+    assert prepare_files(settings).model.path.exists() and not entries("repacked")
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
@@ -124,46 +128,49 @@ def test_a_download_resumes_after_a_kill_and_two_pulls_at_once_share_the_work(hu
 def test_a_27b_recipe_takes_a_file_with_its_own_head_as_it_is(hub, name, grafted):
     settings = resolve_settings(name, {"model": str(grafted)})
     assert "ProCreations" in settings.head and "Bonsai-2-27B-PTQ1_0" in resolve_settings(name, {}).model
-    assert open_model_file(settings).path == grafted
-    assert open_model_file(replace(settings, model=str(TRUNK), spec_type="none")).path == TRUNK
+    assert prepare_files(settings).model.path == grafted
+    assert prepare_files(replace(settings, model=str(TRUNK), spec_type="none")).model.path == TRUNK
     assert hub.n_requests == 0 and list_cache() == []
 
 
 def test_a_local_model_runs_under_auto_when_the_recipes_head_is_not_to_be_had(hub, caplog):
     settings = resolve_settings("cpu", {"model": str(TRUNK)})
-    assert open_model_file(settings).path == TRUNK
+    assert prepare_files(settings).model.path == TRUNK
     assert "no head is grafted: hf:ProCreations" in caplog.text
-    for insist in (plan_preparation, lambda given: open_model_file(replace(given, spec_type="draft-mtp"))):
-        with pytest.raises(GgtoolError, match="no such repository"):
-            insist(settings)
+    with pytest.raises(GgtoolError, match="no such repository"):
+        find_files(settings, needs_head=True)
+    with pytest.raises(GgtoolError, match="no such repository"):
+        prepare_files(replace(settings, spec_type="draft-mtp"))
 
 
 def test_a_remote_file_is_served_from_the_hubs_cache_and_stays_at_its_commit(hub, grafted):
     hub.publish("me/model", grafted)
     hub.publish("me/drafter", DATA / "bonsai-tiny-dflash2.gguf")
     settings = Settings(model="hf:me/model", model_draft="hf:me/drafter", head="hf:me/unused", backend="cpu")
-    path = open_model_file(settings).path
+    path = prepare_files(settings).model.path
     assert path.is_relative_to(hub.home / "hf") and sha256(path) == sha256(grafted)
     hub.publish("me/model", TRUNK)
     hub.n_requests = 0
-    assert open_model_file(settings).path == path
-    assert sha256(open_draft_file(settings).path) == sha256(DATA / "bonsai-tiny-dflash2.gguf")
-    assert open_draft_file(replace(settings, spec_type="none", model_draft="hf:me/unused")) is None
+    assert prepare_files(settings).model.path == path
+    assert sha256(prepare_files(settings).drafter.path) == sha256(DATA / "bonsai-tiny-dflash2.gguf")
+    assert prepare_files(replace(settings, spec_type="none", model_draft="hf:me/unused")).drafter is None
     assert hub.n_requests == 0
-    assert Q8_0 in {tensor.type for tensor in open_draft_file(replace(settings, draft_type="Q8_0")).tensors.values()}
+    assert Q8_0 in {
+        tensor.type for tensor in prepare_files(replace(settings, draft_type="Q8_0")).drafter.tensors.values()
+    }
 
 
 def test_a_trunk_changes_type_before_the_graft_and_again_when_its_file_does(hub, tmp_path):
     trunk = Path(shutil.copy(TRUNK, tmp_path))
     settings = Settings(model=str(trunk), model_type="PQ2_0", head=str(HEAD), repack_cache="off")
-    planned, first = open_model_file(settings, header_only=True), open_model_file(settings)
+    planned, first = find_files(settings, header_only=True).model, prepare_files(settings).model
     quantize(str(TRUNK), "PQ2_0", tmp_path / "pq2.gguf")
     graft(tmp_path / "pq2.gguf", HEAD, tmp_path / "expected.gguf")
     assert sha256(first.path) == sha256(tmp_path / "expected.gguf") and specs(planned) == specs(first)
-    assert open_model_file(settings).path == first.path and not entries("repacked")
+    assert prepare_files(settings).model.path == first.path and not entries("repacked")
     rewrite(TRUNK, trunk, {"general.name": None})
-    assert "general.name" not in open_model_file(settings).metadata
-    assert open_model_file(replace(settings, model_type="PTQ1_0", head=None)).path == trunk
+    assert "general.name" not in prepare_files(settings).model.metadata
+    assert prepare_files(replace(settings, model_type="PTQ1_0", head=None)).model.path == trunk
 
 
 def test_a_remote_checkpoint_is_planned_from_its_headers(hub, tmp_path):
@@ -171,9 +178,9 @@ def test_a_remote_checkpoint_is_planned_from_its_headers(hub, tmp_path):
     checkpoints.write_checkpoint(tmp_path, config, checkpoints.trunk_weights(config))
     hub.publish("me/llama", *tmp_path.iterdir())
     settings = Settings(model="hf:me/llama", convert_type="F16", repack_cache="off")
-    planned = open_model_file(settings, header_only=True)
+    planned = find_files(settings, header_only=True).model
     assert hub.bytes_sent < sum(path.stat().st_size for path in tmp_path.iterdir()) / 5
-    model = open_model_file(settings)
+    model = prepare_files(settings).model
     assert (specs(planned), planned.file_bytes) == (specs(model), model.file_bytes)
 
 
@@ -189,7 +196,7 @@ def test_models_that_version_0_1_converted_are_found(hub, tmp_path):
         path = system.cache_folder() / "models" / key / f"{name}-Q8_0.gguf"
         path.parent.mkdir(parents=True)
         shutil.copy(TRUNK, path)
-        assert open_model_file(Settings(model=source, backend="cpu")).path == path
+        assert prepare_files(Settings(model=source, backend="cpu")).model.path == path
         assert f"{name}-Q8_0" in [entry.source for entry in list_cache()]
     assert hub.n_requests == 0
 
@@ -197,8 +204,8 @@ def test_models_that_version_0_1_converted_are_found(hub, tmp_path):
 def test_cleaning_frees_what_ggtool_stored_and_nothing_else(hub, recipe):
     hub.publish("me/other", HEAD)
     theirs = Path(huggingface_hub.hf_hub_download("me/other", HEAD.name))
-    open_model_file(Settings(model="hf:me/other", repack_cache="off"))
-    model = open_model_file(resolve_settings(recipe, {}))
+    prepare_files(Settings(model="hf:me/other", repack_cache="off"))
+    model = prepare_files(resolve_settings(recipe, {})).model
     (own := system.cache_folder() / "models/mine/keep.gguf").parent.mkdir()
     own.write_text("mine")
 

@@ -7,13 +7,15 @@ from support.files import ENCODER, TRUNK, sha256
 from support.processes import ggtool, ggtool_json
 
 from ggtool.errors import GgtoolError
+from ggtool.formats.gguf_read import read_gguf
 from ggtool.hub import published
 from ggtool.hub.client import Blob
 from ggtool.recipe.files import resolve_settings
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.files import encoder_source, find_files
 from ggtool.resolve.loaded_model import load_model
-from ggtool.resolve.model_file import open_model_file, plan_preparation
-from ggtool.resolve.vision import encoder_form
+from ggtool.resolve.preparation import prepare_files, step_totals
+from ggtool.resolve.resolved import resolve
 
 BONSAI_2, BONSAI_25 = (published.PUBLISHED[name] for name in ("bonsai-2", "bonsai-2.5"))
 PINNED = f"hf:{BONSAI_25.repository}/Ternary-Bonsai-2.5-27B-mmproj-Q8_0.gguf@{BONSAI_25.commit}"
@@ -30,7 +32,7 @@ LOCAL = Settings(model=str(TRUNK), backend="cpu", spec_type="none")
     ],
 )
 def test_vision_means_the_encoder_beside_the_model(hub, recipe, flags, source):
-    assert encoder_form(resolve_settings(recipe, flags | {"vision": True})).source == source
+    assert encoder_source(resolve_settings(recipe, flags | {"vision": True}), read_gguf(TRUNK)) == source
     assert hub.n_requests == 0
 
 
@@ -38,17 +40,18 @@ def test_it_is_announced_and_held_to_its_hash_and_then_needs_no_network(hub, mon
     hub.publish_header(PINNED, ENCODER.read_bytes(), ENCODER.stat().st_size, sha256(ENCODER))
     settings = replace(LOCAL, vision=True, fallback_card="bonsai-2.5")
     with pytest.raises(GgtoolError, match="the hub offers another file"):
-        open_model_file(settings)
+        prepare_files(settings)
     monkeypatch.setattr(published, "_ENCODER", Blob(sha256(ENCODER), ENCODER.stat().st_size))
-    assert plan_preparation(settings).download_bytes == ENCODER.stat().st_size
-    file, hub.n_requests = open_model_file(settings), 0
-    assert load_model(file, settings).image_reader and hub.n_requests == 0
+    assert step_totals(find_files(settings))[0] == ENCODER.stat().st_size
+    prepare_files(settings)
+    hub.n_requests = 0
+    assert load_model(resolve(settings)).image_reader and hub.n_requests == 0
 
 
 @pytest.mark.parametrize(("least", "most", "limits"), [(None, 4, (4, 4)), (5000, None, (5000, 5000)), (2, 9, (2, 9))])
 def test_a_limit_moves_the_others_default(least, most, limits):
     settings = replace(LOCAL, mmproj=str(ENCODER), image_min_tokens=least, image_max_tokens=most)
-    reader = load_model(open_model_file(settings), settings).image_reader
+    reader = resolve(settings).text.image_reader
     assert (reader.min_rows, reader.max_rows) == limits
 
 
@@ -62,7 +65,7 @@ def test_a_limit_moves_the_others_default(least, most, limits):
 )
 def test_what_cannot_read_images_is_refused(changes, message):
     with pytest.raises(GgtoolError, match=message):
-        load_model(open_model_file(settings := replace(LOCAL, **changes)), settings)
+        resolve(replace(LOCAL, **changes))
 
 
 def test_plan_counts_the_encoder_that_a_recipe_names(tmp_path):

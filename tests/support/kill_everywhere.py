@@ -13,7 +13,7 @@ import huggingface_hub
 
 import ggtool.rewrite.graft.job  # noqa: F401
 from ggtool.recipe.files import resolve_settings
-from ggtool.resolve.model_file import open_model_file
+from ggtool.resolve.preparation import prepare_files
 
 
 def prepare(settings, fatal_point=None):
@@ -27,7 +27,7 @@ def prepare(settings, fatal_point=None):
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(kill_at_the_point)
-    open_model_file(settings)
+    prepare_files(settings)
     os._exit(0)
 
 

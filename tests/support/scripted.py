@@ -5,9 +5,9 @@ import time
 from contextlib import contextmanager
 from dataclasses import replace
 
-from ggtool.formats.gguf_read import read_gguf
 from ggtool.recipe.schema import Settings
 from ggtool.resolve.loaded_model import load_model
+from ggtool.resolve.resolved import resolve
 from ggtool.server.app import create_app
 from ggtool.server.serve import http_thread, listen
 from ggtool.server.state import ServerState
@@ -25,7 +25,7 @@ def scripted_server(keys=(), port=0, **settings):
     Its `request_seen` is that whole request, and the `engine` stands still for as long as its `holds()` is true.
     """
     state = ServerState(replace(Settings(backend="cpu", threads=1, spec_type="none", temp=0), **settings))
-    model = state.model = load_model(read_gguf(TRUNK), state.settings)
+    model = state.model = load_model(resolve(replace(state.settings, model=str(TRUNK))))
     submit = model.engine.submit
 
     def submit_with_script(request, emit):

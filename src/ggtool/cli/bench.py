@@ -62,7 +62,7 @@ def bench(
 ) -> None:
     """Time prefill, decoding and the verification of drafts."""
     from ggtool.measure import bench as library
-    from ggtool.resolve.model_file import open_model_file
+    from ggtool.resolve.preparation import prepare_files
 
     if spec and (profile or depth):
         raise typer.BadParameter("it does not go with --profile or --depth", param_hint="--spec")
@@ -72,7 +72,7 @@ def bench(
     if prompt_files or temp:
         raise typer.BadParameter("they need --spec", param_hint="--prompt-file and --temp")
     sizes = (prompt_tokens, decode_tokens or 8, depth, repeats)
-    report = library.bench(open_model_file(settings), settings.engine(), *sizes, with_profile=profile)
+    report = library.bench(prepare_files(settings).model, settings.engine(), *sizes, with_profile=profile)
     if as_json:
         return print_json(asdict(report))
     costs = {f"verify {rows} rows": ms for rows, ms in report.verify_ms.items() if rows > 1}

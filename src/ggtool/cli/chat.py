@@ -84,14 +84,14 @@ def chat(
     """Chat with a model in the terminal, or answer one message. Without -p, each piped line is a message."""
     from ggtool.chat.conversation import NO_ENCODER, Conversation, image_file
     from ggtool.resolve.loaded_model import load_model
-    from ggtool.resolve.model_file import open_model_file
+    from ggtool.resolve.resolved import resolve
 
     # Before the model loads, so that bad input is refused at once.
     if images and not (settings.vision or settings.mmproj):
         raise GgtoolError(f"--image: {NO_ENCODER}")
     files = [(path, image_file(path)) for path in images or ()]
     messages, system = _user_lines() if prompt is None else [_only_message(prompt)], argument_text("--system", system)
-    conversation = Conversation(load_model(open_model_file(settings), settings), system)
+    conversation = Conversation(load_model(resolve(settings)), system)
     for path, file in files:
         conversation.attach(path, file)
     if prompt is None and not as_json and sys.stdin.isatty() and sys.stdout.isatty():

@@ -41,10 +41,10 @@ def print_comparison(
     settings: Settings, paths: list[Path] | None, n_tokens: int, n_repeats: int, as_json: bool
 ) -> None:
     from ggtool.measure.draft_bench import compare_drafters, flags_of
-    from ggtool.resolve.model_file import open_model_file
+    from ggtool.resolve.preparation import prepare_files
 
     prompts = read_prompts(paths)
-    results = compare_drafters(open_model_file(settings), settings, prompts, n_tokens, n_repeats)
+    results = compare_drafters(prepare_files(settings), prompts, n_tokens, n_repeats)
     if as_json:
         print_json([asdict(result) for result in results])
     for workload in () if as_json else prompts:

@@ -37,13 +37,13 @@ def eval(
 ) -> None:
     """Measure perplexity, and divergence from a base model. -c is the window, by default 512."""
     from ggtool.measure.evaluate import evaluate
-    from ggtool.resolve.model_file import open_model_file
+    from ggtool.resolve.preparation import prepare_files
 
     # Nothing drafts, and a file that is only being judged gets no copy in kernel order unasked.
     settings = replace(settings, spec_type="none", repack_cache="on" if settings.repack_cache == "on" else "off")
-    content, model = _read_text(text), open_model_file(settings)
+    content, model = _read_text(text), prepare_files(settings).model
     unchanged = replace(settings, model=base, model_type=None, convert_type="F32", head=None)
-    base_model = open_model_file(unchanged) if base else None
+    base_model = prepare_files(unchanged).model if base else None
     report = evaluate(model, content, settings.engine(), base_model, chunks)
     if as_json:
         return print_json(asdict(report))

@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from ggtool import system
-from ggtool.recipe.llama_flags import find_variable, in_our_terms, nearest_value, unescaped, with_implications
+from ggtool.recipe.llama_flags import find_variable, in_our_terms, nearest_value, unescaped
 from ggtool.recipe.schema import Settings, flag_of
 from ggtool.recipe.setting import About, Group
 from ggtool.recipe.values import TYPES, choices_of, is_repeated, is_switch, parse_value
@@ -119,7 +119,7 @@ def _settings(recipe: str | None, flags: dict[str, Any], only_plans: bool) -> Se
     from ggtool.recipe.files import AUTO, resolve_settings
 
     if recipe != AUTO or ("models_dir" in flags and "model" not in flags):  # each of those chooses as it loads
-        return with_implications(resolve_settings(recipe, flags))
+        return resolve_settings(recipe, flags)
     from ggtool.resolve.auto_recipe import choose_recipe, choose_recipe_apart
 
     return choose_recipe_apart(flags) if flags.get("sleep_idle_seconds", 0) > 0 else choose_recipe(flags, only_plans)

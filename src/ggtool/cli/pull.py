@@ -19,16 +19,18 @@ def pull(
     as_json: Json = False,
 ) -> None:
     """Download, graft and repack a model without serving it, and print the path of its file."""
-    from ggtool.resolve.model_file import checked_preparation, plan_preparation
+    from ggtool.resolve.files import find_files
+    from ggtool.resolve.preparation import describe_steps, run_steps, step_totals, with_checked_steps, with_repacking
 
     settings = settings if settings.repack_cache == "off" else replace(settings, repack_cache="on")
-    preparation = (
-        plan_preparation(settings) if dry_run or no_check else checked_preparation(settings, is_for_later=True)
+    files = find_files(settings, needs_head=True)
+    files = (
+        with_repacking(files, settings.backend) if dry_run or no_check else with_checked_steps(files, is_for_later=True)
     )
-    paths = {} if dry_run else {key: str(file.path) for key, file in preparation.run().items()}
+    paths = {} if dry_run else {key: str(part.file.path) for key, part in run_steps(files).parts.items()}
     if as_json:
-        steps = [{"action": step.action, "bytes": step.n_bytes} for step in preparation.steps]
-        totals = {"download_bytes": preparation.download_bytes, "disk_bytes": preparation.disk_bytes}
-        print_json(paths | {"steps": steps} | totals)
+        steps = [{"action": step.action, "bytes": step.n_bytes} for step in files.steps]
+        download_bytes, disk_bytes = step_totals(files)
+        print_json(paths | {"steps": steps, "download_bytes": download_bytes, "disk_bytes": disk_bytes})
     else:
-        print("\n".join(paths.values() or preparation.describe() or ["nothing to prepare"]))
+        print("\n".join(paths.values() or describe_steps(files) or ["nothing to prepare"]))

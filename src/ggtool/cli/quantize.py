@@ -9,6 +9,7 @@ import typer
 
 from ggtool import system
 from ggtool.cli.options import Json, parse_flag, print_json, takes_threads
+from ggtool.errors import GgtoolError
 from ggtool.progress import format_bytes
 from ggtool.recipe.values import choices_of
 from ggtool.weights.weight_types import SingleType, WeightType
@@ -46,12 +47,18 @@ def _print_result(result: "Quantized") -> None:
 
 
 def _repack(path: Path, backend: str, is_quiet: bool) -> dict[str, object]:
-    from ggtool.resolve.repack import repack
+    from ggtool.backends.repack_cache import repacked_bytes, write_repacked
+    from ggtool.formats.gguf_read import read_gguf
+    from ggtool.resolve.preparation import layout_for
 
-    repacked = repack(path, backend)
+    model, layout = read_gguf(path), layout_for(backend)
+    if layout is None:
+        raise GgtoolError(f"the {backend} back end has no order of its own to repack into")
+    write_repacked(model, layout)
+    n_bytes = repacked_bytes(model, layout)
     if not is_quiet:
-        print(f"{path}: {format_bytes(repacked.bytes)} cached in the order of the {repacked.backend} kernels")
-    return asdict(repacked)
+        print(f"{path}: {format_bytes(n_bytes)} cached in the order of the {layout.name} kernels")
+    return {"backend": layout.name, "bytes": n_bytes}
 
 
 @takes_threads

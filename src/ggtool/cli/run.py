@@ -21,10 +21,10 @@ def run(
     """Print a completion of some text."""
     from ggtool.engine.request import Request, Token
     from ggtool.resolve.loaded_model import load_model
-    from ggtool.resolve.model_file import open_model_file
+    from ggtool.resolve.resolved import resolve
 
     prompt = piped_text(newline="") if prompt == "-" else argument_text("--prompt", prompt)
-    model = load_model(open_model_file(settings), settings)
+    model = load_model(resolve(settings))
     tokens = []
     for event in model.engine.generate(
         Request(model.engine.tokenizer.encode(prompt, add_bos=True), model.sampling, model.max_tokens)

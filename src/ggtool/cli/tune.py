@@ -24,16 +24,13 @@ def tune(
     from ggtool.formats.output import whole_or_nothing
     from ggtool.measure import tune as library
     from ggtool.measure.draft_bench import flags_of
-    from ggtool.resolve.model_file import open_draft_file, open_model_file
+    from ggtool.resolve.preparation import prepare_files
 
-    measured = settings.text_only()  # the written recipe keeps its encoder
-    prompts, file, draft_file = read_prompts(prompt_files), open_model_file(measured), open_draft_file(measured)
-    inputs = [each.path for each in (file, draft_file) if each] + [
-        system.expand_home(path) for path in prompt_files or ()
-    ]
+    prompts, files = read_prompts(prompt_files), prepare_files(settings.text_only())  # the recipe keeps its encoder
+    inputs = [*(part.file.path for part in files.parts.values()), *map(system.expand_home, prompt_files or ())]
     # Opened first, so that a bad path shows before the measuring.
     with whole_or_nothing(system.expand_home(output), 0, inputs) as recipe:
-        best = library.tune(file, measured, prompts, decode_tokens, repeats)
+        best = library.tune(files, prompts, decode_tokens, repeats)
         recipe.write(library.recipe_text(settings, best).encode())
     if as_json:
         return print_json({"recipe": str(output), "settings": best})

@@ -10,10 +10,10 @@ from ggtool.engine.draft_files import draft_lengths
 from ggtool.engine.engine import Engine
 from ggtool.engine.request import Done, Request, Timings, Token
 from ggtool.errors import GgtoolError
-from ggtool.formats.gguf_read import Gguf
 from ggtool.recipe.schema import Settings, flag_of
+from ggtool.resolve.files import ModelFiles
 from ggtool.resolve.loaded_model import LoadedModel, load_model
-from ggtool.resolve.model_file import open_draft_file
+from ggtool.resolve.resolved import resolve_files
 from ggtool.weights.architecture import head_names
 from ggtool.weights.dflash import is_dflash
 
@@ -29,7 +29,7 @@ Variant = dict[str, Any]  # settings, by key
 
 @dataclass(frozen=True)
 class Result:
-    """The rate is the median over the repeats, and counts the reply only."""
+    """One variant's figures on one workload. The rate is the median over the repeats, and counts the reply only."""
 
     workload: str
     settings: Variant
@@ -46,10 +46,9 @@ def flags_of(variant: Variant) -> str:
     return " ".join(f"{flag_of(key)} {value}" for key, value in variant.items())
 
 
-def _learned_drafters(file: Gguf, settings: Settings) -> list[str]:
-    draft_file = open_draft_file(settings, header_only=True)
-    separate = [] if draft_file is None else ["draft-dflash" if is_dflash(draft_file) else "draft-simple"]
-    return ["draft-mtp"] * bool(head_names(file)) + separate
+def _learned_drafters(files: ModelFiles) -> list[str]:
+    separate = [] if files.drafter is None else ["draft-dflash" if is_dflash(files.drafter) else "draft-simple"]
+    return ["draft-mtp"] * bool(head_names(files.model)) + separate
 
 
 def variants_of(drafters: Sequence[str]) -> Iterator[Variant]:
@@ -63,7 +62,7 @@ def variants_of(drafters: Sequence[str]) -> Iterator[Variant]:
 
 
 def _engine_for(model: LoadedModel, settings: Settings) -> Engine:
-    """Another engine over the same weights and caches. It must keep nothing in them between requests."""
+    """Return another engine over the same weights and caches. It must keep nothing in them between requests."""
     base, own = model.engine, replace(settings.engine(), max_checkpoints=0)
     layout = replace(base.plan.layout, drafts=draft_lengths(model.file, base.plan.layout.draft_file, own))
     return Engine(base.models, base.tokenizer, replace(base.plan, layout=layout, cache_bytes=0), own)
@@ -81,14 +80,12 @@ def _rate(runs: Sequence[tuple[list[Token], Timings]]) -> float:
     return statistics.median(timings.report()["predicted_per_second"] for _, timings in runs)
 
 
-def compare_drafters(
-    file: Gguf, settings: Settings, prompts: Mapping[str, str], n_tokens: int, n_repeats: int
-) -> list[Result]:
-    """The variants take turns, so that a change in the machine's load falls on all alike."""
-    drafters, defaults = _learned_drafters(file, settings), Settings()
-    settings = replace(settings, spec_draft_n_max=None, spec_ngram_mod_n_max=defaults.spec_ngram_mod_n_max)
+def compare_drafters(files: ModelFiles, prompts: Mapping[str, str], n_tokens: int, n_repeats: int) -> list[Result]:
+    """Time every variant on every prompt. They take turns, so that a change in load falls on all alike."""
+    drafters, defaults = _learned_drafters(files), Settings()
+    settings = replace(files.settings, spec_draft_n_max=None, spec_ngram_mod_n_max=defaults.spec_ngram_mod_n_max)
     everything = replace(settings, spec_type=",".join(["ngram-mod", *drafters]), spec_draft_n_max=_LONGEST)
-    model, variants = load_model(file, everything), list(variants_of(drafters))
+    model, variants = load_model(resolve_files(replace(files, settings=everything))), list(variants_of(drafters))
     engines = [_engine_for(model, replace(settings, **variant)) for variant in variants]
     sampling = replace(model.sampling, seed=max(0, model.sampling.seed))
     must_agree = sampling.temperature == 0 or settings.spec_draft_sampling != "probabilistic"

@@ -4,6 +4,7 @@ import json
 import logging
 import statistics
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import fields, replace
 from typing import Any
 
@@ -14,13 +15,12 @@ from ggtool.backends.select import open_target
 from ggtool.engine.plan import plan_memory
 from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
-from ggtool.formats.gguf_read import Gguf
 from ggtool.hub import sources
 from ggtool.measure.bench import bench
 from ggtool.measure.draft_bench import Result, Variant, compare_drafters, flags_of
 from ggtool.recipe.files import VERSION
 from ggtool.recipe.schema import Settings
-from ggtool.resolve.model_file import open_draft_file
+from ggtool.resolve.files import ModelFiles
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ _SIZES = ("vram", "vram_free", "vram_reserve")
 
 
 def _fastest(candidates: Sequence[Variant], speed_of: Callable[[Variant], float]) -> Variant:
-    """The first is the default."""
+    """Return the fastest candidate, or the first, which is the default, unless another beats it clearly."""
     if len(candidates) == 1:
         return candidates[0]
     speeds = [speed_of(candidate) for candidate in candidates]
@@ -38,20 +38,16 @@ def _fastest(candidates: Sequence[Variant], speed_of: Callable[[Variant], float]
     return candidates[speeds.index(max(speeds)) if max(speeds) > _MARGIN * speeds[0] else 0]
 
 
-def _runtime_candidates(file: Gguf, settings: Settings) -> tuple[list[Variant], list[Variant]]:
-    """Thread counts and prefill widths, unless they are set. A width must leave the fast tier as large."""
-    target, draft_file = open_target(settings.backend), open_draft_file(settings, header_only=True)
-    try:
-        plan = plan_memory(file, settings.engine(), target, draft_file)
+def _runtime_candidates(files: ModelFiles) -> tuple[list[Variant], list[Variant]]:
+    """Return the thread counts and prefill widths to try, unless they are set. No width shrinks the fast tier."""
+    settings = files.settings
+    with closing(open_target(settings.backend)) as target:
+        plan = plan_memory(files.model, settings.engine(), target, files.drafter)
         widths = [plan.layout.prefill_rows]
         for width in () if settings.ubatch_size else (widths[0] // 2, widths[0] * 2):
-            try:
-                other = plan_memory(file, replace(settings, ubatch_size=width).engine(), target, draft_file)
-            except GgtoolError:
-                continue
-            widths += [width] * (other.kv_vram_cells >= plan.kv_vram_cells)
-    finally:
-        target.close()
+            with suppress(GgtoolError):
+                other = plan_memory(files.model, replace(settings, ubatch_size=width).engine(), target, files.drafter)
+                widths += [width] * (other.kv_vram_cells >= plan.kv_vram_cells)
     n_cores = system.physical_cores()
     shares = [system.performance_cores(), n_cores, max(1, n_cores * 3 // 4), max(1, n_cores // 2)]
     counts = [settings.threads] if settings.threads else shares
@@ -69,22 +65,22 @@ def _fastest_drafting(results: Sequence[Result]) -> Variant:
     )
 
 
-def tune(file: Gguf, settings: Settings, prompts: Mapping[str, str], n_tokens: int, n_repeats: int) -> Variant:
-    """The settings that won."""
-    threads, widths = _runtime_candidates(file, settings)
+def tune(files: ModelFiles, prompts: Mapping[str, str], n_tokens: int, n_repeats: int) -> Variant:
+    """Return the settings that won."""
+    file, (threads, widths) = files.model, _runtime_candidates(files)
     n_prompt = max(width["ubatch_size"] for width in widths)
 
     def engine_with(variant: Variant) -> EngineSettings:
-        return replace(settings, spec_type="none", **best | variant).engine()
+        return files.with_settings(spec_type="none", **best | variant).engine_settings
 
     best: Variant = {}
     best |= _fastest(threads, lambda v: bench(file, engine_with(v), 1, 8, 0, n_repeats).decode_tokens_per_second)
     best |= _fastest(widths, lambda v: bench(file, engine_with(v), n_prompt, 1, 0, n_repeats).prefill_tokens_per_second)
-    return best | _fastest_drafting(compare_drafters(file, replace(settings, **best), prompts, n_tokens, n_repeats))
+    return best | _fastest_drafting(compare_drafters(files.with_settings(**best), prompts, n_tokens, n_repeats))
 
 
 def recipe_text(settings: Settings, best: Variant) -> str:
-    """What won, and every other setting that is not at its default. Paths are made absolute."""
+    """Return a recipe of what won and of every other setting that is not at its default, with absolute paths."""
     document: dict[str, Any] = {"version": VERSION, "description": "Tuned for this machine by ggtool tune"}
     for setting in fields(Settings):
         key, value = setting.name, getattr(settings, setting.name)

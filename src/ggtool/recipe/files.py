@@ -11,10 +11,11 @@ from typing import Any
 from ggtool import system
 from ggtool.errors import GgtoolError, nearest
 from ggtool.hub import sources
+from ggtool.recipe.llama_flags import with_implications
 from ggtool.recipe.schema import Settings
 from ggtool.recipe.values import TYPES, parse_value
 
-VERSION = 1
+VERSION = 2
 AUTO = "auto"  # the recipe that stands for whichever other suits the machine
 MAX_BYTES = 1 << 20
 # Each spelling that someone may try, and the key to suggest for it.
@@ -43,11 +44,20 @@ def bundled_recipes() -> list[Recipe]:
 
 
 def _line_at_fault(text: str, problem: str) -> str:
-    """Quoted, so that a character that cannot be seen shows."""
+    """Return the line that a TOML error names, quoted so that an invisible character shows."""
     if not (number := re.search(r"at line (\d+)", problem)):
         return ""
     line = text.split("\n")[int(number[1]) - 1].strip("\r ")[:80]
     return f": {line!r}" + "; write a Windows path in single quotes" * ("\\" in line)
+
+
+def _migrated(name: str, document: dict[str, Any]) -> dict[str, Any]:
+    """Return the keys as the current version has them. Only version 1 has `keep_head_type`."""
+    if str(version := document.pop("version", 1)) == "1":
+        return {key: value for key, value in document.items() if key.replace("-", "_") != "keep_head_type"}
+    if str(version) != str(VERSION):
+        raise GgtoolError(f"{name}: recipe version {version!r} is not supported; this ggtool reads up to {VERSION}")
+    return document
 
 
 def _parse(name: str, data: bytes) -> Recipe:
@@ -60,8 +70,7 @@ def _parse(name: str, data: bytes) -> Recipe:
         raise GgtoolError(f"{name}: a recipe must be saved as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise GgtoolError(f"{name}: not valid TOML: {error}{_line_at_fault(text, str(error))}") from None
-    if str(version := document.pop("version", VERSION)) != str(VERSION):
-        raise GgtoolError(f"{name}: recipe version {version!r} is not supported; this ggtool reads version {VERSION}")
+    document = _migrated(name, document)
     description, settings = str(document.pop("description", "")), {}
     for written, value in document.items():
         key = written.replace("-", "_")
@@ -85,7 +94,7 @@ def _spelt_out(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def load_recipe(name: str) -> Recipe:
-    """A bundled recipe by its name, or any other by its path."""
+    """Read a bundled recipe by its name, or any other by its path."""
     bundled = _bundled()
     if name in bundled:
         return _parse(name, bundled[name].read_bytes())
@@ -102,11 +111,11 @@ def load_recipe(name: str) -> Recipe:
 
 
 def with_flags(keys: dict[str, Any], flags: dict[str, Any]) -> Settings:
-    overruled: dict[str, Any] = {"keep_head_type": None} if "head_type" in flags else {}
-    keys = keys | overruled | flags
-    return Settings(**keys | _spelt_out(keys, Path()))
+    """Return the settings of a recipe's keys, with the flags laid over them."""
+    keys = keys | flags
+    return with_implications(Settings(**keys | _spelt_out(keys, Path())))
 
 
 def resolve_settings(recipe_name: str | None, flags: dict[str, Any]) -> Settings:
-    """Flags win over the recipe, and the recipe over the defaults."""
+    """Return the settings for a command: flags win over the recipe, and the recipe over the defaults."""
     return with_flags(load_recipe(recipe_name).settings if recipe_name else {}, flags)

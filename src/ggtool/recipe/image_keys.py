@@ -7,6 +7,7 @@ from annotated_types import Interval
 from pydantic import BeforeValidator
 
 from ggtool.engine.settings import ImageSettings
+from ggtool.errors import GgtoolError
 from ggtool.recipe.setting import Text, setting
 
 # llama-server spells "the default" as -1.
@@ -30,6 +31,14 @@ class ImageKeys:
         None, "Images", f"Shrink an image that has more tokens. Default: {ImageSettings.max_rows}."
     )
 
+    def image_rows(self) -> tuple[int, int]:
+        """Return the fewest and the most tokens of an image. A limit that is given moves the other's default."""
+        least, most = self.image_min_tokens, self.image_max_tokens
+        if least and most and least > most:
+            raise GgtoolError(f"--image-min-tokens {least} is above --image-max-tokens {most}")
+        most = most or max(least or 0, ImageSettings.max_rows)
+        return least or min(most, DEFAULT_MIN_ROWS), most
+
     def text_only(self) -> Self:
-        """For work that reads no image, so that no encoder is fetched or loaded."""
+        """Return the settings with no encoder, for work that reads no image."""
         return replace(self, vision=False, mmproj=None)

@@ -23,9 +23,6 @@ class ModelKeys:
     convert_type: WeightType = setting("Q8_0", "Model", "What safetensors are converted to, if no other type is named.")
     head: Text | None = setting(None, "Model", "An MTP head to graft on a model that has none, once.", is_path=True)
     head_type: DenseType | None = setting(None, "Model", "Quantize that head to this type.")
-    keep_head_type: DenseType | None = setting(
-        None, "Model", "Use a graft with a head of this type, if it is in the cache, rather than make another."
-    )
     head_norms: Literal["auto", "raw", "shifted"] = setting(
         "auto", "Model", "Whether a safetensors head's norms have their +1 yet."
     )

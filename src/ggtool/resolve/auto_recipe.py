@@ -3,49 +3,36 @@
 import logging
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 from logging.handlers import QueueHandler
 from queue import SimpleQueue
 from typing import Any
 
 from ggtool.backends.select import Target, open_target
-from ggtool.engine.loading import FailedCheckError, after_failed_check, check_device
-from ggtool.formats.gguf_read import Gguf
+from ggtool.engine.loading import check_device
 from ggtool.progress import format_gib
 from ggtool.recipe.files import AUTO, load_recipe, with_flags
-from ggtool.recipe.llama_flags import with_implications
 from ggtool.recipe.schema import Settings
-from ggtool.resolve.model_forms import model_header
-from ggtool.resolve.preflight import planning_target
-from ggtool.resolve.recipe_ladder import CPU_RECIPE, ENOUGH, GPU_RECIPES, Ladder, Rung
+from ggtool.resolve.devices import on_sound_device, planning_target
+from ggtool.resolve.files import ModelFiles, find_files
+from ggtool.resolve.forms import model_form
+from ggtool.resolve.recipe_ladder import ENOUGH, GPU_RECIPES, Rung, best_rung
 from ggtool.resolve.recognition import recognise, recognise_remote
 from ggtool.weights.architecture import check_model, head_names
 
 log = logging.getLogger(__name__)
 
 
-def _model_keys(flags: dict[str, Any], model: str) -> tuple[dict[str, Any], Gguf]:
-    """And its header. The head is the smallest recipe's under every one, so that another choice makes no new graft."""
-    smallest = load_recipe(GPU_RECIPES[-1]).settings
-    keys = {key: smallest[key] for key in ("head", "head_type", "keep_head_type")} | {"model": model}
-    if recognise_remote(model) == "bonsai-2":  # it has no head, and its graft may be all that is left of it
-        return keys, model_header(with_flags(keys, flags))
-    file = model_header(replace(with_flags(keys, flags), head=None))
-    takes_the_head = not head_names(file) and recognise(model, file)
-    return keys if takes_the_head else keys | {"head": None}, file
-
-
-def _ladder(flags: dict[str, Any], model: str) -> Ladder:
-    """The recipes for that model, which may be any, and for all of the card."""
-    model_keys, file = _model_keys(flags, model)
-    own, window = model_keys | {"vram": None, "fallback_card": "none"}, check_model(file).n_ctx_train
-
-    def settings_of(recipe: str) -> Settings:
-        keys = load_recipe(recipe).settings
-        return with_implications(with_flags(keys | own | {"ctx_size": min(keys["ctx_size"], window)}, flags))
-
-    return Ladder(settings_of)
+def _model_keys(asked: Settings) -> dict[str, Any]:
+    """Return the keys that replace every recipe's own, so that any model runs, and on all of the card."""
+    smallest, model = load_recipe(GPU_RECIPES[-1]).settings, str(asked.model)
+    # The head is the same under every recipe, so that another choice makes no new graft.
+    keys = {key: smallest[key] for key in ("head", "head_type")} | {"model": model, "vram": None}
+    if recognise_remote(model) != "bonsai-2":  # that has no head, and its graft may be all that is left of it
+        file = model_form(replace(asked, head=None)).plan(header_only=True)[0]
+        if head_names(file) or not recognise(model, file):
+            keys["head"] = None
+    return keys | {"fallback_card": "none"}
 
 
 def _explain(rung: Rung, target: Target) -> None:
@@ -63,24 +50,28 @@ def _explain(rung: Rung, target: Target) -> None:
 
 
 def choose_recipe(flags: dict[str, Any], only_plans: bool = False) -> Settings:
-    """Flags win, and the choice allows for them. With `only_plans` the card may be imagined, and runs no check."""
-    asked = with_implications(with_flags(load_recipe(AUTO).settings, flags))
-    ladder = _ladder(flags, str(asked.model))
-    target = planning_target(asked) if only_plans else open_target(asked.backend)
-    while True:
-        try:
-            with closing(target):
-                if (rung := ladder.best(target)).plan.fits and not only_plans:
-                    check_device(rung.file, rung.plan.layout, target)
-            break
-        except FailedCheckError as error:
-            target = after_failed_check(target, error)
+    """Return the best recipe's settings, under the flags. With `only_plans` the card may be imagined, unchecked."""
+    asked = with_flags(load_recipe(AUTO).settings, flags)
+    own = _model_keys(asked)
+    files = find_files(with_flags(own, flags), header_only=True)
+    window = check_model(files.model).n_ctx_train
+
+    def files_under(recipe: str) -> ModelFiles:
+        keys = load_recipe(recipe).settings
+        return replace(files, settings=with_flags(keys | own | {"ctx_size": min(keys["ctx_size"], window)}, flags))
+
+    def choose(target: Target) -> tuple[Rung, Target]:
+        if (rung := best_rung(files_under, target)).plan.fits and not only_plans:
+            check_device(files.model, rung.plan.layout, target)
+        target.close()
+        return rung, target
+
+    rung, target = on_sound_device(planning_target(asked) if only_plans else open_target(asked.backend), choose)
     if not rung.plan.fits and target.is_gpu and asked.backend == "auto":
         why = f"not {target.name}: with {rung.recipe} {next(rung.plan.shortfalls())}"
-        target = Target("cpu", None, (*(target.passed_over or ()), why))
-        rung = ladder.rung(CPU_RECIPE, target)
+        rung, target = choose(Target("cpu", None, (*(target.passed_over or ()), why)))
     _explain(rung, target)
-    return replace(rung.settings, backend=target.name_to_reopen)  # type: ignore[arg-type]
+    return rung.files.with_settings(backend=target.name_to_reopen).settings
 
 
 def _choose_with_log(flags: dict[str, Any]) -> tuple[Settings, list[logging.LogRecord]]:
@@ -91,7 +82,7 @@ def _choose_with_log(flags: dict[str, Any]) -> tuple[Settings, list[logging.LogR
 
 
 def choose_recipe_apart(flags: dict[str, Any]) -> Settings:
-    """In another process, for a server that sleeps: a driver's libraries never leave the one that loads them."""
+    """Choose in another process, for a server that sleeps: a driver's libraries never leave the one that loads them."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         settings, records = pool.submit(_choose_with_log, flags).result()
     for record in records:

@@ -35,7 +35,7 @@ CARDS = {"bonsai-2.5": _bonsai(min_p=0.0), "bonsai-2": _bonsai(min_p=0.05)}
 
 
 def card_for(file: Gguf, settings: Settings) -> ModelCard:
-    """Less what the settings decide."""
+    """Return the makers' advice for this file, without the values that the settings decide."""
     name = recognise(settings.model or str(file.path), file) or settings.fallback_card
     card = CARDS.get(name, ModelCard())
     unset = {
@@ -56,7 +56,7 @@ def _stored_value(file: Gguf, key: str) -> Any:
 
 
 def default_sampling(file: Gguf, settings: Settings, card: ModelCard) -> Sampling:
-    """The settings, or else the card, or else the file."""
+    """Take each sampling value from the settings, or else from the card, or else from the file."""
     chosen = dict(card.sampling)
     for name, key in _KEYS.items():
         if key not in TYPES:

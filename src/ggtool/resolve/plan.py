@@ -3,19 +3,15 @@
 from contextlib import closing
 from typing import Any
 
-from ggtool.engine.plan import plan_memory
 from ggtool.recipe.schema import Settings
-from ggtool.resolve.model_file import open_draft_file, open_model_file
-from ggtool.resolve.preflight import naming_the_nearest_recipe, planning_target
-from ggtool.resolve.vision import engine_settings, open_encoder
+from ggtool.resolve.devices import plan_on, planning_target
+from ggtool.resolve.files import find_files
 
 
 def describe_plan(settings: Settings) -> dict[str, Any]:
-    file, encoder = open_model_file(settings, header_only=True), open_encoder(settings, header_only=True)
-    with naming_the_nearest_recipe(file, settings), closing(planning_target(settings)) as target:
-        plan = plan_memory(
-            file, engine_settings(settings, encoder), target, open_draft_file(settings, header_only=True)
-        )
+    files = find_files(settings, header_only=True)
+    with closing(planning_target(settings)) as target:
+        plan = plan_on(target, files)
     return {
         "backend": plan.backend,
         "n_ctx": plan.n_ctx,

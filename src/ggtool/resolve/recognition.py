@@ -14,7 +14,7 @@ from ggtool.store.entries import Entry
 
 
 def _sha256(path: Path) -> str:
-    """It takes seconds, so it is kept for as long as the file stays as it is."""
+    """Hash a file. That takes seconds, so the result is kept for as long as the file stays as it is."""
     status = path.stat()
     entry = Entry.of("hub", repr(("hash", path.resolve(), status.st_size, status.st_mtime_ns)))
     if kept := entry.read_note("hash").get("sha256"):
@@ -30,13 +30,13 @@ def _sha256(path: Path) -> str:
 
 
 def recognise_remote(source: str) -> str | None:
-    """The short name of the model in whose makers' repository `source` lies."""
+    """Return the short name of the model in whose makers' repository `source` lies."""
     repository = sources.repository_of(source).lower() if source.startswith(sources.PREFIX) else None
     return next((name for name, model in PUBLISHED.items() if model.repository.lower() == repository), None)
 
 
 def recognise(source: str, file: Gguf) -> str | None:
-    """The short name of the model that `file` was prepared from, which was `source`.
+    """Return the short name of the model that `file` was prepared from, which was `source`.
 
     A source on the hub is known by its repository, a graft of ours by the hash that it records, and any other local
     file by its own hash, which is taken only if it has the size of a published one.

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ggtool.errors import GgtoolError
 from ggtool.recipe.schema import Settings
-from ggtool.resolve.loaded_model import read_typed_file
+from ggtool.resolve.text_model import read_typed_file
 from ggtool.server.errors import error_response
 
 

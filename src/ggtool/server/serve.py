@@ -24,7 +24,7 @@ from ggtool.errors import GgtoolError
 from ggtool.progress import format_gib
 from ggtool.recipe.schema import Settings
 from ggtool.resolve.loaded_model import LoadedModel, load_model
-from ggtool.resolve.model_file import open_model_file
+from ggtool.resolve.resolved import resolve
 from ggtool.server.app import create_app
 from ggtool.server.bodies import GenerationBody
 from ggtool.server.guard import api_keys, hosts_of
@@ -139,7 +139,7 @@ def run_model(state: ServerState, http: threading.Thread, on_ready: Callable[[],
     settings = state.settings
     if settings.slot_save_path:
         system.expand_home(settings.slot_save_path).mkdir(parents=True, exist_ok=True)
-    model = load_model(open_model_file(settings), settings)
+    model = load_model(resolve(settings))
     if grammar := GenerationBody.model_construct().answer_grammar(model):
         matcher_for(model.masks, grammar)  # the server's own, which every request would meet
     gc.freeze()  # or each full collection would walk all that has been loaded, with every thread waiting

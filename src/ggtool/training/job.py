@@ -16,8 +16,8 @@ from ggtool.formats.output import check_target
 from ggtool.hub import sources
 from ggtool.progress import byte_progress, format_bytes, format_gib
 from ggtool.recipe.schema import Settings
-from ggtool.resolve.loaded_model import template_source
-from ggtool.resolve.model_file import open_model_file
+from ggtool.resolve.preparation import prepare_files
+from ggtool.resolve.text_model import template_source
 from ggtool.rewrite.graft.bare_trunk import bare_trunk
 from ggtool.rewrite.graft.donor import Head
 from ggtool.rewrite.graft.head_form import HeadForm, in_type, read_head
@@ -189,6 +189,6 @@ def train_head(settings: Settings, order: Order, started: float) -> Report:
     """The job's clock runs from `started`, by `time.monotonic`, but not while the model is downloaded or converted."""
     prompts = set_some_aside(read_conversations(order.prompt_files)) if order.prompt_files else built_in_prompts()
     paused = time.monotonic()
-    model = open_model_file(replace(settings, head=None, model_draft=None, spec_type="none"))
+    model = prepare_files(replace(settings, head=None, model_draft=None, spec_type="none")).model
     started += time.monotonic() - paused
     return _Job(model, settings, order).run(prompts, started)

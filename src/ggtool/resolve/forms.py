@@ -25,7 +25,7 @@ from ggtool.recipe.schema import Settings
 from ggtool.rounding import round_up
 from ggtool.store.entries import Entry
 from ggtool.weights.architecture import head_names
-from ggtool.weights.weight_types import FILE_TYPES, DenseType
+from ggtool.weights.weight_types import FILE_TYPES
 
 if TYPE_CHECKING:  # a warm start imports none of the tools
     from ggtool.rewrite.graft.donor import Head
@@ -40,6 +40,8 @@ class HeadError(GgtoolError):
 
 @dataclass(frozen=True)
 class Step:
+    """One download, conversion, graft or repack that is still to be done."""
+
     action: str
     n_bytes: int  # that it adds to the disk
     folder: Path
@@ -47,22 +49,24 @@ class Step:
 
 
 class Form(ABC):
+    """A GGUF file that exists, or that can be made."""
+
     name: str  # of its file, less `.gguf`
 
     @property
     @abstractmethod
     def ready(self) -> Path | None:
-        """Its file, if that exists."""
+        """Return the path of the file, if it exists."""
 
     @abstractmethod
     def predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
-        """The header that it will have, and what it takes to make it. Only headers are fetched."""
+        """Return the header that the file will have, and the steps that make it. Only headers are fetched."""
 
     @abstractmethod
     def make(self) -> Path: ...
 
     def plan(self, header_only: bool = False) -> tuple[Gguf, list[Step]]:
-        """With `header_only`, a file that is used as it is, or as a trunk, may end after its header."""
+        """Return the header and the steps that remain. With `header_only`, a source may end after its header."""
         return (read_gguf(path, header_only), []) if (path := self.ready) else self.predict(header_only)
 
     def prepare(self) -> Path:
@@ -70,7 +74,7 @@ class Form(ABC):
 
 
 def _identity(source: str) -> str:
-    """A remote source is its name. A local one is its files, so that it is made again when they change."""
+    """Return a source's part of a cache key: a remote one's name, or the sizes and times of a local one's files."""
     if source.startswith(sources.PREFIX):
         return source
     path = sources.locate(source)
@@ -88,6 +92,8 @@ def _header(path: Path, values: dict[str, Value], specs: list[TensorSpec]) -> Gg
 
 
 class Given(Form):
+    """A local or remote file, used as it is."""
+
     def __init__(self, source: str) -> None:
         self.source = source = sources.spelt_out(source)
         self.is_remote = source.startswith(sources.PREFIX)
@@ -114,6 +120,8 @@ class Given(Form):
 
 
 class _Cached(Form):
+    """A file that ggtool writes once, into the cache folder."""
+
     def __init__(self, name: str, identity: str, source: str) -> None:
         self.name, self._source = name, source
         self._entry = Entry.of("models", identity)
@@ -134,6 +142,8 @@ class _Cached(Form):
 
 
 class Converted(_Cached):
+    """A checkpoint or GGUF file, quantized to another type."""
+
     def __init__(self, given: Given, type_name: str) -> None:
         super().__init__(f"{given.name}-{type_name}", _identity(given.source), given.source)
         self._given, self._type_name = given, type_name
@@ -165,6 +175,8 @@ def _typed(given: Given, type_name: str | None, checkpoint_type: str) -> Form:
 
 
 class Grafted(_Cached):
+    """A trunk with an MTP head added."""
+
     def __init__(self, given: Given, head_source: str, settings: Settings) -> None:
         choices = (settings.model_type, settings.convert_type, settings.head_type, settings.head_norms)
         name = given.name + (f"-{settings.model_type}" if settings.model_type else "") + "-mtp"
@@ -214,7 +226,7 @@ class Grafted(_Cached):
 
 
 class Regrafted(Grafted):
-    """From a graft that has the same head in Q8_0. Its sources may have been cleaned away, and would be a download."""
+    """A graft made from another that has the same head in Q8_0, because their sources have been cleaned away."""
 
     def __init__(self, given: Given, head_source: str, settings: Settings, finer: Path) -> None:
         super().__init__(given, head_source, settings)
@@ -240,20 +252,13 @@ class Regrafted(Grafted):
         graft(self._finer, self._finer, self._output, self._head_form, swap=True)
 
 
-def _from_another_graft(given: Given, head_source: str, settings: Settings) -> Form | None:
-    def with_head_in(type_name: DenseType) -> Grafted:
-        return Grafted(given, head_source, replace(settings, head_type=type_name))
-
-    if settings.keep_head_type and (kept := with_head_in(settings.keep_head_type)).ready:
-        log.info(
-            "using the graft with a %s head that is in the cache; `--head-type %s` makes the recipe's own",
-            *(settings.keep_head_type, settings.head_type),
-        )
-        return kept
+def _from_finer_graft(given: Given, head_source: str, settings: Settings) -> Form | None:
+    """Return a way to the graft that spares downloading the trunk again, if the cache offers one."""
     is_coarser = str(settings.head_type).startswith(("Q4", "Q5", "Q6"))
-    if is_coarser and given.is_remote and not given.ready and (finer := with_head_in("Q8_0").ready):
-        return Regrafted(given, head_source, settings, finer)
-    return None
+    if not (is_coarser and given.is_remote) or given.ready:
+        return None
+    finer = Grafted(given, head_source, replace(settings, head_type="Q8_0")).ready
+    return Regrafted(given, head_source, settings, finer) if finer else None
 
 
 def _drafts_with_a_head(settings: Settings) -> bool:
@@ -262,6 +267,7 @@ def _drafts_with_a_head(settings: Settings) -> bool:
 
 
 def model_form(settings: Settings) -> Form:
+    """Return the model in the type that the settings ask for, grafted with their head if it needs one."""
     if settings.model is None:
         raise GgtoolError("no model is named: pass -m FILE, or try --recipe demo")
     given = Given(settings.model)
@@ -270,35 +276,14 @@ def model_form(settings: Settings) -> Form:
     grafted = Grafted(given, settings.head, settings)
     if grafted.ready:
         return grafted
-    if other := _from_another_graft(given, settings.head, settings):
-        return other
+    if regrafted := _from_finer_graft(given, settings.head, settings):
+        return regrafted
     if not _drafts_with_a_head(settings):
         return grafted.trunk
     if head_names(grafted.trunk.plan(header_only=True)[0]):
         log.info("%s has a head of its own, so %s is not used", settings.model, settings.head)
         return grafted.trunk
     return grafted
-
-
-def without_head(settings: Settings, error: HeadError) -> Settings:
-    """A recipe's remote head must not keep a local model from running, offline or not. Otherwise `error` stands."""
-    is_remote = [str(source).startswith(sources.PREFIX) for source in (settings.model, settings.head)]
-    if settings.spec_type != "auto" or is_remote != [False, True]:
-        raise error
-    log.warning("no head is grafted: %s", error)
-    return replace(settings, head=None)
-
-
-def model_header(settings: Settings) -> Gguf:
-    """The header that the model will have, with no weights behind it. Nothing is prepared."""
-    try:
-        return model_form(settings).plan(header_only=True)[0]
-    except HeadError as error:
-        return model_header(without_head(settings, error))
-
-
-def draft_header(settings: Settings) -> Gguf | None:
-    return form.plan(header_only=True)[0] if (form := draft_form(settings)) else None
 
 
 def draft_form(settings: Settings) -> Form | None:

@@ -1,0 +1,97 @@
+"""Planning a model on a device from its headers alone, and naming the recipe that would fit where it does not."""
+
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import cache
+from typing import TypeVar
+
+from ggtool.backends.gpu.device import DeviceError
+from ggtool.backends.select import GPU_APIS, Target, open_target
+from ggtool.engine.loading import FailedCheckError, after_failed_check, check_device
+from ggtool.engine.plan import DoesNotFitError, Plan, plan_memory
+from ggtool.errors import GgtoolError
+from ggtool.recipe.files import load_recipe
+from ggtool.recipe.schema import Settings
+from ggtool.resolve.files import ModelFiles, find_files
+from ggtool.resolve.recipe_ladder import CPU_RECIPE, GPU_RECIPES, best_rung
+from ggtool.weights.architecture import head_names
+from ggtool.weights.weight_types import DenseType
+
+T = TypeVar("T")
+
+
+def on_sound_device(target: Target, attempt: Callable[[Target], T]) -> T:
+    """Call `attempt` on the target, and under `auto` on the next one for as long as a GPU fails its check."""
+    while True:
+        try:
+            return attempt(target)
+        except FailedCheckError as error:
+            target = after_failed_check(target, error)
+        except BaseException:
+            target.close()
+            raise
+
+
+def planning_target(settings: Settings) -> Target:
+    """Return the device to plan for. With `vram` or `vram_free` it is such a card, even if this machine has none."""
+    if (settings.vram is None and settings.vram_free is None) or settings.backend not in ("auto", *GPU_APIS):
+        return open_target(settings.backend)
+    if settings.backend != "auto":
+        return Target(settings.backend)
+    with closing(open_target("auto")) as found:
+        return Target(found.name if found.is_gpu else "cuda")
+
+
+def _nearest_recipe(settings: Settings, failed: Plan) -> str | None:
+    """Return the best recipe whose sizes, in place of those that failed, fit the same model in the same memory."""
+    recipes = {name: load_recipe(name).settings for name in (*GPU_RECIPES, CPU_RECIPE)}
+    sizes = {key for keys in recipes.values() for key in keys} - {"model", "head", "spec_type"}
+
+    @cache
+    def with_head_in(head_type: DenseType | None) -> ModelFiles:
+        return find_files(replace(settings, head_type=head_type), header_only=True)
+
+    def files_under(recipe: str) -> ModelFiles:
+        own = {key: recipes[recipe].get(key, getattr(Settings, key)) for key in sizes}
+        return with_head_in(own["head_type"]).with_settings(**own, vram_free=failed.budget.device_bytes)
+
+    for backend in (failed.backend, "cpu") if failed.backend in GPU_APIS else ("cpu",):
+        with closing(open_target(backend) if failed.budget.is_unified else Target(backend)) as target:
+            if (rung := best_rung(files_under, target)).plan.fits:
+                return rung.recipe
+    return None
+
+
+def plan_on(target: Target, files: ModelFiles) -> Plan:
+    """Plan the memory. A refusal names the nearest recipe that fits, unless the recipes would add a head."""
+    try:
+        return plan_memory(files.model, files.engine_settings, target, files.drafter)
+    except DoesNotFitError as error:
+        has_head = files.settings.head or head_names(files.model)
+        with suppress(GgtoolError):  # what goes wrong with another recipe must not hide this
+            if has_head and (recipe := _nearest_recipe(files.settings, error.plan)):
+                error.args = (f"try `--recipe {recipe}`, the nearest recipe that fits: {error}",)
+        raise
+
+
+def _target_for_later(settings: Settings) -> Target | None:
+    """Return this machine's GPU, or else the card that the settings describe, since `pull` may be for another."""
+    with suppress(DeviceError):
+        if (target := open_target(settings.backend)).is_gpu:
+            return target
+    with suppress(DeviceError):
+        return planning_target(settings)
+    return None
+
+
+def preflight(files: ModelFiles, is_for_later: bool) -> str | None:
+    """Refuse what loading would refuse. If a GPU failed its check, return the back end that `auto` came to."""
+    first = _target_for_later(files.settings) if is_for_later else open_target(files.settings.backend)
+
+    def check(target: Target) -> str | None:
+        check_device(files.model, plan_on(target, files).layout, target)
+        target.close()  # a download may take hours
+        return None if target is first else target.name
+
+    return on_sound_device(first, check) if first else None
