@@ -401,7 +401,7 @@ def test_a_lost_device_fails_the_request_and_the_server(driver, unchecked, monke
     target, listener, states, replies = open_target("cuda"), serve.listen("127.0.0.1", 0), [], []
     monkeypatch.setattr(serve, "create_app", lambda state, keys: states.append(state) or create_app(state, keys))
     monkeypatch.setattr(serve, "listen", lambda host, port: listener)
-    monkeypatch.setattr(loading, "open_target", lambda name: target)
+    monkeypatch.setattr("ggtool.resolve.resolved.open_target", lambda name: target)
 
     def client():
         with httpx2.Client(

@@ -1,19 +1,17 @@
 """`resolve`: settings go in, and one value comes out that holds all that loading and serving need."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ggtool.backends.select import Target, open_target
 from ggtool.engine.assembly import lay_out
 from ggtool.engine.plan import Plan
-from ggtool.errors import GgtoolError
 from ggtool.formats.images import ImageReader
 from ggtool.recipe.schema import Settings
-from ggtool.recipe.values import TYPES, parse_value
 from ggtool.resolve.devices import on_sound_device, plan_on
 from ggtool.resolve.files import ModelFiles
 from ggtool.resolve.model_cards import card_for, default_sampling
 from ggtool.resolve.preparation import prepare_files
-from ggtool.resolve.text_model import TextModel, read_typed_file, template_source
+from ggtool.resolve.text_model import TextModel, template_source, with_files_read
 from ggtool.weights.architecture import check_model
 
 
@@ -25,20 +23,9 @@ class Resolved:
     plan: Plan
 
 
-def _with_files_read(settings: Settings) -> Settings:
-    if settings.grammar_file:
-        settings = replace(settings, grammar=read_typed_file(settings.grammar_file))
-    if path := settings.json_schema_file:
-        try:
-            settings = replace(settings, json_schema=parse_value(TYPES["json_schema"], read_typed_file(path)))
-        except ValueError as error:
-            raise GgtoolError(f"{path}: not a JSON schema: {error}") from None
-    return settings
-
-
 def text_model(files: ModelFiles) -> TextModel:
     """Work out what requests need to know of the model. It reads only headers, and opens no device."""
-    file, settings = files.model, _with_files_read(files.settings)
+    file, settings = files.model, with_files_read(files.settings)
     card, layout = card_for(file, settings), lay_out(file, files.engine_settings, False, files.drafter)
     return TextModel(
         alias=settings.alias or file.path.name,

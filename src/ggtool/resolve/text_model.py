@@ -1,7 +1,7 @@
 """What it takes to turn a conversation into tokens, without the weights. A worker process gets a copy."""
 
 import re
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
 from jinja2 import TemplateError, TemplateSyntaxError
@@ -14,6 +14,7 @@ from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.images import ImageReader
 from ggtool.formats.metadata import Metadata
 from ggtool.recipe.schema import Settings
+from ggtool.recipe.values import TYPES, parse_value
 from ggtool.resolve.model_cards import ModelCard
 from ggtool.text import image_marks
 from ggtool.text.chat_template import NAMED_TEMPLATES, ChatTemplate, compile_template
@@ -73,19 +74,34 @@ def read_typed_file(path: str) -> str:
         raise GgtoolError(f"{path}: it must be saved as UTF-8") from None
 
 
-def template_source(file: Gguf, settings: Settings) -> str | None:
-    """Return the chat template that the settings give, or else the file's own."""
-    if path := settings.chat_template_file:
-        source = read_typed_file(path)
-    elif given := settings.chat_template:
-        path, source = "--chat-template", NAMED_TEMPLATES.get(given, given)
-        if re.fullmatch(r"[\w.-]+", source):
-            raise GgtoolError(f"{path}: {given} is not built in; {' and '.join(NAMED_TEMPLATES)} are, or give Jinja")
-    else:
-        return file.metadata.optional("tokenizer.chat_template", str)
+def _checked_template(source: str, origin: str) -> str:
     try:
         compile_template(source)
     except TemplateError as error:
         line = f" line {error.lineno}:" if isinstance(error, TemplateSyntaxError) else ""
-        raise GgtoolError(f"{path}:{line} not a chat template: {error.message}") from None
+        raise GgtoolError(f"{origin}:{line} not a chat template: {error.message}") from None
     return source
+
+
+def with_files_read(settings: Settings) -> Settings:
+    """Replace the paths of a template, grammar or schema with their contents. A pipe can be read only once."""
+    if path := settings.chat_template_file:
+        settings = replace(settings, chat_template=_checked_template(read_typed_file(path), path))
+    if path := settings.grammar_file:
+        settings = replace(settings, grammar=read_typed_file(path))
+    if path := settings.json_schema_file:
+        try:
+            settings = replace(settings, json_schema=parse_value(TYPES["json_schema"], read_typed_file(path)))
+        except ValueError as error:
+            raise GgtoolError(f"{path}: not a JSON schema: {error}") from None
+    return replace(settings, chat_template_file=None, grammar_file=None, json_schema_file=None)
+
+
+def template_source(file: Gguf, settings: Settings) -> str | None:
+    """Return the chat template that the settings give, or else the file's own."""
+    if (given := with_files_read(settings).chat_template) is None:
+        return file.metadata.optional("tokenizer.chat_template", str)
+    if re.fullmatch(r"[\w.-]+", given) and given not in NAMED_TEMPLATES:
+        built_in = " and ".join(NAMED_TEMPLATES)
+        raise GgtoolError(f"--chat-template: {given} is not built in; {built_in} are, or give Jinja")
+    return _checked_template(NAMED_TEMPLATES.get(given, given), "--chat-template")
