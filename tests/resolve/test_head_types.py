@@ -1,4 +1,4 @@
-"""A recipe whose head has become 4-bit, for a user who has its first graft."""
+"""The same head in two types, as the recipes for smaller and larger cards have it."""
 
 import shutil
 
@@ -38,7 +38,10 @@ def test_a_graft_with_a_q8_0_head_gives_the_smaller_one_with_no_network(settings
     clean_cache(["hub"])
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     planned, smaller = find_files(settings_with(), header_only=True).model, prepare_files(settings_with()).model
-    assert head_types(planned) == head_types(smaller) == {Q4_0} and planned.file_bytes == smaller.file_bytes
+    assert head_types(planned) == head_types(smaller) == {Q4_0}
+    assert [(t.name, t.n_bytes) for t in planned.tensors.values()] == [
+        (t.name, t.n_bytes) for t in smaller.tensors.values()
+    ]
     assert prepare_files(settings_with(head_type="Q8_0")).model.path == first.path and head_types(first) == {Q8_0}
     assert strip(smaller.path, tmp_path / "trunk.gguf").sha256 == sha256(TRUNK)
 

@@ -28,7 +28,6 @@ from ggtool.weights.architecture import head_names
 from ggtool.weights.weight_types import FILE_TYPES
 
 if TYPE_CHECKING:  # a warm start imports none of the tools
-    from ggtool.rewrite.graft.donor import Head
     from ggtool.rewrite.graft.head_form import HeadForm
 
 log = logging.getLogger(__name__)
@@ -185,32 +184,38 @@ class Grafted(_Cached):
         self._given, self._head_source, self._settings = given, head_source, settings
 
     @cached_property
+    def finer(self) -> Path | None:
+        """A graft with the same head in Q8_0, which is the source of both parts if the trunk would be a download."""
+        given, settings = self._given, self._settings
+        if str(settings.head_type).startswith(("Q4", "Q5", "Q6")) and given.is_remote and not given.ready:
+            return Grafted(given, self._head_source, replace(settings, head_type="Q8_0")).ready
+        return None
+
+    @cached_property
     def trunk(self) -> Form:
+        if self.finer:
+            return Given(str(self.finer))
         return _typed(self._given, self._settings.model_type, self._settings.convert_type)
 
     @cached_property
-    def _head_path(self) -> Path:
-        return sources.locate(self._head_source)
-
-    @property
-    def _head_form(self) -> "HeadForm":
+    def _head(self) -> "tuple[Path, HeadForm]":
         from ggtool.rewrite.graft.head_form import HeadForm
 
-        return HeadForm(self._settings.head_norms, self._settings.head_type)
-
-    def _read_head(self, trunk: Gguf) -> "Head":
-        from ggtool.rewrite.graft.head_form import read_head
-
-        try:
-            return read_head(self._head_path, trunk, self._head_form)
-        except GgtoolError as error:
-            raise HeadError(f"{error}. `--spec-type none` runs without a head") from None
+        norms = "auto" if self.finer else self._settings.head_norms  # those of a graft are shifted already
+        return self.finer or sources.locate(self._head_source), HeadForm(norms, self._settings.head_type)
 
     def predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
+        from ggtool.rewrite.graft.bare_trunk import bare_trunk
+        from ggtool.rewrite.graft.head_form import read_head
         from ggtool.rewrite.graft.job import head_keys
 
         trunk, steps = self.trunk.plan(header_only)
-        head = self._read_head(trunk)
+        trunk = bare_trunk(trunk).model if self.finer else trunk
+        try:
+            head_path, head_form = self._head
+            head = read_head(head_path, trunk, head_form)
+        except GgtoolError as error:
+            raise HeadError(f"{error}. `--spec-type none` runs without a head") from None
         values = trunk.metadata.values | head_keys(trunk, head)
         header = _header(self._output, values, [*trunk.tensors.values(), *head.tensors])
         if n_bytes := sources.bytes_to_fetch(head.stored):
@@ -220,45 +225,9 @@ class Grafted(_Cached):
     def _write(self) -> None:
         from ggtool.rewrite.graft.job import graft
 
-        trunk_path = self.trunk.prepare()
-        log.info("grafting the head of %s into %s", self._head_source, self._output)
-        graft(trunk_path, self._head_path, self._output, self._head_form)
-
-
-class Regrafted(Grafted):
-    """A graft made from another that has the same head in Q8_0, because their sources have been cleaned away."""
-
-    def __init__(self, given: Given, head_source: str, settings: Settings, finer: Path) -> None:
-        super().__init__(given, head_source, settings)
-        self._finer = finer
-
-    @property
-    def _head_form(self) -> "HeadForm":
-        return replace(super()._head_form, norms="auto")  # they are shifted by now
-
-    def predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
-        from ggtool.rewrite.graft.donor import head_of
-        from ggtool.rewrite.graft.head_form import in_type
-
-        model = read_gguf(self._finer)
-        head = {tensor.name: tensor for tensor in in_type(head_of(model), self._settings.head_type).tensors}
-        header = _header(self._output, model.metadata.values, [*{**model.tensors, **head}.values()])
-        return header, [Step(f"quantize the head to {self._settings.head_type}", header.file_bytes, self._output)]
-
-    def _write(self) -> None:
-        from ggtool.rewrite.graft.job import graft
-
-        log.info("quantizing the head of %s into %s", self._finer, self._output)
-        graft(self._finer, self._finer, self._output, self._head_form, swap=True)
-
-
-def _from_finer_graft(given: Given, head_source: str, settings: Settings) -> Form | None:
-    """Return a way to the graft that spares downloading the trunk again, if the cache offers one."""
-    is_coarser = str(settings.head_type).startswith(("Q4", "Q5", "Q6"))
-    if not (is_coarser and given.is_remote) or given.ready:
-        return None
-    finer = Grafted(given, head_source, replace(settings, head_type="Q8_0")).ready
-    return Regrafted(given, head_source, settings, finer) if finer else None
+        trunk_path, (head_path, head_form) = self.trunk.prepare(), self._head
+        log.info("grafting the head of %s into %s", self.finer or self._head_source, self._output)
+        graft(trunk_path, head_path, self._output, head_form, swap=bool(self.finer))
 
 
 def _drafts_with_a_head(settings: Settings) -> bool:
@@ -274,10 +243,8 @@ def model_form(settings: Settings) -> Form:
     if settings.head is None:
         return _typed(given, settings.model_type, settings.convert_type)
     grafted = Grafted(given, settings.head, settings)
-    if grafted.ready:
+    if grafted.ready or grafted.finer:
         return grafted
-    if regrafted := _from_finer_graft(given, settings.head, settings):
-        return regrafted
     if not _drafts_with_a_head(settings):
         return grafted.trunk
     if head_names(grafted.trunk.plan(header_only=True)[0]):
