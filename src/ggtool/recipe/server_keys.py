@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from pydantic_core import from_json
 
 from ggtool.engine.settings import Count, DryFactor, Penalty, Probability, RepeatPenalty, Seed, Temperature, TopK
-from ggtool.recipe.setting import Text, setting
+from ggtool.recipe.setting import Size, Text, setting
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Seconds = Annotated[float, Interval(ge=-1, le=86400)]
@@ -54,6 +54,9 @@ class ServerKeys:
     )
     batch_size: Annotated[int, Interval(ge=1)] | None = setting(None, "Runtime", "A cap on --ubatch-size.", "-b")
     fit: Literal["on", "off"] = setting("on", "Runtime", "Off makes the model's whole window the default.", "-fit")
+    cache_disk: Size = setting(
+        0, "Runtime", "Disk for a prompt cache that outlasts the process, such as 20GiB. It stores conversations."
+    )
 
     n_predict: Count = setting(-1, "Sampling", "Most tokens in a reply; -1 is no limit.", "-n", "--predict")
     temp: Temperature | None = setting(None, "Sampling", "Temperature; 0 is greedy.", "--temperature")

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -61,15 +61,13 @@ class Entry:
         names = (path.stem for path in self.folder.glob("*.gguf"))
         return str(self.read_note("about").get("source") or next(names, ""))
 
-    @contextmanager
-    def locked(self, label: str, wait: bool = True) -> Iterator[None]:
-        with exclusive(f"{self.kind}-{self.key}", label, wait):
-            yield
+    def locked(self, label: str, wait: bool = True) -> AbstractContextManager[None]:
+        return exclusive(f"{self.kind}-{self.key}", label, wait)
 
     @contextmanager
-    def writing(self, source: str) -> Iterator[None]:
+    def writing(self, source: str, wait: bool = True) -> Iterator[None]:
         """Lock the entry for writing. Another process may have just done the work, so look again before doing it."""
-        with self.locked(source):
+        with self.locked(source, wait):
             self.folder.mkdir(parents=True, exist_ok=True)
             for left_by_a_kill in self.folder.glob(PART_PATTERN):
                 left_by_a_kill.unlink()

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass
 
 from ggtool.errors import GgtoolError
-from ggtool.formats.output import PART_PATTERN, remove_folder
+from ggtool.formats.output import remove_folder
 from ggtool.store.entries import Entry
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ class Workspace:
         self._origin = started - self.progress.seconds
 
     def seconds(self) -> float:
-        """Since the job began, less the time between its runs, and what a kill lost."""
+        """Return the seconds since the job began, less the time between its runs, and what a kill lost."""
         return time.monotonic() - self._origin
 
     def save_progress(self) -> None:
@@ -50,13 +50,9 @@ def entry_for(identity: str) -> Entry:
 def open_workspace(entry: Entry, source: str, started: float) -> Iterator[Workspace]:
     with ExitStack() as stack:
         try:
-            stack.enter_context(entry.locked(source, wait=False))
+            stack.enter_context(entry.writing(source, wait=False))
         except TimeoutError:
             raise GgtoolError(f"another ggtool is already training {source}") from None
-        entry.folder.mkdir(parents=True, exist_ok=True)
-        for left_by_a_kill in entry.folder.glob(PART_PATTERN):
-            left_by_a_kill.unlink()
-        entry.write_note("about", {"source": source})
         try:
             yield Workspace(entry, started)
         except KeyboardInterrupt:
