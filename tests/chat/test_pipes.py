@@ -6,9 +6,9 @@ import pytest
 from support.files import ENCODER, IMAGES, TRUNK
 
 from ggtool.chat.conversation import Conversation
-from ggtool.cli import typed_text
 from ggtool.cli.app import app
 from ggtool.errors import GgtoolError
+from ggtool.formats import typed_text
 
 
 @pytest.fixture
@@ -80,6 +80,6 @@ def test_an_image_that_cannot_be_read_is_named(chat, arguments, problem):
     ],
 )
 def test_bad_input_is_refused(chat, monkeypatch, piped, prompt, problem):
-    monkeypatch.setattr(typed_text, "MAX_PIPED_CHARACTERS", 100)
+    monkeypatch.setattr(typed_text, "MAX_CHARACTERS", 100)
     with pytest.raises(GgtoolError, match=problem):
         chat(piped, "-p", prompt)

@@ -114,4 +114,4 @@ def test_the_command_reads_a_text_however_it_was_saved(tmp_path):
     assert (report["perplexity"], report["base"]["kl_divergence"]) == (expected.perplexity, expected.base.kl_divergence)
     table = ggtool(*arguments, "-", input=text, env=os.environ | {"PYTHONIOENCODING": "ascii"}).stdout
     assert f"KL divergence    {expected.base.kl_divergence:.6f} ± " in table
-    assert "save the file as UTF-8" in ggtool(*arguments, tmp_path / "utf-16.txt", expect=1).stderr
+    assert "save it as UTF-8" in ggtool(*arguments, tmp_path / "utf-16.txt", expect=1).stderr

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from ggtool.cli.options import Json, takes_settings
-from ggtool.cli.typed_text import argument_text, piped_text
 from ggtool.errors import GgtoolError
+from ggtool.formats.typed_text import argument_text, read_typed_file
 from ggtool.recipe.schema import Settings
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ def _user_lines() -> Iterator[str]:
 def _only_message(prompt: str) -> str:
     parts = [] if prompt == "-" else [argument_text("--prompt", prompt)]
     if sys.stdin and (prompt == "-" or not sys.stdin.isatty()):  # a service may have closed it
-        parts.append(piped_text().strip("\n"))
+        parts.append(read_typed_file(None).strip("\n"))
     if not (message := "\n\n".join(part for part in parts if part.strip())):
         raise GgtoolError("the message is empty: give --prompt some text, or pipe some in")
     return message

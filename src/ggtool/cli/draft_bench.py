@@ -6,13 +6,12 @@ from typing import Annotated
 
 import typer
 
-from ggtool import system
 from ggtool.cli.options import print_json
 from ggtool.errors import GgtoolError
+from ggtool.formats.typed_text import read_typed_file
 from ggtool.recipe.schema import Settings
 
 REPLY_TOKENS = 192
-_MAX_PROMPT_BYTES = 16 << 20
 PromptFiles = Annotated[
     list[Path] | None,
     typer.Option(
@@ -24,16 +23,9 @@ PromptFiles = Annotated[
 def read_prompts(paths: list[Path] | None) -> dict[str, str]:
     from ggtool.measure.workloads import WORKLOADS
 
-    prompts = {}
-    for path in paths or ():
-        with system.expand_home(path).open("rb") as file:
-            data = file.read(_MAX_PROMPT_BYTES + 1)
-        if not 0 < len(data) <= _MAX_PROMPT_BYTES:
-            raise GgtoolError(f"{path}: a prompt must not be empty, or longer than {_MAX_PROMPT_BYTES >> 20} MiB")
-        try:
-            prompts[str(path)] = data.decode("utf-8-sig").replace("\r\n", "\n")
-        except UnicodeDecodeError:
-            raise GgtoolError(f"{path}: a prompt must be saved as UTF-8") from None
+    prompts = {str(path): read_typed_file(path) for path in paths or ()}
+    if empty := [path for path, text in prompts.items() if not text]:
+        raise GgtoolError(f"{empty[0]}: a prompt must not be empty")
     return prompts or WORKLOADS
 
 

@@ -1,26 +1,13 @@
 """`ggtool eval`."""
 
-import sys
 from dataclasses import asdict, replace
 from typing import Annotated
 
 import typer
 
 from ggtool.cli.options import Json, print_json, takes_settings
-from ggtool.errors import GgtoolError
+from ggtool.formats.typed_text import read_typed_file
 from ggtool.recipe.schema import Settings
-
-
-def _read_text(name: str) -> str:
-    """Line ends read as \\n, so that a text scores the same however it was saved."""
-    from ggtool.hub import sources
-
-    source = sys.stdin.fileno() if name == "-" else sources.local_path(name)
-    try:
-        with open(source, encoding="utf-8-sig", closefd=name != "-") as file:
-            return file.read()
-    except UnicodeDecodeError as error:
-        raise GgtoolError(f"{name}: byte {error.start:,} is not UTF-8 text; save the file as UTF-8") from None
 
 
 @takes_settings("Model", "Runtime")
@@ -36,12 +23,14 @@ def eval(
     as_json: Json = False,
 ) -> None:
     """Measure perplexity, and divergence from a base model. -c is the window, by default 512."""
+    from ggtool.hub import sources
     from ggtool.measure.evaluate import evaluate
     from ggtool.resolve.preparation import prepare_files
 
     # Nothing drafts, and a file that is only being judged gets no copy in kernel order unasked.
     settings = replace(settings, spec_type="none", repack_cache="on" if settings.repack_cache == "on" else "off")
-    content, model = _read_text(text), prepare_files(settings).model
+    content = read_typed_file(None if text == "-" else sources.local_path(text), is_limited=False)
+    model = prepare_files(settings).model
     unchanged = replace(settings, model=base, model_type=None, convert_type="F32", head=None)
     base_model = prepare_files(unchanged).model if base else None
     report = evaluate(model, content, settings.engine(), base_model, chunks)

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ggtool.cli.options import Json, print_json, takes_settings
-from ggtool.cli.typed_text import argument_text, piped_text
+from ggtool.formats.typed_text import argument_text, read_typed_file
 from ggtool.recipe.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def run(
     from ggtool.resolve.loaded_model import load_model
     from ggtool.resolve.resolved import resolve
 
-    prompt = piped_text(newline="") if prompt == "-" else argument_text("--prompt", prompt)
+    prompt = read_typed_file(None, newline="") if prompt == "-" else argument_text("--prompt", prompt)
     model = load_model(resolve(settings))
     tokens = []
     for event in model.engine.generate(

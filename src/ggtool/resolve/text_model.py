@@ -6,13 +6,13 @@ from functools import cached_property
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
-from ggtool import system
 from ggtool.engine.request import ContextExceededError
 from ggtool.engine.settings import Sampling
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.images import ImageReader
 from ggtool.formats.metadata import Metadata
+from ggtool.formats.typed_text import read_typed_file
 from ggtool.recipe.schema import Settings
 from ggtool.recipe.values import TYPES, parse_value
 from ggtool.resolve.model_cards import ModelCard
@@ -64,14 +64,6 @@ class TextModel:
         if n_prompt_tokens >= self.n_positions:
             raise ContextExceededError(n_prompt_tokens, self.n_positions)
         return self.n_positions - n_prompt_tokens
-
-
-def read_typed_file(path: str) -> str:
-    """Read a text file that a flag names, such as a template or a grammar."""
-    try:
-        return system.expand_home(path).read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise GgtoolError(f"{path}: it must be saved as UTF-8") from None
 
 
 def _checked_template(source: str, origin: str) -> str:

@@ -12,8 +12,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ggtool.errors import GgtoolError
+from ggtool.formats.typed_text import read_typed_file
 from ggtool.recipe.schema import Settings
-from ggtool.resolve.text_model import read_typed_file
 from ggtool.server.errors import error_response
 
 
