@@ -18,6 +18,7 @@ def saved(grafted, tmp_path_factory):
     engine, path = engine_for(grafted, max_draft=4), tmp_path_factory.mktemp("slots") / "slot"
     reply, _ = generate(engine, LONG, max_tokens=20)
     assert engine.save_slot(0, path) == (len(LONG) + 19, path.stat().st_size)
+    assert json.loads(zipfile.ZipFile(path).read("slot.json"))["version"] == 2
     prompt = [*LONG, *ids(reply), 32]
     return path, prompt, generate(engine, prompt)
 

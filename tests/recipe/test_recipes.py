@@ -7,6 +7,7 @@ from support.files import DATA
 
 from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
+from ggtool.hub.published import PUBLISHED
 from ggtool.recipe.engine_keys import EngineKeys
 from ggtool.recipe.files import bundled_recipes, load_recipe, resolve_settings
 from ggtool.recipe.schema import Settings
@@ -25,12 +26,15 @@ def test_bundled_recipes_are_described_and_valid():
     assert resolve_settings("cpu", {}).backend == "cpu"
 
 
-@pytest.mark.parametrize("path", sorted((DATA / "recipes-0.1").iterdir()), ids=lambda path: path.stem)
-def test_a_recipe_of_version_0_1_reads_whole_and_its_name_keeps_its_model(path):
+@pytest.mark.parametrize("path", sorted(DATA.glob("recipes-*/*")), ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_released_recipe_reads_whole_and_its_name_keeps_its_model(path):
     written = tomllib.loads(path.read_text("utf-8"))
-    del written["version"], written["description"]
+    for key in ("version", "description", "keep_head_type"):
+        written.pop(key, None)
     if "vram" in written:
         written["vram"] = int(written["vram"].removesuffix("GiB")) << 30
+    if path.stem == "auto":
+        written["model"] = PUBLISHED["bonsai-2.5"].source
     assert resolve_settings(str(path), {}) == Settings(**written)
     bundled = resolve_settings(path.stem, {})
     assert all(getattr(bundled, key) == written.get(key) for key in ("model", "head", "ctx_size", "vram"))

@@ -31,7 +31,7 @@ def print_json(result: object) -> None:
 
 
 class LlamaCommand(TyperCommand):
-    """It also takes the flags of llama-server that are not ours."""
+    """A command that also takes the flags of llama-server that are not ours."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = self.get_params(ctx)
@@ -49,7 +49,7 @@ def parse_flag(flag: str, kind: Any, text: str | list[str]) -> Any:
 
 
 def _spellings(key: str) -> tuple[list[str], list[str]]:
-    """The flags that set `key`, and those that turn it off if it is a switch."""
+    """Return the flags that set `key`, and those that turn it off if it is a switch."""
     flags = [flag_of(key), *_ABOUT[key].aliases]
     if not is_switch(TYPES[key]):
         return flags, []
@@ -74,7 +74,7 @@ def _setting_parameter(key: str) -> inspect.Parameter:
 
 
 def _given_values(arguments: dict[str, str | bool | list[str] | None]) -> Iterator[tuple[str, Any]]:
-    """Each setting that a flag gives, or else a variable."""
+    """Yield each setting that a flag gives, or else a variable."""
     for key, value in arguments.items():
         on, off = _spellings(key)
         if isinstance(value, list):
@@ -86,7 +86,7 @@ def _given_values(arguments: dict[str, str | bool | list[str] | None]) -> Iterat
 
 
 def given_keys(context: typer.Context) -> set[str]:
-    """The settings that the command line or a variable gave, and not a recipe."""
+    """Return the settings that the command line or a variable gave, and not a recipe."""
     given = context.params | {"model": context.params["first"] or context.params["model"]}
     has_flag = {key for key in _ABOUT if given.get(key) not in (None, (), [])}
     return has_flag | {key for key in _ABOUT if any(map(find_variable, _spellings(key)))}
@@ -94,7 +94,7 @@ def given_keys(context: typer.Context) -> set[str]:
 
 @contextmanager
 def _on_threads(n_threads: int | None) -> Iterator[None]:
-    """So that converting and repacking keep to the count too."""
+    """Set the thread count for the whole command, converting and repacking included."""
     system.use_cores(n_threads)
     try:
         yield

@@ -55,7 +55,7 @@ def _explained(label: str) -> Iterator[None]:
 
 
 def _patiently(ask: Callable[[], T]) -> T:
-    """The library's backoff waits out a busy hub. Its own switch for that would also wait out having no network."""
+    """Call `ask`, and again after waiting out a busy hub. The library's own switch would wait for no network too."""
     import httpx2
     from huggingface_hub.errors import HfHubHTTPError
     from huggingface_hub.utils import http_backoff  # type: ignore[attr-defined]
@@ -73,14 +73,14 @@ def _patiently(ask: Callable[[], T]) -> T:
 
 
 def _checked(label: str, what: str, value: str | None) -> str:
-    """Commits and ETags become file names."""
+    """Return a commit or an ETag if it is safe to use as a file name."""
     if not value or not re.fullmatch(r"[\w-]{1,128}", value):
         raise UnreachableError(f"{label}: download failed: the reply has no {what}; check HF_ENDPOINT and any proxy")
     return value
 
 
 def list_files(label: str, repository: str, revision: str) -> tuple[str, list[str]]:
-    """The commit that `revision` names, and its files."""
+    """Return the commit that `revision` names, and its files."""
     from huggingface_hub import HfApi, constants
 
     with _explained(label):
@@ -96,7 +96,7 @@ def is_plain_name(name: str) -> bool:
 
 
 def find_file(label: str, repository: str, revision: str, name: str) -> tuple[str, Blob] | None:
-    """The commit that `revision` names and the file's content there, or None if it has no such file."""
+    """Return the commit that `revision` names and the file's content there, or None if it has no such file."""
     from huggingface_hub import errors, get_hf_file_metadata, hf_hub_url
 
     with _explained(label):
@@ -113,7 +113,7 @@ def find_file(label: str, repository: str, revision: str, name: str) -> tuple[st
 
 
 def read_span(label: str, url: str, span: range) -> Iterator[bytes]:
-    """Exactly the bytes of `span`, even from a server that ignores Range. A transfer that breaks resumes."""
+    """Yield exactly the bytes of `span`, even from a server that ignores Range. A transfer that breaks resumes."""
     import httpx2
     from huggingface_hub import constants
     from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]

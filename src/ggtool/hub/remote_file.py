@@ -48,7 +48,7 @@ def _merged(spans: Iterable[range]) -> list[range]:
 
 @dataclass(frozen=True)
 class HubFile:
-    """A part is the file ETAG.OFFSET in `entry`. Parts and downloads only grow, so a kill loses nothing."""
+    """A remote file. Each fetched part is ETAG.OFFSET in `entry`; parts only grow, so a kill loses nothing."""
 
     label: str
     repository: str
@@ -89,7 +89,7 @@ class HubFile:
         return gaps
 
     def _is_most(self, spans: list[range]) -> bool:
-        """Counting the parts that are here, such as the header."""
+        """Whether these spans, with the parts that are here already, are nearly all of the file."""
         return sum(map(len, _merged([*(held for held, _ in self._parts()), *spans]))) >= _MOST * self.blob.n_bytes
 
     def _fetch_parts(self, spans: list[range], advance: Advance) -> None:
@@ -119,7 +119,7 @@ class HubFile:
         return self.blob.n_bytes - (partial.stat().st_size if partial.exists() else 0)
 
     def fetch(self, spans: list[range]) -> None:
-        """Ahead of reading them, in one request for each run of bytes."""
+        """Fetch spans ahead of reading them, in one request for each run of bytes."""
         if self._is_most(spans):
             self.download()
         elif n_bytes := self.bytes_to_fetch(spans):
@@ -167,7 +167,7 @@ class HubFile:
             self._blob_path.replace(link)
 
     def download(self) -> Path:
-        """The whole file. A copy that another tool downloaded is checked once, and replaced if it is corrupt."""
+        """Download the whole file. Another tool's copy is checked once, and replaced if it is corrupt."""
         checked = f"checked-{self.blob.etag}"
         with self.entry.writing(self.source), exclusive(f"blob-{self.blob.etag}", self.label):
             whole = self._whole()

@@ -18,7 +18,7 @@ _FIRST_READ_BYTES = 8 << 10  # a header is read a little at a time
 
 @dataclass
 class Repository:
-    """What is known of it. That is kept in `entry`, for when the hub cannot be reached."""
+    """What is known of a repository at one commit. It is kept in the cache, for when the hub cannot be reached."""
 
     source: str
     name: str
@@ -86,7 +86,7 @@ else:
 
 
 class HubPath(_ConcretePath):
-    """hf:OWNER/REPO/FILE. Reading it fetches the bytes that are asked for, once."""
+    """The path hf:OWNER/REPO/FILE. Reading it fetches the bytes that are asked for, once."""
 
     repository: ClassVar[Repository]
 
@@ -101,7 +101,7 @@ class HubPath(_ConcretePath):
         raise FileNotFoundError(errno.ENOENT, "no such file", str(self))
 
     def iterdir(self) -> Iterator[Self]:  # type: ignore[override]
-        """Its files, less the second copy of the weights that some checkpoints carry."""
+        """Yield the files, less the second copy of the weights that some checkpoints carry."""
         for path in map(PurePosixPath, self.repository.listing):
             if path.parent.parts == self.parts[2:] and not path.name.startswith("consolidated"):
                 yield self / path.name

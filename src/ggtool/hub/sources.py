@@ -48,12 +48,12 @@ def repository_of(source: str) -> str:
 
 
 def beside(source: str, name: str) -> str:
-    """The file `name` of the same repository and revision."""
+    """Return the source of the file `name` in the same repository and revision."""
     return f"{PREFIX}{repository_of(source)}/{name}" + "".join(source.partition("@")[1:])
 
 
 def _pinned(address: _Address) -> Repository | None:
-    """With our own hash, so that a mirror's file is held to it, and so is one that another tool downloaded."""
+    """Return a published file's repository with our own hash, to which mirrors and other tools' copies are held."""
     for model in PUBLISHED.values():
         is_in_it = (address.repository, address.revision) == (model.repository, model.commit)
         if is_in_it and (blob := model.blobs.get(address.name)):
@@ -86,7 +86,7 @@ def _ask_hub(address: _Address) -> Repository:
 
 
 def _in_hub_cache(address: _Address) -> Path | None:
-    """What any tool has downloaded."""
+    """Return the file in the hub's cache, whichever tool downloaded it."""
     folder, commit = hub_folder(address.repository), address.revision
     with suppress(FileNotFoundError):
         commit = (folder / "refs" / address.revision).read_text()
@@ -95,7 +95,7 @@ def _in_hub_cache(address: _Address) -> Path | None:
 
 
 def _file_of_type(folder: Path, address: _Address) -> Path | None:
-    """`latest` is Q4_K_M, or else the first."""
+    """Find the GGUF file with the type in its name. `latest` is Q4_K_M, or else the first."""
     if isinstance(folder, HubPath):
         names = folder.repository.listing
     else:
@@ -113,7 +113,7 @@ def _file_of_type(folder: Path, address: _Address) -> Path | None:
 
 
 def _model_in(path: Path, source: str) -> Path:
-    """A folder stands for its checkpoint, or else for its only GGUF model."""
+    """Return the model that a path means. A folder stands for its checkpoint, or else for its only GGUF model."""
     if path.is_dir() and (address := _parse(source)).quant and (file := _file_of_type(path, address)):
         return file
     if not path.is_dir() or any(path.glob("*.safetensors")):
@@ -128,13 +128,13 @@ def _model_in(path: Path, source: str) -> Path:
 
 
 def spelt_out(source: str, folder: Path = Path()) -> str:
-    """A short name as its source on the hub, unless `folder` holds a model of that name."""
+    """Return a short name's source on the hub, unless `folder` holds a model of that name."""
     model, path = PUBLISHED.get(source.lower()), folder / source
     return model.source if model and not (path.is_file() or any(path.glob("*.safetensors"))) else source
 
 
 def locate(source: str) -> Path:
-    """A path to read `source` by. Nothing is downloaded: a remote path fetches the bytes that are read."""
+    """Return a path to read `source` by. Nothing is downloaded: a remote path fetches the bytes that are read."""
     if not (source := spelt_out(source)).startswith(PREFIX):
         return system.expand_home(source)
     address = _parse(source)
@@ -154,7 +154,7 @@ def locate(source: str) -> Path:
 
 
 def _files_of(path: HubPath) -> list[HubPath]:
-    """All that it takes to use `path`."""
+    """List every file that it takes to use `path`."""
     from ggtool.formats.safetensors import safetensors_paths
 
     paths: list[Path]
@@ -168,7 +168,7 @@ def _files_of(path: HubPath) -> list[HubPath]:
 
 
 def download(path: Path) -> Path:
-    """A path from `locate` as a local one. A remote file is downloaded into the hub's cache, and checked."""
+    """Make a path from `locate` local. A remote file is downloaded into the hub's cache, and checked."""
     if not isinstance(path, HubPath):
         return path
     repository, address = path.repository, _parse(path.repository.source)
@@ -186,7 +186,7 @@ def download(path: Path) -> Path:
 
 
 def downloaded(source: str) -> Path | None:
-    """Where `download` last put a source, if all of it is still there. This asks the hub nothing."""
+    """Return where `download` last put a source, if all of it is still there. This asks the hub nothing."""
     note = Repository.entry_of(source).read_note("downloaded")
     return Path(note["path"]) if note and all(Path(file).exists() for file in note["files"]) else None
 

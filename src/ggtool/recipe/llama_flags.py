@@ -39,7 +39,7 @@ _IRREGULAR = {
 
 
 def find_variable(flags: Iterable[str]) -> tuple[str, str] | None:
-    """The name and value of the first variable that is set for one of these spellings of a flag."""
+    """Return the name and value of the first variable that is set for one of these spellings of a flag."""
     for flag in (flag for flag in flags if flag.startswith("--")):
         for name in (_IRREGULAR.get(flag), "LLAMA_ARG_" + flag[2:].upper().replace("-", "_")):
             if name and os.environ.get(name):
@@ -87,7 +87,7 @@ def foreign_flags() -> list[ForeignFlag]:
 def _take_foreign(
     arguments: list[str], own: Mapping[str, bool]
 ) -> tuple[list[str], dict[ForeignFlag, tuple[str, str]]]:
-    """The other arguments, and for each foreign flag the name that it was given by and its value."""
+    """Return the other arguments, and for each foreign flag the name that it was given by and its value."""
     flags = {spelling: flag for flag in foreign_flags() for spelling in flag.spellings}
     found = {flag: find_variable(flag.spellings) for flag in flags.values()}
     given = {flag: each for flag, each in found.items() if each and (flag.values or each[1].lower() not in _OFF)}
@@ -118,7 +118,7 @@ def _hub_source(repository: str, file: str | None = None) -> str:
 
 
 def _translated(values: Mapping[str, str]) -> list[str]:
-    """Our own flags for the same, or else the effect itself."""
+    """Return our own flags for llama-server's, and apply those that have no flag here."""
     arguments = ["--help"] * ("--usage" in values)
     if "--hf-repo" in values:
         arguments += ["--model", _hub_source(values["--hf-repo"], values.get("--hf-file"))]
@@ -145,7 +145,7 @@ def _translated(values: Mapping[str, str]) -> list[str]:
 
 
 def in_our_terms(arguments: list[str], own: Mapping[str, bool]) -> list[str]:
-    """A command line with only our `own` flags, each of which takes a value or not. One line logs each idle reason."""
+    """Rewrite a command line to use only our `own` flags, each of which takes a value or not. Log the idle ones."""
     kept, given = _take_foreign(arguments, own)
     kept += _translated({flag.spellings[0]: value for flag, (_, value) in given.items() if flag.kind == "translated"})
     by_reason: dict[str, list[str]] = {}
@@ -160,13 +160,13 @@ def in_our_terms(arguments: list[str], own: Mapping[str, bool]) -> list[str]:
 
 
 def unescaped(text: str) -> str:
-    """As llama-server reads a stop string or a breaker on its command line."""
+    """Decode backslash escapes, as llama-server does in a stop string or a breaker on its command line."""
     plain = {"n": "\n", "r": "\r", "t": "\t"}
     return re.sub(r"""\\([nrt\\'"])""", lambda found: plain.get(found[1], found[1]), text)
 
 
 def nearest_value(key: str, source: str, text: str) -> str:
-    """For a value of llama-server's that changes no more than speed and rounding."""
+    """Return our nearest value to one of llama-server's, where that changes no more than speed and rounding."""
     ours = text
     if key.startswith("cache_type") or key == "spec_type":
         ours = ",".join(dict.fromkeys(_table()["stand_ins"].get(name.lower(), name) for name in text.split(",")))

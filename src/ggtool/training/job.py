@@ -87,7 +87,7 @@ def _problem(verdict: Verdict) -> str | None:
 
 
 class _Job:
-    """Whatever can be refused is refused on construction, from headers and sizes."""
+    """One training run. Whatever can be refused is refused on construction, from headers and sizes."""
 
     def __init__(self, model: Gguf, settings: Settings, order: Order) -> None:
         self._order, self._bare, self._type_name = order, bare_trunk(model), settings.head_type or "Q8_0"
@@ -128,7 +128,7 @@ class _Job:
         return Report(None if problem else str(order.output), n_bytes, *facts)
 
     def _identity(self, trained_for: TrainedFor, prompts: Prompts) -> str:
-        """All that decides whether earlier work can be carried on."""
+        """Return all that decides whether earlier work can be carried on."""
         questions = [(len(chat), chat[-1]) for chat in prompts.training]
         facts = (trained_for.sha256, self._prompter.template.source, self._prompter.max_tokens, questions)
         digest = hashlib.sha256(json.dumps(facts).encode())
@@ -186,7 +186,7 @@ class _Job:
 
 
 def train_head(settings: Settings, order: Order, started: float) -> Report:
-    """The job's clock runs from `started`, by `time.monotonic`, but not while the model is downloaded or converted."""
+    """Train a head. The clock runs from `started`, by `time.monotonic`, but not while the model is prepared."""
     prompts = set_some_aside(read_conversations(order.prompt_files)) if order.prompt_files else built_in_prompts()
     paused = time.monotonic()
     model = prepare_files(replace(settings, head=None, model_draft=None, spec_type="none")).model

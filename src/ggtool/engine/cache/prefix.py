@@ -9,7 +9,7 @@ _STRIDE = 1024  # tokens
 
 
 def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    """Of their common prefix. Both must be lists, which compare in blocks at the speed of C."""
+    """Return the length of the common prefix. Both must be lists, which compare in blocks at the speed of C."""
     n, start = min(len(a), len(b)), 0
     while start + _STRIDE <= n and a[start : start + _STRIDE] == b[start : start + _STRIDE]:
         start += _STRIDE
@@ -17,7 +17,7 @@ def shared_length(a: Sequence[int], b: Sequence[int]) -> int:
 
 
 class PrefixKeys:
-    """Two sequences have the same key at every length up to their `shared_length`, and at no other."""
+    """A hash of each prefix. Two sequences have equal keys up to their `shared_length`, and nowhere after."""
 
     def __init__(self, tokens: Sequence[int], salt: bytes) -> None:
         self._tokens = np.array(tokens, "<i8")

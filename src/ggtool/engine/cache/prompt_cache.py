@@ -28,7 +28,7 @@ _LEAST_PARKED = 64  # tokens
 
 @dataclass(eq=False)
 class Parked:
-    """It has the fields of a `Slot` that outlast a job. `index` is the slot that holds the pages it lacks."""
+    """A sequence that has given up its slot. `index` is that slot, which holds the pages missing from `pages`."""
 
     index: int
     consumed: list[int]
@@ -80,7 +80,7 @@ class PromptCache:
 
     @property
     def n_bytes(self) -> int:
-        """Sequences with a common past share its copies."""
+        """The host memory in use. A copy that several sequences share counts once."""
         sequences: list[Slot | Parked] = [*self._slots, *self._parked]
         return sum({id(array): array.nbytes for each in sequences for array in _arrays(each)}.values())
 
@@ -88,11 +88,11 @@ class PromptCache:
         return self._memory.past(slot_index, range(page * PAGE, min((page + 1) * PAGE, length or self._n_positions)))
 
     def make_room(self, slot: Slot, length: int) -> None:
-        """Call before that many positions are touched. On the CPU it may raise DiskFullError."""
+        """Reserve disk for that many positions before they are touched. On the CPU it may raise DiskFullError."""
         self._backend.reserve_disk(slot.index, round_up(length, PAGE))
 
     def protect(self, slot: Slot, positions: range) -> None:
-        """Call before those positions of the slot are written."""
+        """Copy out what parked sequences still need of these positions. Call it before they are written."""
         for page in range(positions.start // PAGE, ceil_div(positions.stop, PAGE)):
             first = max(positions.start, page * PAGE)
             if owners := [
@@ -109,7 +109,7 @@ class PromptCache:
         return Checkpoint(len(slot.consumed), slot.n_kept, state, drafters)
 
     def note_progress(self, slot: Slot) -> None:
-        """After each pass over its prompt."""
+        """Take a checkpoint if one is due. Call it after each pass over a prompt."""
         if slot.cuts[:1] == [len(slot.consumed)]:
             del slot.cuts[0]
             slot.checkpoints.append(checkpoint := self.checkpoint(slot))
@@ -137,7 +137,7 @@ class PromptCache:
         self._limit_checkpoints(slot)
 
     def freeze(self, slot: Slot) -> Parked:
-        """The slot as it is now, with a checkpoint at its end. Its pages stay good until the slot is written to."""
+        """Return a snapshot with a checkpoint at its end. Its pages stay good until the slot is written to."""
         earlier = [checkpoint for checkpoint in slot.checkpoints if checkpoint.length < len(slot.consumed)]
         drafters = {drafter.state_key: drafter.save(slot, is_whole=True) for drafter in self._drafters}
         checkpoints = [*earlier, self.checkpoint(slot)]
@@ -177,7 +177,7 @@ class PromptCache:
         self.thaw(slot, Parked(slot.index, [], 0, 0, [], {}), 0)
 
     def _match(self, source: Slot | Parked, job: Job) -> _Match:
-        """A prompt's last token is always read, for its logits."""
+        """Measure how much of the prompt `source` can supply. The last token is always read, for its logits."""
         n_shared = min(shared_length(source.consumed, job.tokens), len(job.tokens) - 1)
         if not job.request.cache_prompt:
             return _Match(source, n_shared, 0)
@@ -199,7 +199,7 @@ class PromptCache:
             self._parked.remove(original)
 
     def _pick_slot(self, best: _Match, free: Sequence[Slot]) -> Slot:
-        """A conversation goes on in its own slot. Another starts in an empty one, or where there is least to lose."""
+        """Return a conversation's own slot, or for a new one an empty slot or that with the least to lose."""
         home = self._slots[best.source.index]
         if home in free and best.n_reusable and not _is_abandoned(best.source, best.n_shared):
             return home
@@ -256,7 +256,7 @@ class PromptCache:
         sequence.checkpoints = [checkpoint for checkpoint in sequence.checkpoints if checkpoint is not doomed]
 
     def trim(self) -> None:
-        """Checkpoints are thinned before any sequence is lost, and a long sequence outlasts a short one."""
+        """Evict down to the limits. Checkpoints go before any sequence, and a short sequence before a long one."""
         while len(self._parked) > len(self._slots) + _SPARE_PARKED:
             self._parked.remove(min(self._parked, key=self._worth))
         while self.n_bytes > self._max_bytes:

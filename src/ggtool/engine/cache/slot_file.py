@@ -24,7 +24,7 @@ from ggtool.weights.architecture import head_names
 
 log = logging.getLogger(__name__)
 
-VERSION = 2  # its tokens may be the ids of images. A slot without any is saved as version 1
+VERSION = 2  # version 1 differs only in that its tokens are never the ids of images
 _HEADER = "slot.json"
 _MAX_HEADER_BYTES = 64 << 20
 _N_CHECKPOINTS = 3  # the end, and those that a next turn without the reply's thought needs
@@ -53,7 +53,7 @@ class _Header(_Version):
 
 
 def model_digest(file: Gguf) -> str:
-    """Of the name, type, shape and two rows of each tensor of the trunk. A head may come and go."""
+    """Hash the name, type, shape and two rows of each tensor of the trunk. A head does not count."""
     digest, in_head = hashlib.sha256(), set(head_names(file))
     for name in sorted(file.tensors.keys() - in_head):
         tensor = file.tensors[name]
@@ -64,7 +64,7 @@ def model_digest(file: Gguf) -> str:
 
 
 def _constants_digest(file: Gguf) -> str:
-    """Of the numbers in the metadata that a state depends on, and that a head leaves as they are."""
+    """Hash the numbers in the metadata that a state depends on. Grafting a head leaves them as they are."""
     prefix = file.metadata.get("general.architecture", str)
     used = (f"{prefix}.rope.", f"{prefix}.attention.layer_norm", f"{prefix}.ssm.")
     entries = (value.encode(key) for key, value in sorted(file.metadata.values.items()) if key.startswith(used))
@@ -72,7 +72,7 @@ def _constants_digest(file: Gguf) -> str:
 
 
 def state_layout(trunk: Trunk) -> str:
-    """Every processor computes the same bits, but one GPU need not agree with another."""
+    """Name the layout and arithmetic of a state. All CPUs compute the same bits, but two GPUs need not agree."""
     backend = trunk.recorder.backend
     device = backend.description if isinstance(backend, GpuBackend) else ""
     return f"{LAYOUT_VERSION} {trunk.memory.layout} {device}".strip()
@@ -97,7 +97,7 @@ def _read_drafters(archive: zipfile.ZipFile, prefix: str, reaches: Reaches) -> d
 
 class SlotFiles:
     def __init__(self, trunk: Trunk, cache: PromptCache) -> None:
-        """Made as the model loads: later, its path may name another file."""
+        """Hash the model now, as it loads, because its path may name another file later."""
         self._memory, self._cache, self._capacity = trunk.memory, cache, trunk.recorder.capacity
         self._model, self._n_vocab = trunk.recorder.weights.file, trunk.recorder.arch.n_vocab
         self._digest, self._constants = model_digest(self._model), _constants_digest(self._model)
@@ -110,7 +110,7 @@ class SlotFiles:
         frozen, pages = self._cache.freeze(slot), self._pages(slot, len(slot.consumed))
         checkpoints = frozen.checkpoints[-_N_CHECKPOINTS:]
         header = _Header(
-            version=VERSION if max(frozen.consumed, default=0) >= FIRST_IMAGE_ID else 1,
+            version=VERSION,
             model=self._digest,
             constants=self._constants,
             layout=self._layout,
@@ -135,7 +135,7 @@ class SlotFiles:
                 archive.writestr(name, extents.save(parts).data)
 
     def _read_header(self, archive: zipfile.ZipFile) -> _Header:
-        """Raises ValueError for a file that must not be restored."""
+        """Read and check `slot.json`. Raises ValueError for a file that must not be restored."""
         if any(entry.compress_type != zipfile.ZIP_STORED or entry.flag_bits & 1 for entry in archive.infolist()):
             raise ValueError("it is not a saved slot: an entry is compressed or encrypted")
         if archive.getinfo(_HEADER).file_size > _MAX_HEADER_BYTES:
@@ -144,8 +144,7 @@ class SlotFiles:
         if (version := _Version.model_validate_json(text).version) not in (1, VERSION):
             raise ValueError(f"its version is {version}, and this ggtool reads up to version {VERSION}")
         header = _Header.model_validate_json(text)
-        last_image_id = 3 * FIRST_IMAGE_ID if version > 1 else 0
-        foreign = (t for t in header.tokens if t >= self._n_vocab and not FIRST_IMAGE_ID <= t <= last_image_id)
+        foreign = (t for t in header.tokens if t >= self._n_vocab and not FIRST_IMAGE_ID <= t <= 3 * FIRST_IMAGE_ID)
         if header.model != self._digest or any(foreign):
             raise ValueError(f"it was saved from another model than {self._model.path.name}")
         if len(header.tokens) >= self._capacity.n_positions:
@@ -155,7 +154,7 @@ class SlotFiles:
         return header
 
     def _read_state(self, archive: zipfile.ZipFile, header: _Header, slot: Slot) -> Parked | None:
-        """None if the state is not one that this engine would have computed, or has room for."""
+        """Read all but the pages. Return None if this engine would compute another state, or lacks room for it."""
         length, checkpoints = len(header.tokens), []
         if header.constants not in (None, self._constants):
             return None
@@ -176,7 +175,10 @@ class SlotFiles:
         return Parked(slot.index, header.tokens, header.n_prompt, slot.last_used, checkpoints, drafters)
 
     def restore(self, slot: Slot, path: Path) -> list[int]:
-        """Returns the tokens, and leaves the slot empty if it must read them again. A refused file changes nothing."""
+        """Load a file into the slot, and return its tokens.
+
+        The slot is left empty if they must be read again. A refused file changes nothing.
+        """
         try:
             with zipfile.ZipFile(path) as archive:
                 header = self._read_header(archive)

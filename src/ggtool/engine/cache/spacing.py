@@ -10,7 +10,7 @@ _INTERVAL = 8192
 def checkpoint_lengths(
     prompt: Sequence[int], start: int, existing: Sequence[int], end_ids: Collection[int]
 ) -> list[int]:
-    """For a prompt that is read from `start` on.
+    """Return the lengths that get a checkpoint, in a prompt that is read from `start` on.
 
     The next turn often differs from this one right after the last end of turn, where a template
     opens the reply, and an edit after the one before. The first ends a system prompt that other
@@ -29,7 +29,7 @@ def checkpoint_lengths(
 
 
 def least_useful(lengths: Sequence[int]) -> int:
-    """The index of the checkpoint that leaves the smallest gap, for its distance from the end. The last stays."""
+    """Return the index of the checkpoint that leaves the smallest gap for its distance from the end, not the last."""
     edges = [0, *lengths]
     gaps = [(edges[i + 2] - edges[i]) / (edges[-1] - edges[i + 1] + NEAR) for i in range(len(lengths) - 1)]
     return gaps.index(min(gaps)) if gaps else 0

@@ -37,7 +37,7 @@ class DiskCache:
         return slot in self._resuming
 
     def begin(self, slot: Slot) -> None:
-        """After the slot was given a job, which may start once the slot is no longer resuming."""
+        """Start loading the prompt of the slot's new job, which may run once the slot is no longer resuming."""
         self.leave(slot)
         if slot.running.request.cache_prompt:
             self._resuming[slot] = self._resume(slot)
@@ -61,7 +61,7 @@ class DiskCache:
             saver.advance()
 
     def advance(self) -> list[Slot]:
-        """Between rounds. Returns the slots that have finished resuming."""
+        """Move loading and saving on, between rounds. Return the slots that have finished resuming."""
         awaited = {slot: next(steps, None) for slot, steps in self._resuming.items()}
         self._awaited = list(filter(None, awaited.values()))
         self._resuming = {slot: steps for slot, steps in self._resuming.items() if awaited[slot]}
@@ -70,27 +70,27 @@ class DiskCache:
         return [slot for slot in awaited if slot not in self._resuming]
 
     def await_read(self, seconds: float) -> None:
-        """For an engine with nothing else to do."""
+        """Wait for a read to finish, when the engine has nothing else to do."""
         futures.wait(self._awaited, seconds, futures.FIRST_COMPLETED)
 
     def end(self, slot: Slot) -> None:
-        """Its job is over, whether finished or not."""
+        """Offer a last checkpoint when the slot's job ends, whether finished or not."""
         self._resuming.pop(slot, None)
         if (saver := self._savers.get(slot)) and saver.wants(len(slot.consumed)):
             self._offer(slot, self._store.cache.checkpoint(slot))
 
     def leave(self, slot: Slot) -> None:
-        """The slot takes another sequence, so the rest of this one cannot be stored."""
+        """Stop storing the slot's sequence, because another is about to overwrite it."""
         self._savers.pop(slot, None)
 
     def erase(self, slot: Slot, sequences: Iterable[Sequence[int]]) -> None:
-        """Remove all that starts with the same page as one of them, since all of it needs that page."""
+        """Remove these sequences from the disk, and any that share their first page and so need it."""
         self.leave(slot)
         for family in {self._store.names(tokens[:PAGE]).family for tokens in sequences if len(tokens) >= PAGE}:
             self._erasure = self._store.transfers.write(partial(self._store.folder.remove, family))
 
     def distrust(self) -> None:
-        """After a step that was cut short, a slot's memory may not be that of its tokens. So store no more."""
+        """Store nothing more. After a step that was cut short, a slot's memory may not match its tokens."""
         self._is_trusted = False
         self._savers.clear()
 

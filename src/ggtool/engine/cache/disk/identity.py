@@ -22,13 +22,13 @@ Stamps = Mapping[Path, tuple[int, int, int]]
 
 
 def stamps_of(*files: Gguf | None) -> Stamps:
-    """Any write to a file, or another file in its place, changes its stamp."""
+    """Return each file's size and times, which change with any write to it or any other file in its place."""
     statuses = {path: path.stat() for file in files if file for path in file.paths}
     return {path: (each.st_size, each.st_mtime_ns, system.change_time_ns(path)) for path, each in statuses.items()}
 
 
 def _file_facts(file: Gguf, before: Stamps) -> tuple[object, ...]:
-    """The digests are for file systems that keep no time of change."""
+    """Return a file's stamps and digests. The digests are for file systems that keep no time of change."""
     header = hashlib.sha256(b"".join(value.encode(key) for key, value in file.metadata.values.items()))
     facts = ([before[path] for path in file.paths], header.hexdigest(), model_digest(file))
     if not stamps_of(file).items() <= before.items():
@@ -39,7 +39,7 @@ def _file_facts(file: Gguf, before: Stamps) -> tuple[object, ...]:
 def state_identity(
     trunk: Trunk, draft_file: Gguf | None, before: Stamps, drafters: Sequence[LearnedDrafter], settings: EngineSettings
 ) -> str:
-    """Raises GgtoolError or OSError if the files are not as they were `before` they were loaded."""
+    """Hash all that decides a state's bits. Raises GgtoolError or OSError if the files differ from `before`."""
     backend = trunk.recorder.backend
     facts = (
         (VERSION, __version__, state_layout(trunk)),

@@ -21,7 +21,7 @@ class Point:
 
 @dataclass(frozen=True)
 class Page:
-    """Of the trunk's cache, or of a drafter's, whose positions count from `origin`. The last may be short."""
+    """Up to 256 positions of the trunk's KV cache, or of a drafter's, whose positions count from `origin`."""
 
     name: str
     drafter: int | None
@@ -30,10 +30,10 @@ class Page:
 
 
 class Names:
-    """For a sequence of at least one page. Each starts with `family`, which its first page decides, and a length."""
+    """The file names of a sequence of at least one page. Each starts with `family`, a key of that first page."""
 
     def __init__(self, tokens: Sequence[int], identity: str, has_pages: Sequence[bool]) -> None:
-        """`has_pages` is for each drafter."""
+        """`has_pages` says of each drafter whether it has a KV cache."""
         self._keys, self._n_tokens, self._has_pages = PrefixKeys(tokens, identity.encode()), len(tokens), has_pages
         self.family = self._keys.at(PAGE)[:12]
 
@@ -45,7 +45,7 @@ class Names:
         return f"{self._stem(point.length)}-{point.n_kept}{reaches}.point"
 
     def pages(self, point: Point) -> Iterator[Page]:
-        """All that it needs."""
+        """Yield every page that a checkpoint needs."""
         spans: dict[int | None, tuple[int, int]] = {None: (0, point.length)}
         spans |= {index: reach for index, reach in enumerate(point.reaches) if self._has_pages[index]}
         for drafter, (origin, end) in spans.items():
@@ -55,7 +55,7 @@ class Names:
                 yield Page(self._stem(origin + positions.stop) + suffix, drafter, origin, positions)
 
     def points(self, names: Iterable[str]) -> Iterator[Point]:
-        """Those of `names` that lie on this sequence."""
+        """Yield the checkpoints among `names` that lie on this sequence."""
         for match in filter(None, map(_POINT_NAME.fullmatch, names)):
             numbers = [int(number) for number in match[3].split("-")[1:]]
             point = Point(int(match[1]), int(match[2]), tuple(zip(numbers[::2], numbers[1::2], strict=True)))

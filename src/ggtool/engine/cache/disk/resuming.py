@@ -1,4 +1,4 @@
-"""Bringing a slot as far into its job's prompt as the folder can."""
+"""Loading into a slot the longest prefix of its prompt that the disk holds."""
 
 import logging
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ BATCH_BYTES = 64 << 20  # of pages, read and checked together. Other slots run b
 
 
 class Resumer:
-    """Pages go into the slot as they pass their check, but count only once the checkpoint has passed too.
+    """Loads one slot from the disk. Pages go in as they pass their check, but count only once the checkpoint has.
 
     Until then the slot is good as far as it was: where a page overlaps what it holds, the bits are the same.
     """
@@ -32,7 +32,7 @@ class Resumer:
         self._stored: set[str] = set()
 
     def run(self) -> Waiting[Saver]:
-        """Returns what stores the rest. It may raise OSError or DiskFullError, and the slot is still good."""
+        """Load the prefix, and return the `Saver` for the rest. After OSError or DiskFullError the slot is good."""
         store, slot = self._store, self._slot
         if len(self._usable) >= PAGE:
             names = store.names(self._usable)
@@ -45,7 +45,7 @@ class Resumer:
         return Saver(store, slot, self._stored, 0, ())
 
     def _best(self, names: Names) -> tuple[Point, set[str]] | None:
-        """The furthest point that is whole, and its files. Without recurrent layers, any run of pages is one."""
+        """Return the furthest complete checkpoint and its files. Without recurrent layers, pages alone will do."""
         trunk, n_bare, bare = self._store.trunk, 0, []
         if trunk.memory.can_rewind:
             whole_pages = names.pages(Point(len(self._usable) // PAGE * PAGE, 0, ()))

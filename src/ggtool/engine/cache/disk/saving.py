@@ -20,7 +20,10 @@ _FAR_GAIN = 2 * PAGE  # for a checkpoint far from the prompt's end, where few pr
 
 
 class Saver:
-    """It copies pages only as the writer has room, so it must be dropped before the slot takes another sequence."""
+    """Writes one slot's checkpoints and pages to the disk.
+
+    It copies pages only as the writer has room, so it must be dropped before the slot takes another sequence.
+    """
 
     def __init__(
         self, store: Store, slot: Slot, stored: set[str], n_stored: int, prompt_files: Collection[str]
@@ -64,7 +67,7 @@ class Saver:
         self._stored.add(name)
 
     def _fits(self, point: Point, n_state_bytes: int) -> bool:
-        """Or it would push out all else, and then not be whole."""
+        """Whether a checkpoint and its pages fit the budget. A larger one would evict everything and still fail."""
         store, lengths = self._store, [(None, point.length), *enumerate(end - origin for origin, end in point.reaches)]
         n_bytes = n_state_bytes + sum(extents.size_of(store.past(self._slot, each, range(n))) for each, n in lengths)
         if n_bytes > store.folder.max_bytes:
@@ -72,7 +75,7 @@ class Saver:
         return n_bytes <= store.folder.max_bytes
 
     def _save(self, checkpoint: Checkpoint) -> Iterator[bool]:
-        """Yields after each page that it queues. The checkpoint goes last, so whoever finds it finds them."""
+        """Queue the missing pages, yielding after each. The checkpoint goes last, so a reader finds it complete."""
         store, slot = self._store, self._slot
         if any(drafter.state_key not in checkpoint.drafters for drafter in store.drafters):
             return  # from a slot that was saved with other drafters

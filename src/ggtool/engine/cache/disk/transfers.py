@@ -20,7 +20,7 @@ MAX_QUEUED_BYTES = 256 << 20  # the write that passes this is the last, until so
 
 
 class Transfers:
-    """Writes run in order. Reads have a thread of their own, as a request is waiting for each."""
+    """A queue of writes, which run in order, and one of reads, which a request is waiting for."""
 
     def __init__(self) -> None:
         self._reader, self._writer = ThreadPoolExecutor(1, "cache-read"), ThreadPoolExecutor(1, "cache-write")
@@ -32,7 +32,7 @@ class Transfers:
         return self.result(self._reader.submit(action))
 
     def result(self, future: Future[T]) -> Waiting[T]:
-        """Raises TimeoutError if the disk takes too long, and then at once for as long as it is stuck."""
+        """Wait for a result. Raises TimeoutError if the disk takes too long, and then at once while it is stuck."""
         start = time.monotonic()
         while not future.done():
             if time.monotonic() - start > PATIENCE_SECONDS:
@@ -51,7 +51,7 @@ class Transfers:
             self._problem = str(error)
 
     def write(self, action: Callable[[], None], n_bytes: int = 0) -> Future[None]:
-        """`action` holds that much memory. Its failure is logged."""
+        """Queue an action that holds `n_bytes` of memory. Its failure is logged."""
         self._queued.append((future := self._writer.submit(self._attempt, action), n_bytes))
         return future
 
@@ -62,7 +62,7 @@ class Transfers:
         return sum(n_bytes for _, n_bytes in self._queued) < MAX_QUEUED_BYTES
 
     def await_write(self) -> bool:
-        """Whether there was one, and it ended in time."""
+        """Wait for the oldest write. Return whether there was one, and it ended in time."""
         if not self._queued or not futures.wait([self._queued[0][0]], PATIENCE_SECONDS).done:
             return False
         self._queued.popleft()[0].result()
