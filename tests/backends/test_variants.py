@@ -15,6 +15,8 @@ from ggtool.backends.gpu.device import DeviceError
 from ggtool.engine import loading
 from ggtool.formats.tensors import PTQ1_0, Q2_0, Q4_0, Q8_0
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.mark.parametrize("kind", [PTQ1_0, Q2_0, Q4_0, Q8_0], ids=lambda kind: kind.name)
 def test_every_variant_of_a_product_gives_the_same_bits_at_every_width(kind, tmp_path):

@@ -170,7 +170,8 @@ def test_a_flag_that_would_change_the_result_is_refused_by_name(line):
 
 def test_the_manual_lists_every_foreign_flag():
     page = (Path(__file__).parents[2] / "docs/llama-server.md").read_text()
-    assert [flag.spellings[0] for flag in foreign_flags() if f"`{flag.spellings[0]}`" not in page] == []
+    flags = [flag.spellings[0] for flag in foreign_flags()]
+    assert "--hf-repo" in flags and [flag for flag in flags if f"`{flag}`" not in page] == []
 
 
 def test_flags_set_what_a_request_leaves_open(tmp_path):

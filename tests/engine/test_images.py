@@ -82,6 +82,7 @@ def test_a_cancelled_image_leaves_the_next_whole(monkeypatch):
     job = engine.submit(Request(PROMPT, images=PICTURES), lambda _: None)
     for _ in range(3):
         engine.step()
+    assert engine.images._encoding and engine.images.n_encoded == 0  # the first image is half done
     job.cancel()
     assert generate(engine, TWO_SMALL, images=[A, B])[0] == expected and engine.images.n_encoded == 2
 
@@ -120,6 +121,7 @@ def test_rows_must_match_their_images(prompt, images, message):
         generate(engine_for(TRUNK), prompt, images=images)
 
 
+@pytest.mark.gpu
 def test_the_encoder_leaves_a_gpu_before_any_of_the_cache_does():
     def plan(**changes):
         settings = EngineSettings(**{"images": IMAGES, "n_ctx": 4096, "spec_type": "none"} | changes)

@@ -14,6 +14,8 @@ from ggtool.engine.settings import EngineSettings
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.measure.doctor import Finding, automatic_choice
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.fixture(autouse=True)
 def two_gpus(monkeypatch):

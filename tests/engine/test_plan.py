@@ -156,6 +156,7 @@ def test_the_command_plans_without_a_gpu_and_its_advice_works(header):
     assert "not a size such as 12GiB" in ggtool(*command, "--vram", "12", expect=2).stderr
 
 
+@pytest.mark.gpu
 def test_the_plan_is_what_opencl_allocates(grafted):
     engine = load_engine(read_gguf(grafted), EngineSettings(n_ctx=4096, kv_vram_cells=256), target_of("opencl"))
     plan, buffers = engine.plan, device_of("opencl")._buffers

@@ -145,6 +145,7 @@ def test_short_requests_go_before_a_long_conversation_when_memory_is_short(graft
     for seed in range(1, 9):
         generate(engine, turn(seed, 80) + OPEN_REPLY, max_tokens=4)
     assert check(engine, history)[1].n_prompt <= 16
+    assert check(engine, turn(1, 80) + OPEN_REPLY)[1].n_prompt > 64  # so memory was short
 
 
 def test_checkpoints_are_denser_near_the_end():

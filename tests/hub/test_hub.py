@@ -195,7 +195,7 @@ def test_downloads_work_where_links_do_not(hub, monkeypatch):
     hub.publish("me/trunk", TRUNK)
     monkeypatch.setattr(Path, "symlink_to", refuse)
     assert sha256(local_path(REMOTE_TRUNK)) == sha256(local_path("hf:me/trunk")) == sha256(TRUNK)
-    assert hub.bytes_sent == TRUNK.stat().st_size
+    assert hub.bytes_sent == TRUNK.stat().st_size and not downloaded(REMOTE_TRUNK).is_symlink()
 
 
 def test_a_revision_is_a_branch_or_a_commit(hub, tmp_path):

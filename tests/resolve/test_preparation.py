@@ -59,6 +59,7 @@ def results(cache):
     return [sha256(path) for pattern in ("models/*/*.gguf", "repacked/*/*.panels") for path in cache.glob(pattern)]
 
 
+@pytest.mark.slow
 def test_one_command_serves_drafted_text_from_nothing_and_then_needs_no_network(hub, recipe, by_hand):
     prompt = "<|im_start|>user\nWhy does the river turn north at mill 19?<|im_end|>\n<|im_start|>assistant\n"
     with server("--recipe", recipe, "--spec-type", "draft-mtp") as http:
@@ -102,6 +103,7 @@ def test_a_full_disk_is_found_before_the_download_and_only_costs_the_repacked_co
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
+@pytest.mark.slow
 def test_after_a_kill_at_any_point_the_next_run_completes(recipe, by_hand, tmp_path):
     script = Path(checkpoints.__file__).with_name("kill_everywhere.py")
     subprocess.run([sys.executable, script, recipe, tmp_path / "homes"], check=True, timeout=300)
@@ -110,6 +112,7 @@ def test_after_a_kill_at_any_point_the_next_run_completes(recipe, by_hand, tmp_p
     assert found == [found[0]] * len(found)
 
 
+@pytest.mark.slow
 def test_a_download_resumes_after_a_kill_and_two_pulls_at_once_share_the_work(hub, recipe, by_hand):
     command = ["pull", "--recipe", recipe]
     hub.breaks = [(TRUNK.name, 700_000), (TRUNK.name, 700_001)]  # by the second, it has the first's bytes

@@ -10,6 +10,8 @@ from pydantic import BaseModel, Field
 from support.chats import user
 from support.processes import ggtool, server
 
+pytestmark = [pytest.mark.network, pytest.mark.slow]
+
 QUESTION = "What is the capital of France?"
 ASK = {"model": "demo", "messages": [user(QUESTION)], "max_tokens": 100}
 

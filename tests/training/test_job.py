@@ -104,6 +104,8 @@ import sys, time
 from ggtool.cli.app import main
 from ggtool.training.fitting import budget, fitter
 
+pytestmark = pytest.mark.slow
+
 fitter._N_CHECKS, budget._STEP_ANCHORS, step = 1, (384,), fitter.Fitter.step
 
 def stalling_step(self, *arguments):
