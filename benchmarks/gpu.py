@@ -1,13 +1,14 @@
 """Check a GPU, then time each kernel and the whole 27B shape against its measured memory roof.
 
     python benchmarks/gpu.py [--backend cuda] [--recipe 12gb-262k] [--type PQ2_0] [--acceptance 0.7]
-    python benchmarks/gpu.py --count [--folder DIR]
+    python benchmarks/gpu.py --count [--cases chat slots] [--quick] [--folder DIR]
 
 It needs no network, and 7 GB of disk for its model. PTQ1_0 runs in base 3 and PQ2_0 in two bits, so
 the two types compare those layouts. It exits 1 if a check fails.
 
 With --count it needs no card, no `cuda` extra and no disk, and prints JSON: the launches of one decode
-row, and the waits and the host's time for a round of three MTP drafts.
+row, and the waits and the host's time for a round of three MTP drafts. Under `traffic` it gives, for each case of
+streamed requests to a simulated card, the graphs that were recorded meanwhile and the card's idle time in a round.
 """
 
 import json
@@ -21,10 +22,11 @@ from pathlib import Path
 import numpy as np
 from gpu_count import N_DRAFTS, count, recipe_sampling
 from synthetic import parser_for, seconds, synthetic_file
+from traffic.cases import CASES, run_traffic
 
 from ggtool.backends.check import EVERYTHING, disagreement, kernel_errors
 from ggtool.backends.gpu.arguments import OutWords, Region, Structure, Words
-from ggtool.backends.gpu.device import Arrival, Copy, Device, Launch, Step
+from ggtool.backends.gpu.device import Arrival, Copy, Device, Launch, Recording, Step
 from ggtool.backends.gpu.lowering.products import ProductArguments
 from ggtool.backends.select import Target, open_target
 from ggtool.engine.engine import Engine
@@ -67,7 +69,8 @@ def check(target: Target) -> None:
 
 
 def time_steps(device: Device, steps: Sequence[Step], n_repeats: int = 5) -> float:
-    recording = device.record(steps)
+    is_graph = all(isinstance(step, Launch) for step in steps)
+    recording = device.record(steps) if is_graph else Recording(device.bind(steps), lambda: None)
 
     def play() -> None:
         recording.play()
@@ -119,7 +122,7 @@ def profile(engine: Engine, device: Device, width: int, position: int, roof: flo
 
 
 def reply_rate(engine: Engine, sampling: Sampling, n_tokens: int) -> tuple[float, float]:
-    """Tokens a second and tokens a round, through the whole engine. The first reply records the graphs."""
+    """Tokens a second and tokens a round, through the whole engine. The first reply warms up."""
     for _ in range(2):
         *_, done = engine.generate(Request([1, 2, 3], replace(sampling, ignore_eos=True), n_tokens, cache_prompt=False))
     return (n_tokens - 1) / done.timings.predicted_seconds, (n_tokens - 1) / done.timings.n_rounds
@@ -149,9 +152,13 @@ def main() -> None:
     parser.add_argument("--acceptance", type=float, default=0.7, help="of each draft token, given those before it")
     parser.add_argument("--tokens", type=int, default=256, help="in the drafted reply")
     parser.add_argument("--count", action="store_true", help="count a pass and a round, without a card")
+    parser.add_argument("--cases", nargs="*", default=list(CASES), choices=CASES, help="of traffic, with --count")
+    parser.add_argument("--quick", action="store_true", help="shorten the traffic, and count it without timing it")
     options = parser.parse_args()
     if options.count:
-        return print(json.dumps(count(options.folder, options.recipe, options.layers)))
+        counts = count(options.folder, options.recipe, options.layers)
+        traffic = run_traffic(options.recipe, options.layers, options.cases, options.quick)
+        return print(json.dumps(counts | {"traffic": traffic}))
     target = open_target(options.backend)
     if (device := target.device) is None:
         sys.exit(f"there is no GPU: {target.reason}")

@@ -45,9 +45,11 @@ DEVICE Run find_run(const Arguments args, int row, int end_row) {
   while (run.end_row < end_row && args.slots[run.end_row] == run.slot) ++run.end_row;
   run.first_position = first_position(args.positions[row], args.window);
   run.last_position = args.lasts[run.end_row - 1];
-  // The last splits are the widest, so they start first.
-  run.first_split = split_of(run.first_position, args.window) + args.first_split + (args.n_parts - 1 - GROUP_Z);
-  run.end_split = min(run.first_split + args.n_splits, split_of(run.last_position, args.window) + 1);
+  // The last splits are the widest, so they start first. A launch may be sized for more splits than the run has,
+  // and the groups that are left over come last and take none.
+  const int first = split_of(run.first_position, args.window), end = split_of(run.last_position, args.window) + 1;
+  run.first_split = args.n_parts > 1 ? end - 1 - GROUP_Z : first + args.first_split;
+  run.end_split = run.first_split < first ? run.first_split : min(run.first_split + args.n_splits, end);
   return run;
 }
 

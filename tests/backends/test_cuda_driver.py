@@ -13,6 +13,7 @@ import openai
 import pytest
 from support import processes
 from support.backends import fake_driver
+from support.engines import generate_together
 from support.files import TRUNK
 from support.flagship import write_flagship_header
 from support.products import int8_exact, multiply, random_matrix
@@ -121,7 +122,8 @@ def test_a_failure_at_each_allocation_is_overcome_or_a_clear_error_and_leaks_not
     driver.set(host_vmm=has_host_pages, numa_vmm=0)
     alive, expected = driver["alive"], complete(TRUNK, TIERED, 1)
     n_calls, n_overcome = driver["fallible_calls"], 0
-    for failing in range(1, n_calls + 1):
+    n_graphs = driver["graphs_made"]  # they come last, and all fail alike
+    for failing in (*range(1, n_calls - n_graphs + 2), n_calls):
         driver.set(fallible_calls=0, fail_at=failing)
         try:
             assert complete(TRUNK, TIERED, 1) == expected
@@ -157,7 +159,8 @@ def test_the_27b_fits_beside_a_desktop_and_takes_what_was_planned(driver, tmp_pa
     taken = driver["device_bytes"] - before, driver["host_bytes"] - host_before
     target.close()
     assert (plan.kv_vram_cells, plan.layout.drafts["draft-mtp"]) == (told["kv_vram_cells"], 8)
-    assert taken == (told["device_bytes"] - told["items"]["reserve"], told["host_bytes"] - (512 << 20))
+    n_allowed = told["items"]["reserve"] + told["items"]["graphs"]
+    assert taken == (told["device_bytes"] - n_allowed, told["host_bytes"] - (512 << 20))
 
 
 @pytest.mark.parametrize(("nvml_free", "expected"), [(3 << 30, 3 << 30), (None, 12 << 30)])
@@ -184,24 +187,27 @@ def test_the_plan_is_what_the_driver_hands_out(driver, unchecked, grafted, vram_
 
     def compare(engine):
         plan = engine.plan
-        assert driver["device_bytes"] - before == plan.device_bytes - plan.items["reserve"]
+        assert driver["device_bytes"] - before == plan.device_bytes - plan.items["reserve"] - plan.items["graphs"]
         assert driver["host_bytes"] - host_before == plan.host_bytes - (512 << 20) > 0
 
     complete(grafted, replace(TIERED, kv_vram_cells=vram_cells, draft_window=256, n_slots=2, n_ctx=8192), 4, compare)
 
 
-def test_steady_decoding_replays_one_graph_stages_the_tail_and_reads_back_no_logits(driver, unchecked):
+def test_decoding_past_the_boundary_stages_the_live_tail_and_reads_back_no_logits(driver, unchecked):
     complete(TRUNK, TIERED, n_tokens=9)
-    assert driver["graphs_made"] == 3  # to reorder the weights, for the prompt, and for every step after it
-    assert driver["copied_bytes"] == 9 * 2 * (1024 - 2) * 1024  # passes, layers, cells to the next bucket, bytes
+    assert driver["copied_bytes"] == sum(range(1, 10)) * 2 * 1024  # cells of each pass, layers, bytes
     assert driver["downloaded_bytes"] == 9 * 12
 
 
-def test_old_graphs_are_destroyed(driver, unchecked, monkeypatch):
-    expected = complete(TRUNK, TIERED, 3)
-    monkeypatch.setattr(program, "MAX_RECORDINGS", 1)
-    assert complete(TRUNK, TIERED, 3, lambda engine: driver.set(kept=len(engine.backend.device._graphs))) == expected
-    assert driver["kept"] == 1
+def test_requests_record_no_graph_and_changed_variants_leave_none_behind(driver, unchecked, grafted):
+    def serve_then_forget(engine):
+        n_graphs = sum(len(each.graph_keys) for each in engine.backend.programs)
+        generate_together(engine, [Request(list(range(n)), Sampling(seed=n), 3) for n in (1, 70)])
+        assert driver["graphs_made"] == len(engine.backend.device._graphs) == n_graphs
+        engine.backend.forget_recordings()
+        assert not engine.backend.device._graphs
+
+    complete(grafted, replace(TIERED, n_slots=2, kv_vram_cells=64, prefill_rows=70, max_copy=2), 1, serve_then_forget)
 
 
 def bits_of(path, settings):
@@ -246,8 +252,8 @@ def test_each_tail_is_copied_while_the_attention_before_it_runs(driver, unchecke
 
 @pytest.mark.parametrize("fault", ["rows are stored once", "nothing is awaited until the end"])
 def test_the_fake_shows_a_copy_that_is_out_of_order(driver, monkeypatch, fault):
-    def late(nodes, depths):
-        return sorted(staging.with_staging(nodes, depths), key=lambda node: isinstance(node, Arrival))
+    def late(nodes, lengths):
+        return sorted(staging.with_staging(nodes, lengths), key=lambda node: isinstance(node, Arrival))
 
     if fault == "rows are stored once":
         monkeypatch.setattr(staging, "_into_staging", lambda op: op)

@@ -13,7 +13,7 @@ from support.backends import card, flagship
 
 from ggtool.backends import ops
 from ggtool.backends.gpu.arguments import values_of
-from ggtool.backends.gpu.device import Launch
+from ggtool.backends.gpu.device import GRAPH_BYTES_PER_LAUNCH, Launch
 from ggtool.backends.gpu.lowering import attention, choose
 from ggtool.backends.gpu.lowering.fusion import Preparation, Recurrence, fuse
 
@@ -66,10 +66,20 @@ def test_no_launch_of_a_decode_pass_reads_much_with_few_groups(depth):
 
 def test_a_deep_prefill_takes_few_launches_each_of_bounded_work():
     own = [launch for launch in launches(89, 512, 262_144) if launch.kernel == "attention"]
-    widths = attention._Family(TRUNK._attention.cache.shape, on_matrix_units=True).split_widths(262_144)
+    widths = attention._Family(TRUNK._attentions[0].cache.shape, on_matrix_units=True).split_widths(262_144)
     runs = [widths[launch.arguments.first_split :][: launch.arguments.n_splits] for launch in own]
     assert len(own) <= 16 * 4 and sum(map(sum, runs)) == 16 * 262_144
     assert max(map(sum, runs)) * 512 * 24 * 256 * 2 <= attention.MAX_LAUNCH_WORK
+
+
+@pytest.mark.parametrize(("n_slots", "n_graphs"), [(1, 7), (4, 11), (64, 17)])
+def test_graphs_are_few_and_the_plan_counts_their_launches(n_slots, n_graphs):
+    backend, n_launches = flagship("cuda", n_slots=n_slots), 0
+    for program in backend.programs:
+        shapes = (program._graph_shape(*key) for key in program.graph_keys)
+        n_launches += sum(len(program._steps(card(89), shape, backend.variants)) for shape in shapes)
+    assert len(backend.programs[0].graph_keys) == n_graphs
+    assert n_launches <= backend.ledger["graphs"] / GRAPH_BYTES_PER_LAUNCH <= 1.2 * n_launches
 
 
 def test_opencl_fuses_as_cuda_does():

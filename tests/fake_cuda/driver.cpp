@@ -41,20 +41,18 @@ struct Function {
   const FakeKernel* kernel;
   int max_shared_bytes = 48 << 10;
 };
-struct Event {
-  std::optional<std::chrono::steady_clock::time_point> time;
-  // Within a capture. On its own stream: work that runs at this point. On a branch: how many copies came before.
-  std::shared_ptr<Work> point;
-  size_t n_copies = 0;
-  long long capture_number = 0;
-};
-// A second stream in a capture. Each of its copies is as hostile as the graph allows: it reads its source and spoils
-// its target at the fork, and delivers only when it is awaited.
-struct Branch {
-  CUstream stream = nullptr;
+// A stream that has waited for another's event is a branch of it. Each of its copies is as hostile as the events
+// allow: it reads its source and spoils its target at the fork, and delivers only when it is awaited.
+struct Stream {
   std::shared_ptr<Work> fork;
   Work deliveries;
   size_t n_awaited = 0;
+};
+struct Event {
+  std::optional<std::chrono::steady_clock::time_point> time;
+  std::shared_ptr<Work> point;  // on a main stream: the work that runs when the event is reached
+  Stream* branch = nullptr;     // on a branch: that stream, and how many copies came before
+  size_t n_copies = 0;
 };
 struct Module {
   void* library;
@@ -66,7 +64,6 @@ std::map<CUdeviceptr, size_t> allocations, reservations, pinned, host_mapped;
 std::map<CUdeviceptr, Mapping> mappings;
 Work* capture = nullptr;
 CUstream captured_stream;
-Branch branch;
 Work queued;
 WordSet last_written;  // by the last kernel to run
 thread_local bool has_context = false;
@@ -221,16 +218,31 @@ CUresult CtxSetCurrent(CUcontext context) { return answer(&has_context, context 
 CUresult StreamCreate(CUstream* stream, unsigned) {
   OUTSIDE_CAPTURE();
   MAY_FAIL();
-  return create(stream, new char);
+  return create(stream, new Stream);
 }
 
-CUresult StreamDestroy(CUstream stream) { return destroy<char>(stream); }
+CUresult StreamDestroy(CUstream stream) { return destroy<Stream>(stream); }
 
-CUresult StreamSynchronize(CUstream stream) {
+void await_copies(Stream& branch, size_t n_copies) {
+  while (branch.n_awaited < n_copies) queued.push_back(std::move(branch.deliveries[branch.n_awaited++]));
+}
+
+CUresult StreamSynchronize(CUstream handle) {
   if (knobs["lost"]) queued.clear();
   OUTSIDE_CAPTURE();
-  REQUIRE(alive.count(stream));
+  REQUIRE(alive.count(handle));
+  Stream& stream = *reinterpret_cast<Stream*>(handle);
+  await_copies(stream, stream.deliveries.size());
   return drain();
+}
+
+// The work runs now, so the next query finds the stream idle.
+CUresult StreamQuery(CUstream stream) {
+  OUTSIDE_CAPTURE();
+  REQUIRE(alive.count(stream));
+  if (queued.empty()) return CUDA_SUCCESS;
+  const CUresult status = drain();
+  return status ? status : CUDA_ERROR_NOT_READY;
 }
 
 CUresult EventCreate(CUevent* event, unsigned) {
@@ -242,23 +254,39 @@ CUresult EventCreate(CUevent* event, unsigned) {
 CUresult EventDestroy(CUevent event) { return destroy<Event>(event); }
 
 CUresult EventRecord(CUevent handle, CUstream stream) {
-  IN_CONTEXT();
-  REQUIRE(alive.count(handle));
+  OUTSIDE_CAPTURE();
+  REQUIRE(alive.count(handle) && alive.count(stream));
   Event* event = &(*reinterpret_cast<Event*>(handle) = {});
-  if (!capture) return enqueue(stream, [=] { return event->time = std::chrono::steady_clock::now(), CUDA_SUCCESS; });
-  event->capture_number = knobs["captures"];
-  if (stream == branch.stream) return answer(&event->n_copies, branch.deliveries.size());
-  return enqueue(stream, [point = event->point = std::make_shared<Work>()] { return run(*point); });
+  if (auto* own = reinterpret_cast<Stream*>(stream); own->fork) {
+    return event->branch = own, answer(&event->n_copies, own->deliveries.size());
+  }
+  return enqueue(stream, [=, point = event->point = std::make_shared<Work>()] {
+    return event->time = std::chrono::steady_clock::now(), run(*point);
+  });
 }
 
 CUresult StreamWaitEvent(CUstream stream, CUevent handle, unsigned flags) {
-  IN_CONTEXT();
-  REQUIRE(capture && alive.count(stream) && alive.count(handle) && flags == 0);
+  OUTSIDE_CAPTURE();
+  REQUIRE(alive.count(stream) && alive.count(handle) && flags == 0);
   const Event& event = *reinterpret_cast<Event*>(handle);
-  REQUIRE(event.capture_number == knobs["captures"] && (stream == captured_stream) == !event.point);
-  if (event.point) branch.stream = stream, branch.fork = event.point;
-  while (branch.n_awaited < event.n_copies) capture->push_back(branch.deliveries[branch.n_awaited++]);
+  REQUIRE(event.branch || (event.point && !event.time));
+  if (event.branch) await_copies(*event.branch, event.n_copies);
+  if (event.point) reinterpret_cast<Stream*>(stream)->fork = event.point;
   return CUDA_SUCCESS;
+}
+
+// Only the work up to the event runs. It counts as a wait if that leaves the device with nothing to do.
+CUresult EventSynchronize(CUevent handle) {
+  if (knobs["lost"]) queued.clear();
+  OUTSIDE_CAPTURE();
+  const Event& event = *reinterpret_cast<Event*>(handle);
+  REQUIRE(alive.count(handle) && event.point);
+  size_t n_done = 0;
+  CUresult status = CUDA_SUCCESS;
+  while (!status && !event.time && n_done < queued.size()) status = queued[n_done++]();
+  queued.erase(queued.begin(), queued.begin() + n_done);
+  knobs["waits"] += n_done && queued.empty();
+  return status;
 }
 
 CUresult EventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
@@ -416,12 +444,13 @@ CUresult MemcpyDtoHAsync(void* target, CUdeviceptr source, size_t n_bytes, CUstr
   REQUIRE(is_accessible(source, n_bytes));
   knobs["downloaded_bytes"] += n_bytes;
   const CUresult status = enqueue(stream, [=] { return std::memcpy(target, pointer(source), n_bytes), CUDA_SUCCESS; });
-  return status ? status : drain();
+  return status || is_within(pinned, reinterpret_cast<CUdeviceptr>(target), n_bytes) ? status : drain();
 }
 
 CUresult MemcpyAsync(CUdeviceptr target, CUdeviceptr source, size_t n_bytes, CUstream stream) {
-  IN_CONTEXT();
-  REQUIRE(is_accessible(target, n_bytes) && is_accessible(source, n_bytes) && capture && stream == branch.stream);
+  OUTSIDE_CAPTURE();
+  Stream& branch = *reinterpret_cast<Stream*>(stream);
+  REQUIRE(is_accessible(target, n_bytes) && is_accessible(source, n_bytes) && alive.count(stream) && branch.fork);
   const auto in_flight = std::make_shared<std::vector<char>>();
   branch.fork->push_back([=] {
     in_flight->assign(static_cast<char*>(pointer(source)), static_cast<char*>(pointer(source + n_bytes)));
@@ -491,16 +520,13 @@ CUresult LaunchKernelEx(const CUlaunchConfig* config, CUfunction handle, void** 
 CUresult StreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
   OUTSIDE_CAPTURE();
   REQUIRE(alive.count(stream));
-  capture = new Work, captured_stream = stream, ++knobs["captures"];
+  capture = new Work, captured_stream = stream;
   return CUDA_SUCCESS;
 }
 
 CUresult StreamEndCapture(CUstream, CUgraph* graph) {
   REQUIRE(capture);
-  std::unique_ptr<Work> work(std::exchange(capture, nullptr));
-  const Branch ended = std::exchange(branch, {});
-  if (ended.n_awaited < ended.deliveries.size()) return CUDA_ERROR_STREAM_CAPTURE_UNJOINED;
-  return create(graph, work.release());
+  return create(graph, std::exchange(capture, nullptr));
 }
 
 CUresult GraphInstantiateWithFlags(CUgraphExec* executable, CUgraph graph, unsigned long long) {
@@ -545,6 +571,7 @@ CUresult cuGetProcAddress_v2(const char* name, void** function, int, cuuint64_t,
       ENTRY(StreamCreate),
       ENTRY(StreamDestroy),
       ENTRY(StreamSynchronize),
+      ENTRY(StreamQuery),
       ENTRY(MemGetInfo),
       ENTRY(MemAlloc),
       ENTRY(MemFree),
@@ -568,6 +595,7 @@ CUresult cuGetProcAddress_v2(const char* name, void** function, int, cuuint64_t,
       ENTRY(EventCreate),
       ENTRY(EventDestroy),
       ENTRY(EventRecord),
+      ENTRY(EventSynchronize),
       ENTRY(EventElapsedTime),
       ENTRY(MemAllocHost),
       ENTRY(MemHostAlloc),

@@ -5,6 +5,7 @@ import platform
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -94,12 +95,13 @@ def card(arch):
 
 
 @cache
-def flagship(api, recipe="12gb-262k"):
+def flagship(api, recipe="12gb-262k", n_slots=1):
     """A back end that only counts, with the 27B's programs. The trunk's is the first."""
     with tempfile.TemporaryDirectory() as folder:
         file = read_gguf(write_flagship_header(Path(folder) / "27b.gguf"), header_only=True)
     backend = GpuBackend(api)
-    assemble(file, backend, lay_out(file, resolve_settings(recipe, {}).engine(), is_gpu=True))
+    settings = replace(resolve_settings(recipe, {}).engine(), n_slots=n_slots)
+    assemble(file, backend, lay_out(file, settings, is_gpu=True))
     return backend
 
 
@@ -145,6 +147,7 @@ class Model:
         capacity = Capacity(n_positions, n_slots, max_rows, max_rows, 8, kv_type, kv_type, **options)
         self.trunk = Trunk(Weights(read_gguf(path), self.backend), capacity)
         self.head = MtpHead(self.trunk) if with_head else None
+        self.backend.reserve_graphs()
         self.backend.load()
 
     def run(self, part, spans):

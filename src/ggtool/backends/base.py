@@ -21,7 +21,7 @@ from ggtool.weights.architecture import DeltaNetShape
 
 Program = Callable[[], None]
 # What memory is for. All of it is in the back end's fast memory, except the last two.
-Item = Literal["weights", "head", "kv", "recurrent", "scratch", "vision", "slow_kv", "slow_tables"]
+Item = Literal["weights", "head", "kv", "recurrent", "scratch", "graphs", "vision", "slow_kv", "slow_tables"]
 # Memory that buffers take turns in. `Choose` may overwrite both rooms, and `Attention` the large one.
 Room = Literal["large", "small"]
 
@@ -72,6 +72,18 @@ class Backend(ABC):
     def wait(self) -> None:
         return
 
+    def is_busy(self) -> bool:
+        """Whether a program that was started has yet to finish."""
+        return False
+
+    def reserve_graphs(self) -> None:
+        """Have the programs that are compiled so far run narrow batches as graphs, if the back end has such a thing."""
+        return
+
+    def record_graphs(self) -> None:
+        """Record all those graphs after `load`, so that no request waits for one."""
+        return
+
     def reserve_disk(self, slot: int, n_positions: int) -> None:
         """Call before the slot's first `n_positions` are touched. Raises DiskFullError if they lie in a file."""
         return
@@ -91,6 +103,14 @@ class Backend(ABC):
     @abstractmethod
     def read(self, buffer: Buffer, n_rows: int) -> NDArray[Any]:
         """A copy of the first rows."""
+
+    def read_later(self, buffer: Buffer, n_rows: int) -> Callable[[], NDArray[Any]]:
+        """Start to read a few rows that a program wrote. The call that it returns waits for no later program.
+
+        Only one such read may be pending.
+        """
+        rows = self.read(buffer, n_rows)
+        return lambda: rows
 
     @abstractmethod
     def activation_form(self, weight_type: TensorType) -> Hashable:

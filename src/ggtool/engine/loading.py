@@ -118,6 +118,7 @@ def _load(file: Gguf, settings: EngineSettings, target: Target, draft_file: Gguf
         backend.load()
         if isinstance(backend, GpuBackend) and backend.name == "cuda" and plan.items["weights"] >= MIN_TUNED_BYTES:
             tune(backend, list(_typical_passes(models)))
+        backend.record_graphs()
         if layout.encoder and layout.encoder.is_apart:
             log.info("images are encoded on the CPU, so that the GPU's memory is left to the KV cache")
             host = Target("cpu").backend(settings.n_threads)

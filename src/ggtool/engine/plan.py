@@ -20,7 +20,7 @@ from ggtool.rounding import ceil_div
 PROCESS_BYTES = 512 << 20  # an allowance for Python, the tokenizer and the libraries
 _CELL_STEP = 256  # `auto` finds the boundary to this many positions
 _SHORTER_DRAFTS = ((7, 7), (0, 2))  # the longest copy, and the longest other draft
-_FAST_ITEMS: tuple[Item, ...] = ("weights", "head", "kv", "recurrent", "scratch")
+_FAST_ITEMS: tuple[Item, ...] = ("weights", "head", "kv", "recurrent", "scratch", "graphs")
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class DoesNotFitError(GgtoolError):
 
 
 def _vram_reserve(target: Target, settings: EngineSettings) -> int:
-    """For kernels, graphs and a desktop that grows. With under 1 GiB free, Windows pages and runs ten times slower."""
+    """Return the VRAM to leave for kernels and a growing desktop. Windows starts paging below 1 GiB free."""
     if settings.vram_reserve_bytes is not None:
         return settings.vram_reserve_bytes
     holds_desktop = target.name == "opencl" and settings.vram_free_bytes is None  # it reports only the card's size

@@ -96,6 +96,7 @@ class CudaDevice(Device):
 
     def release(self) -> None:
         cu.cuStreamSynchronize(self._stream)
+        cu.cuStreamSynchronize(self._copier.handle)  # a pass that failed may not have awaited its copy
         for graph in list(self._graphs):
             self._destroy(graph)
         self._memory.close()
@@ -116,14 +117,22 @@ class CudaDevice(Device):
         if pinned is not None:
             data[:] = pinned[offset : offset + len(data)]
 
+    def download_later(self, region: Region, data: NDArray[np.uint8]) -> Callable[[], object]:
+        return self._queue.download_later(region.address, data)
+
     def wait(self) -> None:
         self._queue.wait()
+
+    def is_busy(self) -> bool:
+        return self._queue.is_busy()
 
     def _compile(self, source: Source) -> bytes:
         return compiler.cached_cubin(source, self.arch)
 
     def build(self, sources: Sequence[Source]) -> None:
         missing = [source for source in dict.fromkeys(sources) if source not in self._modules]
+        if not missing:
+            return
         with ThreadPoolExecutor(system.physical_cores()) as pool:
             for source, image in zip(missing, pool.map(self._compile, missing), strict=True):
                 self._modules[source] = call(cu.cuModuleLoadData, image)
@@ -139,7 +148,7 @@ class CudaDevice(Device):
         return self._functions[key]
 
     def _issuer(self, step: Step, previous: Step | None) -> Callable[[], object]:
-        """Does here whatever is not allowed during a capture."""
+        """Return the call that queues a step. Whatever a capture does not allow is done here."""
         if not isinstance(step, Launch):
             return self._copier.issuer(step)
         configuration = cu.CUlaunchConfig()
@@ -153,13 +162,21 @@ class CudaDevice(Device):
             configuration.attrs, configuration.numAttrs = [overlap], 1
         return partial(_launch, configuration, self._function(step), _packed(step))
 
-    def record(self, steps: Sequence[Step]) -> Recording:
+    def bind(self, steps: Sequence[Step]) -> Callable[[], object]:
         self.build([step.source for step in steps if isinstance(step, Launch)])
         issuers = list(map(self._issuer, steps, [None, *steps]))
-        call(cu.cuStreamBeginCapture, self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
-        try:
+
+        def issue_all() -> None:
             for issue in issuers:
                 issue()
+
+        return issue_all
+
+    def record(self, steps: Sequence[Step]) -> Recording:
+        issue_all = self.bind(steps)
+        call(cu.cuStreamBeginCapture, self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        try:
+            issue_all()
         except BaseException:
             status, partial_graph = cu.cuStreamEndCapture(self._stream)
             if status == cu.CUresult.CUDA_SUCCESS:

@@ -35,14 +35,19 @@ def _create_event(flags: Any, undo: ExitStack) -> Any:
 
 
 class Stream:
-    """The driver may wait for the stream before it copies pageable memory. So small uploads go through a pinned
-    outbox, which is filled from its start again after each wait."""
+    """The queue of a device's work.
+
+    The driver may wait for the stream before it copies pageable memory. So small uploads go through a pinned outbox,
+    which is filled from its start again after each wait, and a small download through the inbox that follows it.
+    """
 
     def __init__(self, undo: ExitStack) -> None:
         self.handle = _create_stream(undo)
-        self._address = int(call(cu.cuMemAllocHost, _OUTBOX_BYTES))
+        self._address = int(call(cu.cuMemAllocHost, _OUTBOX_BYTES + MAX_QUEUED_UPLOAD))
         undo.callback(cu.cuMemFreeHost, self._address)
         self._outbox = host_bytes(self._address, _OUTBOX_BYTES)
+        self._inbox = host_bytes(self._address + _OUTBOX_BYTES, MAX_QUEUED_UPLOAD)
+        self._has_arrived = _create_event(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING, undo)
         self._n_used = 0
 
     def upload(self, target: int, data: NDArray[np.uint8]) -> None:
@@ -56,16 +61,31 @@ class Stream:
             self._n_used += len(data)
         call(cu.cuMemcpyHtoDAsync, target, source, len(data), self.handle)
 
+    def download_later(self, source: int, data: NDArray[np.uint8]) -> Callable[[], object]:
+        assert len(data) <= len(self._inbox)
+        call(cu.cuMemcpyDtoHAsync, self._address + _OUTBOX_BYTES, source, len(data), self.handle)
+        call(cu.cuEventRecord, self._has_arrived, self.handle)
+
+        def collect() -> None:
+            call(cu.cuEventSynchronize, self._has_arrived)
+            data[:] = self._inbox[: len(data)]
+
+        return collect
+
     def wait(self) -> None:
         call(cu.cuStreamSynchronize, self.handle)
         self._n_used = 0
 
+    def is_busy(self) -> bool:
+        """A stream that has failed is not busy, and the next wait reports why."""
+        return bool(cu.cuStreamQuery(self.handle)[0] == cu.CUresult.CUDA_ERROR_NOT_READY)
+
 
 class CopyStream:
-    """A branch of the graph that the main stream is capturing. Its events only become the graph's edges."""
+    """A second stream, whose copies run beside the kernels of the main one. Events order the two."""
 
     def __init__(self, main: Stream, undo: ExitStack) -> None:
-        self._main, self._own = main.handle, _create_stream(undo)
+        self._main, self.handle = main.handle, _create_stream(undo)
         self._undo = undo.enter_context(ExitStack())
         self._fork = self._create_event()
         self._arrivals: dict[Region, Any] = defaultdict(self._create_event)
@@ -75,10 +95,10 @@ class CopyStream:
 
     def _start(self, copy: Copy, arrival: Any) -> None:
         call(cu.cuEventRecord, self._fork, self._main)
-        call(cu.cuStreamWaitEvent, self._own, self._fork, 0)
+        call(cu.cuStreamWaitEvent, self.handle, self._fork, 0)
         target, source = (region.address + copy.offset for region in (copy.target, copy.source))
-        call(cu.cuMemcpyAsync, target, source, copy.n_bytes, self._own)
-        call(cu.cuEventRecord, arrival, self._own)
+        call(cu.cuMemcpyAsync, target, source, copy.n_bytes, self.handle)
+        call(cu.cuEventRecord, arrival, self.handle)
 
     def issuer(self, step: Copy | Arrival) -> Callable[[], object]:
         if isinstance(step, Copy):

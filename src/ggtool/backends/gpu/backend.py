@@ -1,7 +1,7 @@
 """The back end for any GPU. Without a device it can only count."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,7 +12,15 @@ from ggtool import _native, system
 from ggtool.backends.base import Backend, Item, Program, Room
 from ggtool.backends.extents import Extent, tier_runs
 from ggtool.backends.gpu.arguments import Region
-from ggtool.backends.gpu.device import ALIGNMENT, CUDA_PAGE_BYTES, Api, Device, DeviceExtent, Tiers
+from ggtool.backends.gpu.device import (
+    ALIGNMENT,
+    CUDA_PAGE_BYTES,
+    GRAPH_BYTES_PER_LAUNCH,
+    Api,
+    Device,
+    DeviceExtent,
+    Tiers,
+)
 from ggtool.backends.gpu.inputs import Array, InputArray, Inputs
 from ggtool.backends.gpu.layouts import (
     ROW_PADDING,
@@ -89,6 +97,9 @@ class GpuBackend(Backend):
     def wait(self) -> None:
         self.device.wait()
 
+    def is_busy(self) -> bool:
+        return self.device.is_busy()
+
     def _counted(self, n_bytes: int, item: Item, multiple: int = ALIGNMENT) -> Region:
         region = Region(round_up(n_bytes, multiple), on_host=item in ("slow_kv", "slow_tables"))
         self.ledger[item] += region.n_bytes
@@ -137,6 +148,16 @@ class GpuBackend(Backend):
         if data.size:
             self.device.download(array.region, 0, np.frombuffer(data, np.uint8))
         return data
+
+    def read_later(self, buffer: Buffer, n_rows: int) -> Callable[[], NDArray[Any]]:
+        data = np.empty((n_rows, *buffer.shape[1:]), buffer.handle.dtype)
+        await_bytes = self.device.download_later(buffer.handle.region, np.frombuffer(data, np.uint8))
+
+        def collect() -> NDArray[Any]:
+            await_bytes()
+            return data
+
+        return collect
 
     @cached_property
     def _repacker(self) -> _native.Executor:
@@ -230,6 +251,17 @@ class GpuBackend(Backend):
         self.programs.append(GpuProgram(ops, self._scratch, self.variants))
         return partial(self._play, self.programs[-1])
 
+    def reserve_graphs(self) -> None:
+        for program in self.programs:
+            if self.name == "cuda" and not program.uses_graphs:
+                self.ledger["graphs"] += GRAPH_BYTES_PER_LAUNCH * program.estimate_graph_launches(self.name)
+            program.uses_graphs = True
+
+    def record_graphs(self) -> None:
+        for program in self.programs:
+            for key in program.graph_keys if program.uses_graphs else ():
+                program.graph(self.device, key)
+
     def load(self) -> None:
         regions, tiers, inputs, unordered = self._regions, self._tiers, self._inputs, self._unordered
         self._regions, self._tiers, self._inputs, self._unordered = [], [], Inputs(), []
@@ -243,7 +275,7 @@ class GpuBackend(Backend):
         self._repacked = RepackCache(GPU_PANELS)  # unmaps the files
 
     def forget_recordings(self) -> None:
-        """After the variants have changed."""
+        """Drop the graphs and launches that were made for other variants."""
         for program in self.programs:
             program.forget()
 

@@ -17,6 +17,7 @@ Api = Literal["cuda", "opencl"]
 ALIGNMENT = 256
 CUDA_PAGE_BYTES = 2 << 20  # what virtual memory is mapped in
 MAX_QUEUED_UPLOAD = 256 << 10
+GRAPH_BYTES_PER_LAUNCH = 10 << 10  # of VRAM. It is the estimate that NVIDIA's CCCL uses for a kernel node
 
 
 class DeviceError(GgtoolError):
@@ -90,7 +91,7 @@ class Copy:
 
 @dataclass(frozen=True)
 class Arrival:
-    """Later steps wait for the copies into `target`. A recording must await each of its copies."""
+    """Makes later steps wait for the copies into `target`. Every copy must be awaited."""
 
     target: Region
 
@@ -125,8 +126,20 @@ class Device(ABC):
     def download(self, region: Region, offset: int, data: NDArray[np.uint8]) -> None:
         """Waits for everything before it."""
 
+    def download_later(self, region: Region, data: NDArray[np.uint8]) -> Callable[[], object]:
+        """Queue a small download from the region's start, and return the call that waits for it and for nothing later.
+
+        Only one may be pending, of at most MAX_QUEUED_UPLOAD bytes.
+        """
+        self.download(region, 0, data)
+        return lambda: None
+
     @abstractmethod
     def wait(self) -> None: ...
+
+    def is_busy(self) -> bool:
+        """Whether queued work has yet to finish."""
+        return False
 
     @abstractmethod
     def build(self, sources: Sequence[Source]) -> None:
@@ -134,16 +147,18 @@ class Device(ABC):
 
     @abstractmethod
     def record(self, steps: Sequence[Step]) -> Recording:
-        """Playing it does not wait."""
+        """Make a graph of launches. Playing it does not wait."""
+
+    def bind(self, steps: Sequence[Step]) -> Callable[[], object]:
+        """Return a call that queues the steps one by one. Unlike a graph it takes no device memory, and may copy."""
+        return self.record(steps).play
 
     @abstractmethod
     def close(self) -> None: ...
 
     def run_once(self, steps: Sequence[Step]) -> None:
-        recording = self.record(steps)
-        recording.play()
+        self.bind(steps)()
         self.wait()
-        recording.discard()
 
 
 @dataclass(frozen=True)

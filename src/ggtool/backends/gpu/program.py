@@ -1,6 +1,7 @@
-"""A step program on a GPU: one recording for each bucket of batch width and context depth."""
+"""Runs a step program on a GPU: a narrow batch as a graph that was recorded ahead, and any other launch by launch."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -8,10 +9,11 @@ from ggtool.backends import ops
 from ggtool.backends.gpu.arguments import Region
 from ggtool.backends.gpu.device import Api, Device, DeviceError, DeviceInfo, Launch, Recording, Step
 from ggtool.backends.gpu.lowering import attention, choose, delta_net, fusion, kv_cache, prepare, products, rows
-from ggtool.backends.gpu.lowering.context import Context, Variants, depth_bucket, width_bucket
+from ggtool.backends.gpu.lowering.context import MAX_GRAPH_ROWS, BatchShape, Context, Variants, width_bucket
 from ggtool.backends.gpu.lowering.staging import with_staging
+from ggtool.rounding import ceil_div
 
-MAX_RECORDINGS = 24
+_MAX_BOUND_WIDTHS = 16  # that a segment keeps its launches for
 _LOWERINGS: dict[type, Callable[[Any, Context], Iterable[Launch]]] = {
     ops.Embed: rows.embed,
     ops.Norm: prepare.norm,
@@ -30,9 +32,11 @@ _LOWERINGS: dict[type, Callable[[Any, Context], Iterable[Launch]]] = {
     ops.Choose: choose.choose,
 }
 
+GraphKey = tuple[int, int]  # the rows of a batch, and of each sequence in it
+
 
 def scratch_needs(op: ops.Op, api: Api) -> dict[str, int]:
-    """Bytes of the regions that `Context` describes."""
+    """Return the bytes that the op needs of each scratch region that `Context` describes."""
     match op:
         case ops.Attention():
             return attention.scratch(op, api)
@@ -43,71 +47,140 @@ def scratch_needs(op: ops.Op, api: Api) -> dict[str, int]:
     return {}
 
 
+def _graph_key(n_rows: int, n_sequences: int) -> GraphKey:
+    """Attention has a kernel for sequences of one row, of a few, and of many. Nothing else depends on the slots."""
+    width, n_each = width_bucket(n_rows), ceil_div(n_rows, n_sequences)
+    return width, 1 if n_each == 1 else min(width, 4) if n_each <= 4 else width
+
+
+@dataclass(eq=False)
+class _Segment:
+    """Consecutive ops that touch no KV cache, so that their launches depend only on the batch's widths."""
+
+    nodes: list[fusion.Node]
+    bound: dict[tuple[int, ...], Callable[[], object]] = field(default_factory=dict)  # oldest first
+
+
 class GpuProgram:
+    """A graph is sized for the greatest depth and for its width in every count. Groups with no work end at once.
+
+    A pass that is wider, or that stages the slow tier, takes the card longer than the host needs to launch it.
+    """
+
     def __init__(self, program: Sequence[ops.Op], scratch: dict[str, Region], variants: Variants) -> None:
         self.ops = tuple(program)
+        self.uses_graphs = False
         self._scratch, self._variants = scratch, variants
         self._counts = list(dict.fromkeys(op.n_rows for op in self.ops))
-        self._attention = next((op for op in self.ops if isinstance(op, ops.Attention)), None)
-        self._recordings: dict[Hashable, Recording] = {}  # least recently used first
+        self._attentions = [op for op in self.ops if isinstance(op, ops.Attention)]
+        shapes = [op.cache.shape for op in self._attentions]
+        self._max_depth = max((shape.n_positions for shape in shapes), default=0)
+        self._n_slots = max((shape.n_slots for shape in shapes), default=1)
+        staged = (op.cache.shape.vram_cells for op in self._attentions if op.cache.handle.staging)
+        self._max_graph_depth = min(staged, default=self._max_depth)
+        self._graphs: dict[GraphKey, Recording] = {}
 
     @cached_property
-    def _nodes(self) -> list[fusion.Node]:
-        return list(fusion.fuse(self.ops))
+    def _parts(self) -> list[_Segment | fusion.Node]:
+        parts: list[_Segment | fusion.Node] = []
+        for node in fusion.fuse(self.ops):
+            if isinstance(node, ops.StoreKv | ops.Attention):
+                parts.append(node)
+            elif parts and isinstance(parts[-1], _Segment):
+                parts[-1].nodes.append(node)
+            else:
+                parts.append(_Segment([node]))
+        return parts
 
-    def _lower(
-        self, device: DeviceInfo, variants: Variants, widths: Sequence[int], depths: dict[int, int]
-    ) -> Iterator[Step]:
-        context = Context(device, dict(zip(self._counts, widths, strict=True)), depths, self._scratch, variants)
-        for node in with_staging([node for node in self._nodes if context.widths[node.n_rows]], depths):
-            if isinstance(node, Step):
-                yield node
-                continue
-            for step in _LOWERINGS[type(node)](node, context):
-                if step.shared_bytes > device.shared_bytes:
+    @property
+    def graph_keys(self) -> list[GraphKey]:
+        sizes = range(1, MAX_GRAPH_ROWS + 1)
+        return sorted({_graph_key(n_rows, n) for n_rows in sizes for n in sizes[: min(n_rows, self._n_slots)]})
+
+    def estimate_graph_launches(self, api: Api) -> int:
+        """Return about how many launches all its graphs hold. Lowering them would be too slow for the memory plan."""
+        widths = [width for width, _ in self.graph_keys]
+        n_turns = sum(attention.count_turns(op, api, width) for op in self._attentions for width in widths)
+        return len(widths) * len(self.ops) + 2 * n_turns
+
+    def _lower(self, part: _Segment | fusion.Node | Step, context: Context) -> Iterator[Step]:
+        if isinstance(part, Step):
+            yield part
+            return
+        for node in part.nodes if isinstance(part, _Segment) else [part]:
+            for launch in _LOWERINGS[type(node)](node, context) if context.width(node.n_rows) else ():
+                if launch.shared_bytes > context.device.shared_bytes:
                     raise DeviceError(
-                        f"the kernel {step.kernel} needs {step.shared_bytes:,} bytes of shared memory for this model, "
-                        f"and {device.name} has {device.shared_bytes:,}"
+                        f"the kernel {launch.kernel} needs {launch.shared_bytes:,} bytes of shared memory for this "
+                        f"model, and {context.device.name} has {context.device.shared_bytes:,}"
                     )
-                yield step
+                yield launch
+
+    def _steps(self, device: DeviceInfo, shape: BatchShape, variants: Variants) -> list[Step]:
+        context = Context(device, shape, self._scratch, variants)
+        return [step for part in with_staging(self._parts, shape.lengths) for step in self._lower(part, context)]
+
+    def _graph_shape(self, width: int, sequence_rows: int) -> BatchShape:
+        return BatchShape(dict.fromkeys(self._counts, width), sequence_rows, self._max_depth, {})
 
     def steps_at(self, device: DeviceInfo, width: int, depth: int = 1, option: int = 0) -> list[Step]:
-        """For one sequence, with every count at `width`, and that option of every variant."""
-        return list(self._lower(device, Variants(option), [width] * len(self._counts), {0: depth}))
+        """Return the steps for one sequence, with every count at `width`, and that option of every variant."""
+        shape = BatchShape(dict.fromkeys(self._counts, width), width, depth, {0: depth})
+        return self._steps(device, shape, Variants(option))
 
     def launches(self, device: DeviceInfo) -> Iterator[Launch]:
-        """A launch of every kernel that any batch can need."""
+        """Yield a launch of every kernel that any batch can need."""
         # The second options of variants add no kernel at other widths, and the later ones none at all.
         for width, option in (*((1 << i, 0) for i in range(8)), (32, 1), (128, 1)):
             yield from (step for step in self.steps_at(device, width, option=option) if isinstance(step, Launch))
 
-    def _shape(self) -> tuple[list[int], dict[int, int]]:
-        """The buckets of the batch that was last written."""
-        widths = [width_bucket(count.handle.mirror.item(0)) for count in self._counts]
-        if (op := self._attention) is None:
-            return widths, {}
-        slots, positions = (
-            op.slots.handle.mirror[: op.n_rows.handle.mirror.item(0)].tolist(),
-            op.positions.handle.mirror,
-        )
-        # Positions rise within a slot, so its last row is the one that stays.
-        last_rows = {slot: row for row, slot in enumerate(slots)}
-        return widths, {slot: depth_bucket(positions.item(row) + 1, op.cache) for slot, row in last_rows.items()}
+    def _written_batch(self) -> GraphKey | BatchShape:
+        """Return the graph that runs the batch that was last written, or its exact shape if none does."""
+        counts, lengths = [count.handle.mirror.item(0) for count in self._counts], {}
+        if self._attentions:
+            op = self._attentions[0]
+            n_rows = op.n_rows.handle.mirror.item(0)
+            # Positions rise within a slot, so its last row is the one that stays.
+            last_rows = {slot: row for row, slot in enumerate(op.slots.handle.mirror[:n_rows].tolist())}
+            lasts = (op.lasts or op.positions).handle.mirror
+            lengths = {slot: lasts.item(row) + 1 for slot, row in last_rows.items()}
+        n_rows, depth = max(counts), max(lengths.values(), default=0)
+        key = _graph_key(n_rows, len(lengths) or 1)
+        if self.uses_graphs and 0 < n_rows <= MAX_GRAPH_ROWS and depth <= self._max_graph_depth:
+            return key
+        return BatchShape(dict(zip(self._counts, map(width_bucket, counts), strict=True)), key[1], depth, lengths)
 
     def current_steps(self, device: DeviceInfo) -> list[Step]:
-        """What the batch that was last written runs as."""
-        return list(self._lower(device, self._variants, *self._shape()))
+        """Return the steps that the batch that was last written runs as."""
+        batch = self._written_batch()
+        return self._steps(
+            device, batch if isinstance(batch, BatchShape) else self._graph_shape(*batch), self._variants
+        )
+
+    def graph(self, device: Device, key: GraphKey) -> Recording:
+        if key not in self._graphs:
+            self._graphs[key] = device.record(self._steps(device.info, self._graph_shape(*key), self._variants))
+        return self._graphs[key]
+
+    def _launch(self, device: Device, shape: BatchShape) -> None:
+        """Each part goes out as soon as it is lowered, so the card works while the host prepares the next."""
+        context, widths = Context(device.info, shape, self._scratch, self._variants), tuple(shape.widths.values())
+        for part in with_staging(self._parts, shape.lengths):
+            kept = part.bound if isinstance(part, _Segment) else {}
+            if widths not in kept:
+                if len(kept) == _MAX_BOUND_WIDTHS:
+                    del kept[next(iter(kept))]
+                kept[widths] = device.bind(list(self._lower(part, context)))
+            kept[widths]()
 
     def play(self, device: Device) -> None:
-        widths, depths = self._shape()
-        recording = self._recordings.pop(key := (*widths, *depths.items()), None)
-        if recording is None:
-            if len(self._recordings) == MAX_RECORDINGS:
-                self._recordings.pop(next(iter(self._recordings))).discard()
-            recording = device.record(self.current_steps(device.info))
-        self._recordings[key] = recording
-        recording.play()
+        if isinstance(batch := self._written_batch(), BatchShape):
+            self._launch(device, batch)
+        else:
+            self.graph(device, batch).play()
 
     def forget(self) -> None:
-        while self._recordings:
-            self._recordings.popitem()[1].discard()
+        """Drop every graph and bound launch."""
+        vars(self).pop("_parts", None)
+        while self._graphs:
+            self._graphs.popitem()[1].discard()

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -134,6 +134,7 @@ class OpenClDevice(Device):
             self._queue = cl.CommandQueue(self._context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self.stopwatch = _Markers(self._queue)
         self._uploads: list[Any] = []  # their events keep their bytes alive, and wait when they are dropped
+        self._last_launch: Any = None  # its event
         self._host_flags = host_flags(device.extensions)
         self._options = build_options(device.name, device.version, device.extensions)
         self._options += [] if is_gpu(device) else ["-DON_CPU"]
@@ -178,6 +179,22 @@ class OpenClDevice(Device):
             cl.enqueue_copy(self._queue, data, region.address, src_offset=offset)
         self._uploads.clear()
 
+    def download_later(self, region: Region, data: NDArray[np.uint8]) -> Callable[[], object]:
+        with _checked("read from the device"):
+            arrival = cl.enqueue_copy(self._queue, data, region.address, is_blocking=False)
+        n_before = len(self._uploads)
+
+        def collect() -> None:
+            with _checked("read from the device"):
+                arrival.wait()
+            del self._uploads[:n_before]
+
+        return collect
+
+    def is_busy(self) -> bool:
+        with _checked("ask about its queue"):
+            return bool(self._last_launch and self._last_launch.command_execution_status > 0)  # 0 is complete
+
     def wait(self) -> None:
         with _checked("finish its work"):
             self._queue.finish()
@@ -215,7 +232,7 @@ class OpenClDevice(Device):
         def play() -> None:
             with _checked("launch a kernel"):
                 for kernel, n_items, group_size in bound:
-                    cl.enqueue_nd_range_kernel(self._queue, kernel, n_items, group_size)
+                    self._last_launch = cl.enqueue_nd_range_kernel(self._queue, kernel, n_items, group_size)
                 self._queue.flush()
 
         return Recording(play, bound.clear)

@@ -132,9 +132,15 @@ def _short_runs(widths: Sequence[int], max_positions: int) -> Iterator[range]:
     yield range(start, len(widths))
 
 
+def count_turns(op: ops.Attention, api: Api, width: int) -> int:
+    """Return how many turns a narrow batch takes when it is launched for the greatest depth."""
+    family = _Family.of(op.cache.shape, api)
+    return ceil_div(width, family.max_parts(op.queries.shape[0]) // len(family.split_widths(family.shape.n_positions)))
+
+
 def attention(op: ops.Attention, context: Context) -> Iterator[Launch]:
     shape, regions, family = op.cache.shape, op.cache.handle, _Family.of(op.cache.shape, context.device.api)
-    width, splits = context.width(op.n_rows, op.queries), family.split_widths(max(context.depths.values()))
+    width, splits = context.width(op.n_rows, op.queries), family.split_widths(context.batch.depth)
     n_heads = op.queries.shape[1] // shape.head_size
     n_sharing, n_parts = n_heads // shape.n_heads, len(splits) if width <= MAX_ROWS_TO_SPLIT else 1
     turn_rows = min(width, family.max_parts(op.queries.shape[0]) // n_parts)
@@ -151,7 +157,7 @@ def attention(op: ops.Attention, context: Context) -> Iterator[Launch]:
         n_parts=n_parts,
     )
     # A group takes its sequences one after another, so it is sized for one, and takes whole rows if it can.
-    sequence_rows = min(turn_rows, ceil_div(width, len(context.depths)))
+    sequence_rows = min(turn_rows, context.batch.sequence_rows)
     n_held, attend, finish = _kernels(family, sequence_rows * n_sharing, context.device, arguments)
     group_queries = n_held // n_sharing * n_sharing or n_held
 

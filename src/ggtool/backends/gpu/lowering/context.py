@@ -6,10 +6,11 @@ from typing import TypeVar
 
 from ggtool.backends.gpu.arguments import Region
 from ggtool.backends.gpu.device import DeviceInfo
-from ggtool.backends.ops import Buffer, KvCache
+from ggtool.backends.ops import Buffer
 from ggtool.rounding import round_up
 
 T = TypeVar("T")
+MAX_GRAPH_ROWS = 64  # the widest batch that has a graph. It holds a round with the longest draft
 
 
 def width_bucket(n_rows: int) -> int:
@@ -17,12 +18,14 @@ def width_bucket(n_rows: int) -> int:
     return 0 if n_rows == 0 else 1 << (n_rows - 1).bit_length() if n_rows <= 64 else round_up(n_rows, 64)
 
 
-def depth_bucket(depth: int, cache: KvCache) -> int:
-    """Wide where the excess is only idle groups, so that programs are recorded rarely. Narrow where it is copied."""
-    n_unstaged = cache.shape.vram_cells if cache.handle.staging else cache.shape.n_positions
-    if depth > n_unstaged:
-        return min(round_up(depth, 1024), cache.shape.n_positions)
-    return min(max(1024, 1 << (depth - 1).bit_length()), n_unstaged)
+@dataclass(frozen=True)
+class BatchShape:
+    """What launches are sized for. The live batch may be smaller in every way."""
+
+    widths: dict[Buffer, int]  # the bucket of each count
+    sequence_rows: int  # how many rows one sequence is expected to have
+    depth: int  # the most positions of any sequence
+    lengths: dict[int, int]  # by slot, for the copies that stage the slow tier
 
 
 @dataclass
@@ -45,11 +48,11 @@ class Context:
     """Scratch is shared by all ops. "large" and "small" are the back end's rooms, and "counters" rest at zero."""
 
     device: DeviceInfo
-    widths: dict[Buffer, int]  # the bucket of each count
-    depths: dict[int, int]  # for each slot in the batch, the bucket of its length
+    batch: BatchShape
     scratch: dict[str, Region]
     variants: Variants
 
     def width(self, count: Buffer, rows: Buffer | None = None) -> int:
-        """No more than the buffer `rows` has."""
-        return min(self.widths[count], rows.shape[0]) if rows else self.widths[count]
+        """Return the rows to launch for, and no more than the buffer `rows` has."""
+        width = self.batch.widths[count]
+        return min(width, rows.shape[0]) if rows else width

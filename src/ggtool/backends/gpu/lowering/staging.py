@@ -5,35 +5,37 @@ The copy engine reads host memory faster than a kernel does, and reads each cell
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from ggtool.backends import ops
 from ggtool.backends.gpu.arguments import Region
 from ggtool.backends.gpu.device import Arrival, Copy, Step
 from ggtool.backends.gpu.layouts import cell_bytes
-from ggtool.backends.gpu.lowering.fusion import Node
+
+T = TypeVar("T")
 
 
-def _copies(cache: ops.KvCache, depths: dict[int, int]) -> Iterator[Copy]:
+def _copies(cache: ops.KvCache, lengths: dict[int, int]) -> Iterator[Copy]:
     shape, regions = cache.shape, cache.handle
     n_slow, size = shape.n_cells - shape.vram_cells, cell_bytes(shape)
-    for slot, depth in depths.items():
-        if regions.staging and depth > shape.vram_cells:
-            yield Copy(regions.slow, regions.staging, slot * n_slow * size, (depth - shape.vram_cells) * size)
+    for slot, length in lengths.items():
+        if regions.staging and length > shape.vram_cells:
+            yield Copy(regions.slow, regions.staging, slot * n_slow * size, (length - shape.vram_cells) * size)
 
 
 def _into_staging(op: ops.StoreKv) -> ops.StoreKv:
     return replace(op, cache=replace(op.cache, handle=replace(op.cache.handle, slow=op.cache.handle.staging)))
 
 
-def with_staging(nodes: Sequence[Node], depths: dict[int, int]) -> Iterator[Node | Step]:
+def with_staging(nodes: Sequence[T], lengths: dict[int, int]) -> Iterator[T | ops.StoreKv | Step]:
     """A copy starts as soon as its buffer is free. It is older than the pass's own rows, so those are stored twice."""
     turns: dict[Region, list[ops.KvCache]] = {}  # for each staging buffer, the caches that have yet to use it
     for node in nodes:
-        if isinstance(node, ops.Attention) and any(_copies(node.cache, depths)):
+        if isinstance(node, ops.Attention) and any(_copies(node.cache, lengths)):
             turns.setdefault(node.cache.handle.staging, []).append(node.cache)
 
     def start(waiting: Sequence[ops.KvCache]) -> Iterable[Copy]:
-        return _copies(waiting[0], depths) if waiting else ()
+        return _copies(waiting[0], lengths) if waiting else ()
 
     for waiting in turns.values():
         yield from start(waiting)
