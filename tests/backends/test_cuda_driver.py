@@ -364,7 +364,7 @@ def test_the_fake_catches_a_kernel_that_runs_ahead_of_its_predecessor(driver, mo
     driver.set(violations=0)
 
 
-@pytest.mark.parametrize(("penalty", "n_uploads"), [(0, 5), (1.5, 9)])
+@pytest.mark.parametrize(("penalty", "n_uploads"), [(0, 6), (1.5, 10)])
 def test_a_round_of_drafts_takes_one_wait_and_few_uploads(driver, unchecked, grafted, penalty, n_uploads):
     def run_rounds(engine):
         job = engine.submit(Request([4, 5], Sampling(seed=1, presence_penalty=penalty), 40), lambda _: None)

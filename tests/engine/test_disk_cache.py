@@ -278,8 +278,8 @@ def test_a_pass_that_is_interrupted_stores_nothing(home):
     engine.submit(Request(PROMPT), lambda _: None)
     while engine.status().slots[0].n_positions < 400:
         engine.step()
-    run = engine.trunk.run
-    engine.trunk.run = lambda *args: run(*args) or signal_arrives()
+    run = engine.trunk.start
+    engine.trunk.start = lambda *args: run(*args) or signal_arrives()
     with pytest.raises(KeyboardInterrupt):
         engine.step()
     engine.abort("stopping")

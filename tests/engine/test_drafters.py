@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from support.backends import GPUS
+from support.chats import RowByRow
 from support.engines import (
     DFLASH2,
     GREEDY,
@@ -88,17 +89,18 @@ def test_the_text_is_the_same_on_a_gpu(grafted, draft_files, backend):
 
 def read_deep_prompt(engine, prompt):
     """Reading it all would take a minute. So the cache between its start and its end repeats the start."""
-    run, memory = engine.trunk.run, engine.trunk.memory
+    start_pass, memory = engine.trunk.start, engine.trunk.memory
     skipped = range(512, len(prompt) // 512 * 512)
 
-    def skim(spans, rules):
+    def skim(spans):
         if spans[0].position < skipped.stop <= spans[0].positions.stop:
             first = extents.save(memory.past(0, range(512)))
             for start in skipped[::512]:
                 extents.restore(memory.past(0, range(start, start + 512)), first)
-        return [] if spans[0].position in skipped else run(spans, rules)
+        if spans[0].position not in skipped:
+            start_pass(spans)
 
-    with mock.patch.object(engine.trunk, "run", skim):
+    with mock.patch.object(engine.trunk, "start", skim):
         generate(engine, prompt, max_tokens=0)
 
 
@@ -176,7 +178,7 @@ def test_a_model_accepts_its_own_sampled_drafts(mode, always):
     assert (timings.n_accepted == timings.n_drafted > 30) == always
 
 
-class Script:
+class Script(RowByRow):
     """A constraint that allows only lower-case letters, or forces `text`."""
 
     def __init__(self, text=None, fails_at=None):
@@ -227,9 +229,8 @@ def test_a_failing_constraint_ends_only_its_own_request(grafted):
 def test_a_draft_is_cut_where_its_penalties_no_longer_fit(grafted):
     engine = engine_for(grafted, max_draft=8)
     engine.trunk.chooser.max_slot_adjustments = 100
-    passes = record_passes(engine.trunk)
-    assert generate(engine, SHORT, SAMPLED, 60)[0] == undrafted()[1]
-    assert 0 < max(span.n_tentative for (span,) in passes) < 8
+    tokens, done = generate(engine, SHORT, SAMPLED, 60)
+    assert tokens == undrafted()[1] and 0 < done.timings.n_drafted < 5 * done.timings.n_rounds
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,17 @@
 """A round whose drafts are queued with their verification gives what a stepwise round gives."""
 
+from collections import defaultdict
+from concurrent.futures import Future, wait
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from support.backends import GPUS
+from support.chats import RowByRow
 from support.engines import (
     GREEDY,
     LONG,
     NANS,
-    SAMPLED,
     SHORT,
     engine_for,
     generate,
@@ -19,13 +21,13 @@ from support.engines import (
 )
 from support.files import rewrite
 
-from ggtool.engine.request import Request
+from ggtool.engine.request import MaskPendingError, Request
 from ggtool.engine.settings import Sampling
 from ggtool.formats.metadata import u32
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Rule
 
-BIASED = Sampling(seed=3, temperature=0.7, top_k=20, logit_bias={100: 2.0}, presence_penalty=0.3)
+BIASED = Sampling(seed=3, temperature=0.7, top_k=20, logit_bias={100: 2.0})
 
 
 def was_queued(passes):
@@ -91,19 +93,19 @@ def test_several_slots_with_unequal_drafts_beside_a_prompt(grafted, spec_type):
 
 
 @pytest.mark.parametrize("repeat_last_n", [2, 64, -1])
-def test_penalties_see_the_drafts_that_the_host_has_not(grafted, repeat_last_n):
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty", "dry_multiplier"])
+def test_penalties_count_the_queued_drafts(grafted, repeat_last_n, penalty):
     """A bonus makes drafts repeat themselves, and the tokens before them."""
-    sampling = Sampling(
-        seed=5, presence_penalty=-2.5, repeat_penalty=1.1, repeat_last_n=repeat_last_n, logit_bias={101: 1, 32: -1}
-    )
+    strength = {"presence_penalty": -2.5, "frequency_penalty": -0.3, "dry_multiplier": 0.8}[penalty]
+    sampling = Sampling(seed=5, repeat_penalty=1.1, repeat_last_n=repeat_last_n, **{penalty: strength})
     engine = engine_for(grafted, max_draft=5)
-    ((tokens, _, _, n_accepted),) = both_ways(engine, [Request(SHORT, sampling, 80)])
-    assert (
-        ids(tokens) == ids(generate(engine_for(grafted, spec_type="none"), SHORT, sampling, 80)[0]) and n_accepted > 9
-    )
+    engine.chain.queues_drafts, passes = True, record_passes(engine.trunk)
+    tokens, done = generate(engine, SHORT, sampling, 80)
+    assert tokens == generate(engine_for(grafted, spec_type="none"), SHORT, sampling, 80)[0]
+    assert done.timings.n_accepted > 9 and was_queued(passes)
 
 
-class LettersAtTimes:
+class LettersAtTimes(RowByRow):
     """Allows only letters after a token that is a multiple of 3, and at every eleventh place."""
 
     def __init__(self):
@@ -119,14 +121,50 @@ class LettersAtTimes:
         self.tokens.append(token)
 
 
+class Late(LettersAtTimes):
+    """At every fourth place its masks miss the round that asks for them."""
+
+    def __init__(self):
+        super().__init__()
+        self.arrivals = defaultdict(Future)
+
+    def masks(self, draft):
+        if len(self.tokens) % 4 == 0 and not (arrival := self.arrivals[len(self.tokens)]).done():
+            raise MaskPendingError(arrival)
+        return super().masks(draft)
+
+
 @pytest.mark.parametrize("sampling", [GREEDY, BIASED], ids=["greedy", "sampled"])
-def test_a_mask_that_begins_inside_a_draft_is_obeyed(grafted, sampling):
-    engine = engine_for(grafted, max_draft=4)
-    expected, _ = generate(engine, SHORT, sampling, 200, constraint=LettersAtTimes())
-    engine.chain.queues_drafts, passes = True, record_passes(engine.trunk)
-    tokens, done = generate(engine, SHORT, sampling, 200, constraint=LettersAtTimes())
-    assert tokens == expected and done.timings.n_accepted > 20
-    assert 10 < sum(was_queued([spans]) for spans in passes) < len(passes) - 10
+@pytest.mark.parametrize("backend", ["cpu", *GPUS])
+def test_drafts_go_out_unmasked_and_every_mask_is_obeyed(grafted, backend, sampling):
+    n_tokens, settings = 200 if backend == "cpu" else 14, {"backend": backend, "n_ctx": 256}
+    plain = engine_for(grafted, spec_type="none", **settings)
+    expected, _ = generate(plain, SHORT, sampling, n_tokens, constraint=LettersAtTimes())
+    engine = engine_for(grafted, max_draft=3, **settings)
+    engine.chain.queues_drafts = engine.backend.is_queued = True
+    passes = record_passes(engine.trunk)
+    tokens, done = generate(engine, SHORT, sampling, n_tokens, constraint=LettersAtTimes())
+    assert tokens == expected and done.timings.n_accepted > n_tokens // 10
+    assert all(was_queued([spans]) for spans in passes if spans[0].n_tentative)
+
+
+@pytest.mark.parametrize("backend", ["cpu", *GPUS])
+def test_a_mask_that_misses_its_round_changes_nothing(grafted, backend, monkeypatch):
+    monkeypatch.setattr("concurrent.futures.wait", lambda pending, _: wait(pending, 0))
+    engine = engine_for(grafted, backend=backend, max_draft=2, n_slots=2, n_ctx=128)
+    requests = [Request(SHORT[:n], BIASED, 10, n_probs=3, cache_prompt=False) for n in (3, 5)]
+    expected = generate_together(engine, [replace(each, constraint=LettersAtTimes()) for each in requests])
+    constraints, replies, n_held = (Late(), Late()), ([], []), 0
+    jobs = [
+        engine.submit(replace(request, constraint=constraint), reply.append)
+        for request, constraint, reply in zip(requests, constraints, replies, strict=True)
+    ]
+    while not all(job.is_over for job in jobs):
+        engine.step()
+        for job, constraint in zip(jobs, constraints, strict=True):
+            if job.held_logits is not None and not (arrival := constraint.arrivals[len(constraint.tokens)]).done():
+                arrival.set_result(n_held := n_held + 1)
+    assert [reply[:-1] for reply in replies] == [tokens for tokens, _ in expected] and n_held > 2
 
 
 def test_a_head_that_chooses_nothing_costs_only_its_drafts(grafted, tmp_path, caplog):
@@ -138,8 +176,8 @@ def test_a_head_that_chooses_nothing_costs_only_its_drafts(grafted, tmp_path, ca
 
 @pytest.mark.parametrize(
     ("sampling", "settings"),
-    [(SAMPLED, {}), (GREEDY, {"draft_p_min": 0.2}), (BIASED, {"draft_sampling": "probabilistic"})],
-    ids=["frequency", "confidence", "proposals"],
+    [(GREEDY, {"draft_p_min": 0.2}), (BIASED, {"draft_sampling": "probabilistic"})],
+    ids=["confidence", "proposals"],
 )
 def test_what_needs_the_host_between_tokens_stays_stepwise(grafted, sampling, settings):
     engine = engine_for(grafted, **settings)
@@ -162,7 +200,7 @@ def test_the_planner_is_charged_the_devices_time_for_drafts_and_the_rest_for_the
     monkeypatch.setattr("time.perf_counter", lambda: now[-1])
     monkeypatch.setattr(drafter, "queue", taking(1, drafter.queue))
     monkeypatch.setattr(engine.backend.stopwatch, "seconds", lambda: 30)
-    monkeypatch.setattr(engine.trunk, "run", taking(29 + 500, engine.trunk.run))
+    monkeypatch.setattr(engine.trunk, "start", taking(29 + 500, engine.trunk.start))
     monkeypatch.setattr(engine.chain.planner, "add_cost", lambda *cost: costs.append(cost))
     engine.step()
     assert costs == [(drafter, 3, 30), (None, 4, 500)] and job.timings.n_drafted == 3

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import numpy as np
 import psutil
 import pytest
-from support.chats import user
+from support.chats import RowByRow, user
 from support.engines import GREEDY, SHORT, engine_for, generate, ids
 from support.files import TRUNK
 from support.processes import post
@@ -118,7 +118,7 @@ def test_a_refusal_is_one_line_in_the_log(http, caplog):
     ]
 
 
-class Stalling:
+class Stalling(RowByRow):
     """Allows anything, but at some places its mask fails, or does not come until `future` is done."""
 
     def __init__(self, stalls=lambda n_accepted, draft: False, error=None):
@@ -157,8 +157,8 @@ def test_a_reply_that_waits_for_its_grammar_sits_out_and_then_goes_on(engine, ex
 
 
 @pytest.mark.parametrize("error", [RequestError("grammar", "too deep"), None], ids=["fails", "is late"])
-def test_a_mask_past_a_draft_that_does_not_come_only_ends_the_draft(engine, expected, error, monkeypatch):
+def test_a_mask_past_a_draft_that_does_not_come_only_costs_the_draft(engine, expected, error, monkeypatch):
     monkeypatch.setattr("ggtool.engine.turns.MAX_CREDIT", 0.02)
-    constraint = Stalling(lambda n_accepted, draft: len(draft) > 1, error)
+    constraint = Stalling(lambda n_accepted, draft: len(draft) > 1 and n_accepted < 8, error)
     tokens, done = generate(engine, SHORT, max_tokens=24, constraint=constraint)
     assert ids(tokens) == expected and done.timings.n_accepted > 0

@@ -52,8 +52,9 @@ def ids(tokens):
 
 def record_passes(model):
     """The spans of each of its passes from now on."""
-    passes, run = [], model.run
-    model.run = lambda spans, rules: passes.append(list(spans)) or run(spans, rules)
+    passes, name = [], "start" if hasattr(model, "start") else "run"
+    run = getattr(model, name)
+    setattr(model, name, lambda spans, *rules: passes.append(list(spans)) or run(spans, *rules))
     return passes
 
 

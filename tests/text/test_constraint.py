@@ -37,9 +37,24 @@ def gbnf_of(text):
     return gbnf_grammar("grammar", text, masks_of().tokenizer, 512)
 
 
+class LocalMatcher:
+    """Follows a grammar in this process, and notes the questions that a worker would be sent."""
+
+    def __init__(self, grammar, path=TRUNK):
+        self._matcher, self._n_sent, self.questions = matcher_for(masks_of(path), grammar).for_reply(), 0, []
+
+    def masks(self, tokens, draft):
+        self.questions.append((tokens[self._n_sent :], draft))
+        self._n_sent = len(tokens)
+        return self._matcher.advance(*self.questions[-1])
+
+    def warm_up(self):
+        return
+
+
 def constraint_of(thought, answer, path=TRUNK):
-    matcher = answer.grammar and matcher_for.__wrapped__(masks_of(path), answer.grammar)
-    return ReplyConstraint(masks_of(path), thought, answer, matcher and matcher.mask_after)
+    matcher = answer.grammar and LocalMatcher(answer.grammar, path)
+    return ReplyConstraint(masks_of(path), thought, answer, matcher)
 
 
 def can_write(text, answer, thought=None, path=TRUNK):
@@ -137,9 +152,24 @@ def test_a_grammar_waits_for_the_thought_and_cannot_be_skipped():
 
 def test_a_budget_forces_the_close_and_then_some_answer():
     constraint = ReplyConstraint(masks_of(), ThoughtRule(None, 2, [10, 511]), AnswerRule())
-    options = [allowed(constraint.mask([97, 98, 10, 511, 32, 99][:length])) for length in range(7)]
+    options = list(map(allowed, constraint.masks([97, 98, 10, 511, 32, 99])))
     assert [len(tokens) for tokens in options] == [512, 512, 1, 1, 510, 510, 512]
     assert options[2:4] == [{10}, {511}] and END not in options[4]
+
+
+@pytest.mark.parametrize(
+    ("thought", "trigger", "lead"),
+    [(None, b"", []), (ThoughtRule(THINK), b"", []), (None, b"!", [120, 33]), (ThoughtRule(), b"", [120, 511, 10, 10])],
+    ids=["at once", "instead of a thought", "after a trigger", "after a thought"],
+)
+def test_a_draft_gets_its_masks_up_to_its_first_barred_token(thought, trigger, lead):
+    constraint = constraint_of(thought, AnswerRule(gbnf_of('root ::= "a" [0-9] "b" [0-9]'), trigger))
+    found = list(map(allowed, constraint.masks([*lead, 97, 49, 99, 49])))
+    assert len(found) == len(lead) + 3 and found[-2:] == [set(range(48, 58)), {98}]
+    for token in [*lead, 97, 50]:
+        constraint.accept(token)
+    assert list(map(allowed, constraint.masks([98]))) == [{98}, set(range(48, 58))]
+    assert constraint._matcher.questions[-2:] == [([], [97, 49, 99, 49]), ([97, 50], [98])]
 
 
 RICH = {
@@ -166,12 +196,11 @@ def test_random_walks_make_valid_calls_and_drafts_leave_no_trace(syntax, seed):
     text = TextStream()
     while token not in masks.tokenizer.end_ids:
         draft = []
-        while len(draft) < 4 and not masks.tokenizer.end_ids & set(draft):
-            draft.append(rng.choice(sorted(allowed(drafted.mask(draft)))))
-        options = allowed(plain.mask([]))
-        assert options == allowed(drafted.mask([]))
-        drafted.mask(draft)
-        token = END if END in options else rng.choice([draft[0], rng.choice(sorted(options))])
+        while len(draft) < 4 and (open_tokens := allowed(drafted.masks(draft)[-1]) - masks.tokenizer.end_ids):
+            draft.append(rng.choice(sorted(open_tokens)))
+        options = allowed(plain.masks([])[0])
+        assert options == allowed(drafted.masks(draft)[0])
+        token = END if END in options else rng.choice([*draft[:1], rng.choice(sorted(options))])
         plain.accept(token)
         drafted.accept(token)
         pieces += parser.push(text.push(masks.piece(token)))
@@ -244,10 +273,13 @@ def test_an_object_may_have_hundreds_of_optional_properties():
     ],
 )
 def test_gbnf_can_name_tokens(gbnf, good, bad):
-    matcher = matcher_for(masks_of(), gbnf_of(gbnf))
-
     def is_sentence(tokens):
-        return all(token in allowed(matcher.mask_after(tokens[:n])) for n, token in enumerate([*tokens, END]))
+        matcher = LocalMatcher(gbnf_of(gbnf))
+        drafted = matcher.masks([], tokens)
+        accepted = (token in allowed(matcher.masks(tokens[:n], [])[0]) for n, token in enumerate([*tokens, END]))
+        is_whole = all(accepted)
+        assert is_whole == (len(drafted) > len(tokens) and END in allowed(drafted[-1]))
+        return is_whole
 
     assert [tokens for tokens in good + bad if is_sentence(tokens)] == good
 

@@ -8,12 +8,11 @@ from typing import Any
 
 from ggtool.engine.request import Request
 from ggtool.formats.images import Picture
-from ggtool.models.chooser import Mask
 from ggtool.recipe.schema import Settings
 from ggtool.resolve.text_model import TextModel
 from ggtool.text.chat_template import ChatPrompt, Ending, template_effort
 from ggtool.text.grammars.calls import call_grammar
-from ggtool.text.grammars.constraint import AnswerRule, ReplyConstraint, ThoughtRule
+from ggtool.text.grammars.constraint import AnswerRule, GrammarMatcher, ReplyConstraint, ThoughtRule
 from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.grammars.token_masks import TokenMasks
 from ggtool.text.history import Message
@@ -46,10 +45,10 @@ class Turn:
     thought: ThoughtRule | None = None
     answer: AnswerRule = field(default_factory=AnswerRule)
 
-    def constrained(self, masks: TokenMasks, mask_after: Callable[[Sequence[int]], Mask] | None = None) -> Request:
+    def constrained(self, masks: TokenMasks, matcher: GrammarMatcher | None = None) -> Request:
         if self.thought is None and self.answer == AnswerRule():
             return self.request
-        return replace(self.request, constraint=ReplyConstraint(masks, self.thought, self.answer, mask_after))
+        return replace(self.request, constraint=ReplyConstraint(masks, self.thought, self.answer, matcher))
 
 
 @lru_cache(maxsize=256)

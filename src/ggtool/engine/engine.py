@@ -135,7 +135,7 @@ class Engine:
         placed = place_images(request) if request.images else []
         if self.images and placed:
             request = self.images.identified(request, placed)
-        job = Job(request, emit, self.tokenizer, self.capacity.n_positions, self.arch.n_vocab, placed)
+        job = Job(request, emit, self.tokenizer, self.capacity.n_positions, placed)
         with self._arrival:
             self._refuse_if_aborted()
             status = self.status()
@@ -296,7 +296,7 @@ class Engine:
         tokens = self._files.restore(slot, path)
         if not slot.consumed and (text := list(takewhile(FIRST_IMAGE_ID.__gt__, tokens))):
             request = Request(text, max_tokens=0, slot=index)
-            job = Job(request, lambda _: None, self.tokenizer, len(tokens) + 1, self.arch.n_vocab)
+            job = Job(request, lambda _: None, self.tokenizer, len(tokens) + 1)
             with self._arrival:
                 self._waiting.insert(0, job)
         return len(tokens), path.stat().st_size

@@ -5,15 +5,15 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from concurrent import futures
+from typing import Any
 
-import numpy as np
-
+from ggtool.backends.extents import Bytes
+from ggtool.engine.cache.prefix import shared_length
 from ggtool.engine.request import Done, Event, Failed, MaskPendingError, Progress, Request, StopReason, Timings, Token
 from ggtool.engine.sampler import Sampler, sampled_distribution
 from ggtool.errors import GgtoolError, RequestError
 from ggtool.models.chooser import Choice, Mask, Rule
 from ggtool.models.image_rows import PlacedImage
-from ggtool.rounding import ceil_div
 from ggtool.text.stream import TextStream
 from ggtool.text.tokenizer import Tokenizer
 
@@ -29,7 +29,6 @@ class Job:
         emit: Callable[[Event], None],
         tokenizer: Tokenizer,
         n_ctx: int,
-        n_vocab: int,
         images: Sequence[PlacedImage] = (),
     ) -> None:
         self.id = next(_ids)
@@ -41,11 +40,13 @@ class Job:
         self.timings = Timings()
         self.is_over = False
         self.credit = MAX_CREDIT
+        self.held_logits: Bytes | None = None  # of its next token, while it waits for a mask that missed its round
         self._emit = emit
-        self._no_token: Mask = np.zeros(ceil_div(n_vocab, 32), np.uint32)
         self._tokenizer = tokenizer
         self._text = TextStream(request.stop, request.stop_after)
-        self._masks: dict[tuple[int, ...], Mask | None] = {}  # by draft: the drafter and the trunk both ask
+        self._masks: list[Mask | None] = []  # of its next token, and after each token of `_masked_draft`
+        self._masked_draft: list[int] = []
+        self._has_draft_failed = False  # the constraint raised an error somewhere in a draft from here
         room = n_ctx - len(request.prompt)
         self._max_tokens = min(room, request.max_tokens) if request.max_tokens >= 0 else room
         self._limit_reason: StopReason = "limit" if self._max_tokens == request.max_tokens else "context"
@@ -60,57 +61,58 @@ class Job:
     def is_decoding(self) -> bool:
         return self.timings.n_predicted > 0
 
-    def _await_mask(self, draft: tuple[int, ...]) -> bool:
-        """Whether it came within the job's credit. An error past a draft counts only once the reply gets there."""
-        constraint = self.request.constraint
-        while constraint and not self.is_over and draft not in self._masks:
-            try:
-                self._masks[draft] = constraint.mask(draft)
-            except MaskPendingError as pending:
-                start = time.perf_counter()
-                has_come = bool(futures.wait([pending.future], max(0, self.credit)).done)
-                self.credit -= time.perf_counter() - start
-                if not has_come:
-                    return False
-            except GgtoolError as error:
-                if draft:
-                    self._masks[draft] = self._no_token
-                else:
-                    self.fail(error)
-        return True
+    def ask_for_masks(self, draft: list[int]) -> futures.Future[Any] | None:
+        """Get the masks along `draft` from the constraint, or else return the future after which to ask again."""
+        draft = [] if self._has_draft_failed else draft
+        is_known = self._masks and self._masked_draft[: len(draft)] == draft
+        if (constraint := self.request.constraint) is None or self.is_over or is_known:
+            return None
+        try:
+            self._masks, self._masked_draft = constraint.masks(draft), draft.copy()
+        except MaskPendingError as pending:
+            return pending.future
+        except GgtoolError as error:
+            if not draft:
+                self.fail(error)
+            self._has_draft_failed = True  # the error counts only once the reply gets there
+            return self.ask_for_masks([])
+        return None
+
+    def masks(self, draft: list[int]) -> list[Mask | None]:
+        """Return the next token's mask, and one after each token of `draft` for as long as they are allowed.
+
+        It waits no longer than its credit lasts, and then returns only those that it has, which may be none.
+        """
+        if self.request.constraint is None:
+            return [None] * (len(draft) + 1)
+        while future := self.ask_for_masks(draft):
+            start = time.perf_counter()
+            has_come = futures.wait([future], max(0, self.credit)).done
+            self.credit -= time.perf_counter() - start
+            if not has_come:
+                break
+        return self._masks[: shared_length(self._masked_draft, draft) + 1]
 
     def is_ready(self) -> bool:
-        """Whether it has what a round needs. A round may start only after this."""
-        return self._await_mask(()) and not self.is_over
+        """Whether it can take part in a round. One whose mask was late must have that first."""
+        return (self.held_logits is None or bool(self.masks([]))) and not self.is_over
 
-    def is_unmasked(self) -> bool:
-        """Whether its next token may be any, as in most of a thought or of plain text."""
-        return self.request.constraint is None or (self.is_ready() and self._masks[()] is None)
-
-    def rule(self, draft: Sequence[int], n_top: int = 0) -> Rule:
-        """For the token after its own and then `draft`. If its mask allows no token, the draft ends there.
-
-        After stand-ins the mask is unknown, so the rule has none. Its choice counts only if `is_unmasked` then holds.
-        """
-        if draft and draft[-1] < 0:
-            return self.sampler.rule(self.tokens, draft, n_top)
-        key = tuple(draft)
-        if (key and self.credit <= 0) or not self._await_mask(key):
-            return Rule(mask=self._no_token)
-        mask = self._masks.get(key)
+    def rule(self, draft: Sequence[int], n_top: int = 0, mask: Mask | None = None) -> Rule:
+        """Return the rule for the token after its own and then `draft`, and pay for the time that this takes."""
         start = time.thread_time()
         rule = self.sampler.rule(self.tokens, draft, n_top, mask)
         self.credit -= time.thread_time() - start
         return rule
 
     def cancel(self) -> None:
-        """From any thread. The slot is free after the pass that is running."""
+        """End the job, from any thread. The slot is free after the pass that is running."""
         self.is_over = True
 
     def start(self, slot: int, n_cached: int) -> None:
         self._slot, self._phase_start = slot, time.perf_counter()
         self.timings.n_cached, self.timings.n_prompt = n_cached, len(self.tokens) - n_cached
         self.report_progress(n_cached)
+        self.ask_for_masks([])  # so that a grammar is compiled while the prompt is read
 
     def report_progress(self, n_processed: int) -> None:
         if self.request.report_progress:
@@ -150,14 +152,16 @@ class Job:
         if (token := choice.token) is None:
             return self.fail(self._refusal(choice))
         if n_top := self.request.n_sampled_probs:
-            choice = sampled_distribution(self.sampler.rule(self.tokens, mask=self._masks.get(())), choice, n_top)
+            rule = self.sampler.rule(self.tokens, mask=self._masks[0] if self._masks else None)
+            choice = sampled_distribution(rule, choice, n_top)
         if self.request.constraint:
             try:
                 token = token if (other := self.request.constraint.accept(token)) is None else other
             except GgtoolError as error:
                 return self.fail(error)
-            known = ((draft, mask) for draft, mask in self._masks.items() if mask is not self._no_token)
-            self._masks = {draft[1:]: mask for draft, mask in known if draft[:1] == (token,) and token == choice.token}
+            follows_draft = self._masked_draft[:1] == [token] and token == choice.token
+            self._masks, self._masked_draft = self._masks[1:] if follows_draft else [], self._masked_draft[1:]
+            self._has_draft_failed = False
 
         self.tokens.append(token)
         timings.n_predicted += 1

@@ -32,7 +32,7 @@ class QueueFullError(GgtoolError):
 
 
 class MaskPendingError(Exception):
-    """Another process is at work. Ask for the mask again when `future` is done."""
+    """Another process is at work. Ask for the masks again when `future` is done."""
 
     def __init__(self, future: Future[Any]) -> None:
         self.future = future
@@ -41,8 +41,11 @@ class MaskPendingError(Exception):
 class Constraint(Protocol):
     """Limits a reply's tokens. It runs on the engine's thread, and its GgtoolError fails only its own request."""
 
-    def mask(self, draft: Sequence[int]) -> Mask | None:
-        """The tokens allowed after the accepted ones and then `draft`, whose tokens earlier masks allowed."""
+    def masks(self, draft: Sequence[int]) -> list[Mask | None]:
+        """Return the mask of the next token, and one after each token of `draft` for as long as they are allowed.
+
+        None allows every token. The draft has no end token.
+        """
 
     def accept(self, token: int) -> int | None:
         """It may return a token for the reply to take in place of an end of turn."""

@@ -1,7 +1,8 @@
-"""One round: draft, run the trunk once over every busy slot, and keep what it agrees with."""
+"""One speculative round: draft, run the trunk once over every busy slot, and keep the drafts that it agrees with."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent import futures
 
 from ggtool.engine.cache.prompt_cache import PromptCache
 from ggtool.engine.drafting.base import Draft
@@ -9,84 +10,137 @@ from ggtool.engine.drafting.chain import Chain
 from ggtool.engine.job import Job
 from ggtool.engine.slot import Slot
 from ggtool.models.batch import Span
-from ggtool.models.chooser import Choice, Rule
+from ggtool.models.chooser import Choice, Proposal, Rule
 from ggtool.models.trunk import Trunk
 
+_POLL_SECONDS = 0.0005
+_UNREAD = Rule()  # for a row whose choice will not be used
 
-def _verify_rules(job: Job, draft: Draft, max_adjustments: int) -> list[Rule]:
-    """A rule for the anchor's row, and one for each draft token that is worth a row.
+
+def _open_part(job: Job, draft: Draft) -> list[int]:
+    """Return the draft's tokens that the reply could go on from: those before the first that would end it."""
+    ends = (index for index, token in enumerate(draft.tokens) if token in job.end_ids)
+    return draft.tokens[: next(ends, None)]
+
+
+def _verify_rules(job: Job, draft: list[int], proposals: Sequence[Proposal], max_adjustments: int) -> list[Rule]:
+    """Return a rule for the anchor's row and for each draft token that is worth judging, or none if a mask is late.
 
     A token that gets no row is still judged by the row before it. Otherwise a sampled draft would be
     dropped for what it is, which skews the distribution.
     """
     rules: list[Rule] = []
-    for row in range(len(draft.tokens) + 1):
-        rule = job.rule(draft.tokens[:row], job.request.n_probs)
-        if row and rule.mask is not None and not rule.mask.any():
+    for row, mask in enumerate(job.masks(draft)):
+        if row and job.credit <= 0:
             break
+        rule = job.rule(draft[:row], job.request.n_probs, mask)
         if (max_adjustments := max_adjustments - len(rule.adjustments)) < 0:
             break
-        if row < len(draft.proposals):
-            rule.proposal = draft.proposals[row]
+        if row < len(proposals):
+            rule.proposal = proposals[row]
         rules.append(rule)
-        for token in draft.tokens[row : row + 1]:
-            if token in job.end_ids or not (rule.mask is None or rule.mask[token // 32] >> token % 32 & 1):
-                return rules
     return rules
 
 
 class Rounds:
+    """A GPU runs the trunk while the host reads the drafts and makes each row's rule. Only token choice waits."""
+
     def __init__(self, trunk: Trunk, chain: Chain, cache: PromptCache, prefill_rows: int) -> None:
         self._trunk, self._chain, self._cache, self._prefill_rows = trunk, chain, cache, prefill_rows
+        self._backend, self._chooser = trunk.recorder.backend, trunk.chooser
         self.n_passes = 0
 
     def run(self, slots: Sequence[Slot]) -> None:
+        for job in (slot.running for slot in slots):
+            if job.held_logits is not None:
+                self._choose_late(job)
+        if slots := [slot for slot in slots if not slot.running.is_over]:
+            self._run_pass(slots)
+
+    def _choose_late(self, job: Job) -> None:
+        """Choose the token whose mask came too late for its own round."""
+        assert job.held_logits is not None
+        self._chooser.put_logits(job.held_logits)
+        job.held_logits = None
+        (choice,) = self._chooser.choose(_verify_rules(job, [], [], self._chooser.max_slot_adjustments))()
+        job.take(choice)
+
+    def _run_pass(self, slots: Sequence[Slot]) -> None:
         chain = self._chain
         decoding = [slot for slot in slots if slot.running.is_decoding]
-        drafts = chain.draft(decoding, is_alone=len(slots) == 1)
+        drafts = {slot: Draft() for slot in slots} | chain.draft(decoding, is_alone=len(slots) == 1)
         start = time.perf_counter()
-        spans, rules = self._lay_out(slots, drafts)
+        spans = self._lay_out(drafts)
         for slot, span in spans.items():
             self._cache.protect(slot, span.positions)
         for drafter in chain.drafters:
             drafter.before_pass(spans)
-        choices = iter(self._trunk.run(list(spans.values()), rules))
+        self._trunk.start(list(spans.values()))
         self.n_passes += 1
-        seconds = time.perf_counter() - start - chain.resolve()
-        if len(decoding) == len(slots):
-            chain.planner.add_cost(None, len(rules), seconds)
 
+        draft_seconds = chain.resolve()
+        rules = self._make_rules(spans, drafts)
+        row_rules: list[Rule] = []
+        for slot, own_rules in rules.items():
+            row_rules += own_rules + [_UNREAD] * (spans[slot].n_outputs - len(own_rules))
+        collect = self._chooser.choose(row_rules)
         for slot, span in spans.items():
             slot.consumed += span.tokens[: len(span.tokens) - span.n_tentative]
             slot.n_kept = 0
         for drafter in chain.drafters:
             drafter.after_pass(spans)
+        choices, first_row = collect(), 0
+        if len(decoding) == len(slots):
+            chain.planner.add_cost(None, len(choices), time.perf_counter() - start - draft_seconds)
+
         for slot, span in spans.items():
+            job, own = slot.running, choices[first_row : first_row + span.n_outputs]
             if slot not in decoding:
                 self._cache.note_progress(slot)
-                slot.running.report_progress(len(slot.consumed))
-            self._settle(slot, drafts.get(slot, Draft()), [next(choices) for _ in range(span.n_outputs)])
+                job.report_progress(len(slot.consumed))
+            if own and not rules[slot]:
+                job.held_logits = self._chooser.get_logits(first_row)
+            self._settle(slot, drafts[slot], own[: len(rules.get(slot, ()))])
+            first_row += span.n_outputs
 
-    def _lay_out(self, slots: Sequence[Slot], drafts: dict[Slot, Draft]) -> tuple[dict[Slot, Span], list[Rule]]:
-        """Prompts share a number of rows. The nearest to its end goes first, so that a long one holds nobody up."""
+    def _lay_out(self, drafts: Mapping[Slot, Draft]) -> dict[Slot, Span]:
+        """Give each slot its rows. Prompts share a number of them, and the one that is nearest its end goes first."""
         spans: dict[Slot, Span] = {}
-        rules: list[Rule] = []
         n_prompt_rows = self._prefill_rows
-        for slot in sorted(slots, key=lambda slot: len(slot.running.tokens) - len(slot.consumed)):
-            job, position, draft = slot.running, len(slot.consumed), drafts.get(slot, Draft())
+        for slot in sorted(drafts, key=lambda slot: len(slot.running.tokens) - len(slot.consumed)):
+            job, position = slot.running, len(slot.consumed)
             if job.is_decoding:
-                own = _verify_rules(job, draft, self._trunk.chooser.max_slot_adjustments)
-                tokens = [job.tokens[-1], *draft.tokens[: len(own) - 1]]
+                drafted = _open_part(job, drafts[slot])
+                if not self._backend.is_queued:  # there the masks overlap nothing, and each row costs time
+                    drafted = drafted[: max(0, len(job.masks(drafted)) - 1)]
+                tokens = [job.tokens[-1], *drafted]
+                n_outputs = len(tokens)
             else:
                 tokens = job.tokens[position : min([position + n_prompt_rows, *slot.cuts[:1]])]
                 n_prompt_rows -= len(tokens)
-                own = [job.rule((), job.request.n_probs)] if position + len(tokens) == len(job.tokens) else []
+                n_outputs = int(position + len(tokens) == len(job.tokens))
             if tokens:
-                spans[slot] = Span(
-                    slot.index, position, tokens, len(own), slot.n_kept, max(0, len(own) - 1), job.images
-                )
-                rules += own
-        return spans, rules
+                n_tentative = max(0, n_outputs - 1)
+                spans[slot] = Span(slot.index, position, tokens, n_outputs, slot.n_kept, n_tentative, job.images)
+        return spans
+
+    def _make_rules(self, spans: Mapping[Slot, Span], drafts: Mapping[Slot, Draft]) -> dict[Slot, list[Rule]]:
+        """Return the rules of each slot that has output rows.
+
+        All grammars work at once. Waiting for them costs a job no credit for as long as the card has work.
+        """
+        judged = {
+            slot: _open_part(slot.running, drafts[slot])[: span.n_tentative]
+            for slot, span in spans.items()
+            if span.n_outputs
+        }
+        pending = set(filter(None, (slot.running.ask_for_masks(tokens) for slot, tokens in judged.items())))
+        while pending and self._backend.is_busy():
+            pending = futures.wait(pending, _POLL_SECONDS).not_done
+        limit = self._chooser.max_slot_adjustments
+        return {
+            slot: _verify_rules(slot.running, tokens, drafts[slot].proposals, limit) for slot, tokens in judged.items()
+        }
 
     def _settle(self, slot: Slot, draft: Draft, choices: Sequence[Choice]) -> None:
         """Give the job the trunk's tokens for as long as its draft foretold them."""
@@ -101,9 +155,6 @@ class Rounds:
             job.timings.n_accepted += was_drafted
             job.take(choice)
             if job.is_over or not was_drafted or job.tokens[-1] != choice.token or row + 1 == len(choices):
-                break
-            if draft.is_queued and not job.is_unmasked():
-                n_verified = n_accepted  # the drafter is not to blame
                 break
             slot.consumed.append(job.tokens[-1])
             slot.n_kept += 1

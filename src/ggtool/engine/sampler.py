@@ -82,11 +82,6 @@ class Sampler:
         self._n_recent = sampling.repeat_last_n if has_penalty else 0
         self._n_dry = sampling.dry_penalty_last_n if sampling.dry_multiplier and sampling.dry_base >= 1 else 0
 
-    @property
-    def must_see_drafts(self) -> bool:
-        """Whether a rule needs the tokens before it. If not, stand-ins will do, which the back end looks up."""
-        return bool(self._n_dry or (self._n_recent and self._sampling.frequency_penalty))
-
     def _adjustments(self, tokens: Sequence[int], draft: Sequence[int]) -> list[Adjustment]:
         if not (self._biases or self._n_recent or self._n_dry):
             return []
@@ -101,16 +96,15 @@ class Sampler:
             for token, penalty in _dry_penalties(recent, self._sampling, self._tokenizer).items():
                 change = changes.get(token, Adjustment(token))
                 changes[token] = change._replace(penalty=change.penalty + penalty)
-        stand_ins = [changes.pop(token) for token in draft if token < 0 and token in changes]
-        return [*stand_ins, *changes.values()]
+        return list(changes.values())
 
     def rule(self, tokens: Sequence[int], draft: Sequence[int] = (), n_top: int = 0, mask: Mask | None = None) -> Rule:
-        """For the token after `tokens` and then `draft`.
+        """Return the rule for the token after `tokens` and then `draft`.
 
         The noise depends only on the seed and the position. So a drafter that draws by the same rule
-        tends to agree with the trunk, and the text is the same with any drafter or none.
+        tends to agree with the trunk, and the text is the same with any drafter or none. Penalties leave out a draft
+        of stand-ins, which only a drafter's own rule can have.
         """
         s, position = self._sampling, len(tokens) + len(draft)
-        return Rule(
-            s.temperature, s.top_k, s.top_p, s.min_p, self.seed, position, n_top, self._adjustments(tokens, draft), mask
-        )
+        adjustments = self._adjustments(tokens, () if draft and draft[-1] < 0 else draft)
+        return Rule(s.temperature, s.top_k, s.top_p, s.min_p, self.seed, position, n_top, adjustments, mask)

@@ -1,14 +1,15 @@
-"""The end of a pass: logits for the rows that need them, and a token chosen from each."""
+"""The end of a pass: computes logits for the rows that need them, and chooses a token from each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggtool.backends import ops
+from ggtool.backends import extents, ops
 from ggtool.backends.base import Program
+from ggtool.backends.extents import Bytes
 from ggtool.backends.ops import Buffer
 from ggtool.models.batch import Batch, Span
 from ggtool.models.recorder import Recorder
@@ -22,8 +23,12 @@ Mask = NDArray[np.uint32]
 Proposal = Sequence[tuple[int, float]]
 
 
+def allows(mask: Mask | None, token: int) -> bool:
+    return mask is None or bool(mask.item(token // 32) >> token % 32 & 1)
+
+
 class Adjustment(NamedTuple):
-    """See `ops.ADJUSTMENT`."""
+    """A change to one token's logit, as `ops.ADJUSTMENT` defines it."""
 
     token: int
     bias: float = 0
@@ -54,10 +59,16 @@ class Choice:
     top: list[tuple[int, float]]  # ids and log-probabilities, best first
 
 
-class Chooser:
-    """A trunk shares its chooser with its drafters.
+def check_rules(spans: Sequence[Span], rules: Sequence[Rule]) -> None:
+    if len(rules) != sum(span.n_outputs for span in spans):
+        raise ValueError("each output row needs one rule")
 
-    The choices of a pass come first in their buffer. Those of queued passes follow, and are read with the next run's.
+
+class Chooser:
+    """Chooses tokens for a trunk and for its drafters.
+
+    A drafter's program ends with the choice. The trunk's ends with the logits, so that it can start before its rules
+    exist. The choices that the host waits for come first in their buffer, and those of queued passes follow.
     """
 
     def __init__(self, r: Recorder) -> None:
@@ -67,13 +78,15 @@ class Chooser:
         self._max_top = min(MAX_TOP, n_vocab)
         self.max_slot_adjustments = max(n_vocab, 1 << 16)  # for all the rows of one slot
         self._max_rows, self._n_queued = n_rows, 0
-        self._read_back: list[tuple[int, float, float]] = []
-        self._first_choice = backend.buffer((1,), np.int32)
+        self._await_drafts: Callable[[], NDArray[Any]] | None = None
+        self._drafts: list[int] = []  # the tokens in `choices`, as they were when the trunk's pass started
+        self._program: Program | None = None
+        self._count, self._first_choice = (backend.buffer((1,), np.int32) for _ in range(2))
         self.choices = backend.buffer((2 * n_rows,), ops.CHOICE)
         self.hidden = backend.buffer((n_rows, r.arch.width))
         self.logits = backend.buffer((n_rows, n_vocab))
         self.op = ops.Choose(
-            r.batch.n_outputs,
+            self._count,
             self.logits,
             settings=backend.buffer((n_rows,), ops.CHOICE_SETTINGS),
             adjustments=backend.buffer((r.capacity.n_slots * self.max_slot_adjustments,), ops.ADJUSTMENT),
@@ -84,33 +97,44 @@ class Chooser:
             first_choice=self._first_choice,
         )
 
-    def record(self, r: Recorder, hidden: Buffer, output: Linear) -> Buffer:
-        """Returns the buffer that gets the output rows of `hidden`."""
+    def record_logits(self, r: Recorder, hidden: Buffer, output: Linear) -> Buffer:
+        """Record the product with `output`. Returns the buffer that gets the output rows of `hidden`."""
         n_outputs, shape = r.batch.n_outputs, (self.hidden.shape[0], hidden.shape[1])
         chosen = self.hidden if shape == self.hidden.shape else self._backend.buffer(shape)
         r.ops.append(ops.CopyRows(n_outputs, hidden, r.batch.output_rows, chosen, None))
         (product,) = r.prepare(chosen, None, [output], n_outputs)
-        r.ops += [ops.MatMul(n_outputs, (product,), (self.logits,)), replace(self.op, n_rows=n_outputs)]
+        r.ops.append(ops.MatMul(n_outputs, (product,), (self.logits,)))
         return chosen
 
+    def record(self, r: Recorder, hidden: Buffer, output: Linear) -> Buffer:
+        """Record the logits and then the choice, for a drafter. Returns what `record_logits` does."""
+        chosen = self.record_logits(r, hidden, output)
+        r.ops.append(replace(self.op, n_rows=r.batch.n_outputs))
+        return chosen
+
+    def compile(self) -> None:
+        """Compile the program of `choose`."""
+        self._program = self._program or self._backend.compile([self.op])
+
+    @property
+    def _stand_ins(self) -> range:
+        return range(-self._max_rows - self._n_queued, -self._max_rows)
+
     def _start(self, program: Program, batch: Batch, spans: Sequence[Span], rules: Sequence[Rule], first: int) -> None:
-        if len(rules) != sum(span.n_outputs for span in spans):
-            raise ValueError("each output row needs one rule")
-        queued = range(-self._max_rows - self._n_queued, -self._max_rows)
-        batch.load(spans, queued)
-        self._backend.write(self._first_choice, [first])
-        self._load(rules, queued)
+        check_rules(spans, rules)
+        batch.load(spans, self._stand_ins)
+        self._load(rules, first)
         program()
 
     def run(self, program: Program, batch: Batch, spans: Sequence[Span], rules: Sequence[Rule]) -> list[Choice]:
-        """Run a program that was recorded over `batch` and this chooser."""
+        """Run a drafter's program, which was recorded over `batch` and this chooser."""
         self._start(program, batch, spans, rules, 0)
-        return self._read(rules) if rules else []
+        return self._collect(rules, self._backend.read(self.choices, len(rules))) if rules else []
 
     def queue(self, program: Program, batch: Batch, spans: Sequence[Span], rules: Sequence[Rule]) -> range:
-        """Start a program, and wait for nothing. Returns a stand-in for each token that it will choose.
+        """Start a drafter's program, and wait for nothing. Returns a stand-in for each token that it will choose.
 
-        Passes may take those as tokens, up to the next that is `run` with a rule. After that, `resolve` knows them.
+        Passes may take those as tokens, up to the trunk's next. Once that has started, `resolve` knows them.
         """
         first = self._max_rows + self._n_queued
         if self._n_queued + len(rules) > self._max_rows:
@@ -119,14 +143,50 @@ class Chooser:
         self._n_queued += len(rules)
         return range(~first, ~first - len(rules), -1)
 
-    def resolve(self, stand_in: int) -> int | None:
-        token = self._read_back[~stand_in][0]
-        return token if token >= 0 else None
+    def start_trunk(self, program: Program, batch: Batch, spans: Sequence[Span]) -> None:
+        """Start the trunk's program, and ahead of it the read of whatever drafts were queued."""
+        batch.load(spans, self._stand_ins)
+        if self._n_queued:
+            self._await_drafts = self._backend.read_later(self.choices, self._max_rows + self._n_queued)
+        self._n_queued = 0
+        program()
 
-    def _load(self, rules: Sequence[Rule], queued: range) -> None:
-        settings, adjustments, masks, has_proposals = [], list[Adjustment](), [], False
+    def _receive_drafts(self) -> None:
+        if self._await_drafts:
+            self._drafts, self._await_drafts = self._await_drafts()["token"].tolist(), None
+
+    def resolve(self, stand_in: int) -> int | None:
+        """Return the token that a queued pass chose, if it chose one. It waits for the drafts, not for the trunk."""
+        self._receive_drafts()
+        return token if (token := self._drafts[~stand_in]) >= 0 else None
+
+    def choose(self, rules: Sequence[Rule]) -> Callable[[], list[Choice]]:
+        """Start to choose from the trunk's logits. The call that it returns waits for that and for the pass."""
+        self._receive_drafts()
+        if not rules:
+            return self._await_pass
+        assert self._program is not None
+        self._backend.write(self._count, [len(rules)])
+        self._load(rules, 0)
+        self._program()
+        await_choices = self._backend.read_later(self.choices, len(rules))
+        return lambda: self._collect(rules, await_choices())
+
+    def _await_pass(self) -> list[Choice]:
+        self._backend.wait()
+        return []
+
+    def get_logits(self, row: int) -> Bytes:
+        return extents.save([self._backend.row_extent(self.logits, row)])
+
+    def put_logits(self, logits: Bytes) -> None:
+        """Make what `get_logits` gave the first row, for `choose`."""
+        extents.restore([self._backend.row_extent(self.logits, 0)], logits)
+
+    def _load(self, rules: Sequence[Rule], first_choice: int) -> None:
+        settings, adjustments, masks, has_proposals = [], list[Adjustment](), list[Mask](), False
         for rule in rules:
-            if rule.mask is not None:
+            if rule.mask is not None and not (masks and rule.mask is masks[-1]):  # inside a string, rows share one
                 masks.append(rule.mask)
             settings.append((
                 rule.seed, rule.temperature, rule.top_p, rule.min_p,
@@ -135,9 +195,10 @@ class Chooser:
             ))  # fmt: skip
             adjustments += rule.adjustments
             has_proposals |= bool(rule.proposal)
+        self._backend.write(self._first_choice, [first_choice])
         self._backend.write(self.op.settings, settings)
         if adjustments:
-            if not all(0 <= change.token < self._n_vocab or change.token in queued for change in adjustments):
+            if not all(0 <= change.token < self._n_vocab for change in adjustments):
                 raise ValueError("an adjustment names a token outside the vocabulary")
             self._backend.write(self.op.adjustments, adjustments)
         if masks:
@@ -153,15 +214,11 @@ class Chooser:
             raise ValueError("a proposal names a token outside the vocabulary")
         self._backend.write(self.op.proposed, proposed)
 
-    def _read(self, rules: Sequence[Rule]) -> list[Choice]:
-        n_read, self._n_queued = self._max_rows + self._n_queued if self._n_queued else len(rules), 0
-        self._read_back = self._backend.read(self.choices, n_read).tolist()
-        choices = [
-            Choice(token if token >= 0 else None, logit - total, [])
-            for token, logit, total in self._read_back[: len(rules)]
-        ]
+    def _collect(self, rules: Sequence[Rule], records: NDArray[Any]) -> list[Choice]:
+        chosen = records.tolist()
+        choices = [Choice(token if token >= 0 else None, logit - total, []) for token, logit, total in chosen]
         if any(rule.n_top for rule in rules):
             tops = self._backend.read(self.op.top, len(rules))
-            for choice, rule, top, (_, _, total) in zip(choices, rules, tops, self._read_back, strict=False):
+            for choice, rule, top, (_, _, total) in zip(choices, rules, tops, chosen, strict=True):
                 choice.top = [(token, logit - total) for token, logit in top[: rule.n_top].tolist()]
         return choices

@@ -8,7 +8,7 @@ from ggtool.backends import ops
 from ggtool.backends.ops import Buffer
 from ggtool.models import layers
 from ggtool.models.batch import Capacity, Span
-from ggtool.models.chooser import Choice, Chooser, Rule
+from ggtool.models.chooser import Choice, Chooser, Rule, check_rules
 from ggtool.models.memory import Memory
 from ggtool.models.recorder import Recorder
 from ggtool.models.weights import Weights
@@ -33,7 +33,7 @@ class Taps:
 
 
 class Trunk:
-    """After a pass, `hidden` holds every row's state after the final norm."""
+    """The model itself, without a drafter. After a pass, `hidden` holds every row's state after the final norm."""
 
     def __init__(
         self,
@@ -59,12 +59,16 @@ class Trunk:
         if self.taps:
             self.taps.record(r, x, r.arch.n_layers)
         self.hidden = r.norm(x, "output_norm.weight", r.scratch("hidden", r.arch.width))
-        self.chooser.record(r, self.hidden, weights.output())
+        self.chooser.record_logits(r, self.hidden, weights.output())
         self._program = r.finish()
+        self.chooser.compile()
+
+    def start(self, spans: Sequence[Span]) -> None:
+        """Start a pass that ends with the logits. `chooser.choose` must follow."""
+        self.chooser.start_trunk(self._program, self.recorder.batch, spans)
 
     def run(self, spans: Sequence[Span], rules: Sequence[Rule]) -> list[Choice]:
-        """One rule and one choice for each output row, in order. It returns when the pass has ended."""
-        choices = self.chooser.run(self._program, self.recorder.batch, spans, rules)
-        if not choices:
-            self.recorder.backend.wait()
-        return choices
+        """Run a whole pass, with one rule and one choice for each output row, in order."""
+        check_rules(spans, rules)
+        self.start(spans)
+        return self.chooser.choose(rules)()

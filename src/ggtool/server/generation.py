@@ -208,7 +208,7 @@ def _request_of(http: HttpRequest, turn: Turn) -> Request:
     if not turn.answer.grammar:
         return turn.constrained(model.masks)
     matcher = WorkerMatcher(state_of(http).workers, model, turn.answer.grammar)
-    return replace(turn.constrained(model.masks, matcher.mask_after), release=matcher.release)
+    return replace(turn.constrained(model.masks, matcher), release=matcher.release)
 
 
 def event_stream(lines: Iterable[bytes] | AsyncIterator[bytes]) -> Response:

@@ -38,7 +38,7 @@ class Stream:
     """The queue of a device's work.
 
     The driver may wait for the stream before it copies pageable memory. So small uploads go through a pinned outbox,
-    which is filled from its start again after each wait, and a small download through the inbox that follows it.
+    which is a ring, and a small download through the inbox that follows it.
     """
 
     def __init__(self, undo: ExitStack) -> None:
@@ -48,33 +48,37 @@ class Stream:
         self._outbox = host_bytes(self._address, _OUTBOX_BYTES)
         self._inbox = host_bytes(self._address + _OUTBOX_BYTES, MAX_QUEUED_UPLOAD)
         self._has_arrived = _create_event(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING, undo)
-        self._n_used = 0
+        self._n_queued = self._n_sent = 0  # bytes of the ring since the start, with those that were skipped
 
     def upload(self, target: int, data: NDArray[np.uint8]) -> None:
         if len(data) > MAX_QUEUED_UPLOAD:
             source = data.ctypes.data  # the driver takes its own copy before it returns
         else:
-            if self._n_used + len(data) > _OUTBOX_BYTES:
+            if (start := self._n_queued % _OUTBOX_BYTES) + len(data) > _OUTBOX_BYTES:
+                self._n_queued, start = self._n_queued + _OUTBOX_BYTES - start, 0
+            if self._n_queued + len(data) - self._n_sent > _OUTBOX_BYTES:
                 self.wait()
-            source = self._address + self._n_used
-            self._outbox[self._n_used : self._n_used + len(data)] = data
-            self._n_used += len(data)
+            source = self._address + start
+            self._outbox[start : start + len(data)] = data
+            self._n_queued += len(data)
         call(cu.cuMemcpyHtoDAsync, target, source, len(data), self.handle)
 
     def download_later(self, source: int, data: NDArray[np.uint8]) -> Callable[[], object]:
         assert len(data) <= len(self._inbox)
         call(cu.cuMemcpyDtoHAsync, self._address + _OUTBOX_BYTES, source, len(data), self.handle)
         call(cu.cuEventRecord, self._has_arrived, self.handle)
+        n_before = self._n_queued
 
         def collect() -> None:
             call(cu.cuEventSynchronize, self._has_arrived)
+            self._n_sent = max(self._n_sent, n_before)
             data[:] = self._inbox[: len(data)]
 
         return collect
 
     def wait(self) -> None:
         call(cu.cuStreamSynchronize, self.handle)
-        self._n_used = 0
+        self._n_sent = self._n_queued
 
     def is_busy(self) -> bool:
         """A stream that has failed is not busy, and the next wait reports why."""

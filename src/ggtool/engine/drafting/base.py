@@ -15,7 +15,7 @@ LEAST_ODDS = 0.03  # a row less likely than this never pays for itself
 class Draft:
     tokens: list[int] = field(default_factory=list)
     proposals: list[Proposal] = field(default_factory=list)  # for each token, if it was sampled by a noise of its own
-    is_queued: bool = False  # it was verified as stand-ins, and so without masks
+    is_queued: bool = False  # the host does not wait for its tokens, which are stand-ins until the trunk starts
 
 
 class Drafter(ABC):

@@ -100,14 +100,13 @@ class Chain:
                 drafter.learn(slot, 1, 0)
 
     def resolve(self) -> float:
-        """After the pass: put tokens for the stand-ins, and cut each draft where its drafter would have stopped.
+        """Put tokens for the stand-ins while the pass runs, and cut each draft where its drafter would have stopped.
 
         Returns the seconds of the pass that went on waiting for the drafts.
         """
         if (queued := self._queued) is None:
             return 0
-        self._queued, seconds = None, max(queued.host_seconds, self._stopwatch.seconds())
-        self.planner.add_cost(queued.drafter, max([len(draft.tokens) for draft in queued.drafts.values()]), seconds)
+        self._queued, longest = None, max([len(draft.tokens) for draft in queued.drafts.values()])
         for slot, draft in queued.drafts.items():
             stand_ins, draft.tokens = draft.tokens, []
             for token in map(self._chooser.resolve, stand_ins):
@@ -115,6 +114,8 @@ class Chain:
                     draft.tokens.append(token)
                 if token is None or token in slot.running.end_ids:
                     break
+        seconds = max(queued.host_seconds, self._stopwatch.seconds())
+        self.planner.add_cost(queued.drafter, longest, seconds)
         self._credit(queued.drafter, queued.drafts)
         return seconds - queued.host_seconds
 

@@ -29,6 +29,12 @@ def _adjusted(tokens: NDArray[np.integer], scores: NDArray[np.floating], rule: R
     return scores if rule.mask is None else np.where(choose.is_allowed(rule.mask, tokens), scores, -np.inf)
 
 
+def _rule_after(job: Job, draft: Draft, n_top: int = 0) -> Rule:
+    """Return the job's rule for a drafter. A queued draft has no mask, and nor has one whose mask is late."""
+    masks = [] if draft.is_queued else job.masks(draft.tokens)
+    return job.rule(draft.tokens, n_top, masks[-1] if len(masks) > len(draft.tokens) else None)
+
+
 @dataclass(frozen=True)
 class Picker:
     """Each `extend` adds a token to the draft, and says whether the draft may go on."""
@@ -48,13 +54,12 @@ class Picker:
 
     def needs_tokens(self, job: Job) -> bool:
         """Whether the host must see each choice before it can make the next rule, or go on."""
-        follows_tokens = job.sampler.must_see_drafts or not job.is_unmasked()
-        return follows_tokens or self._proposes(job) or self._least_confidence(job) > 0
+        return self._proposes(job) or self._least_confidence(job) > 0
 
     def rule(self, job: Job, draft: Draft) -> Rule:
         """For the drafter's row that follows `draft`."""
         n_top = MAX_PROPOSED - 1 if self._proposes(job) else _CONFIDENCE_TOKENS if self._least_confidence(job) else 0
-        rule = job.rule(draft.tokens, n_top)
+        rule = _rule_after(job, draft, n_top)
         return rule if self.mode == "coupled" else replace(rule, temperature=0)
 
     def extend(self, job: Job, draft: Draft, choice: Choice) -> bool:
@@ -78,7 +83,7 @@ class Picker:
         return self._draw(job, draft, tokens, scores)
 
     def _draw(self, job: Job, draft: Draft, tokens: NDArray[np.integer], scores: NDArray[np.floating]) -> bool:
-        rule = job.rule(draft.tokens)
+        rule = _rule_after(job, draft)
         scores = _adjusted(tokens, scores, rule)
         if scores.max() == -math.inf:
             return False

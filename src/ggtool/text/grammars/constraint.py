@@ -1,10 +1,10 @@
-"""Which tokens may come next in a reply: the thought's budget first, and then the answer's grammar."""
+"""Decides which tokens may come next in a reply: by the thought's budget first, and then by the answer's grammar."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
-from ggtool.models.chooser import Mask
+from ggtool.models.chooser import Mask, allows
 from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.grammars.token_masks import TokenMasks
 from ggtool.text.reasoning import CLOSE, THOUGHT_END
@@ -30,29 +30,37 @@ class AnswerRule:
     is_anchored: bool = False  # the trigger counts only at the answer's start
 
 
+class GrammarMatcher(Protocol):
+    """Follows the answer's grammar for one reply, in this process or in another."""
+
+    def masks(self, tokens: Sequence[int], draft: Sequence[int]) -> list[Mask]:
+        """Return the mask after `tokens`, which only ever grow, and one after each draft token that is allowed."""
+
+    def warm_up(self) -> None:
+        """Get ready while the reply has yet to reach the grammar."""
+
+
 class _Place(NamedTuple):
     phase: Literal["opening", "thought", "free", "grammar", "unwatched"]
     tail: bytes = b""  # the phase's last bytes, in which a marker may have begun
     n_thought: int = 0
     forced: tuple[int, ...] = ()  # these come before the phase starts
     owes_answer: bool = False  # a thought that was cut short must be followed by some text
-    n_matched: int = 0  # tokens that the grammar has taken
 
 
 class ReplyConstraint:
-    """A mask depends only on the tokens before it, so drafts cannot change the text."""
+    """Gives the masks of one reply. A mask depends only on the tokens before it, so drafts cannot change the text."""
 
     def __init__(
         self,
         masks: TokenMasks,
         thought: ThoughtRule | None,
         answer: AnswerRule,
-        mask_after: Callable[[Sequence[int]], Mask] | None = None,
+        matcher: GrammarMatcher | None = None,
     ) -> None:
-        """`mask_after` gives the mask of the answer's grammar, once that has taken some tokens."""
         self._masks, self._thought, self._answer = masks, thought or ThoughtRule(), answer
-        self._mask_after = mask_after
-        self._matched: list[int] = []  # the tokens that the grammar has taken, those of the last draft included
+        self._matcher, self._is_cold = matcher, True
+        self._matched: list[int] = []  # the accepted tokens that the grammar has taken
         self._thought_bytes = bytearray()
         self._is_immediate = answer.grammar is not None and not answer.trigger
         self._gap = tuple(masks.tokenizer.encode("\n\n")) if self._is_immediate else ()
@@ -63,16 +71,33 @@ class ReplyConstraint:
             self._place = self._answer_start
         else:
             self._place = self._in_thought(b"", 0) if thought.opener is None else _Place("opening")
-        self._ahead: list[tuple[int, _Place]] = []  # the last draft's tokens and the place after each
 
-    def mask(self, draft: Sequence[int]) -> Mask | None:
-        place = self._follow(draft)
+    def masks(self, draft: Sequence[int]) -> list[Mask | None]:
+        """Return the next mask, and one after each token of `draft` for as long as they are allowed."""
+        if self._matcher and self._is_cold:
+            self._matcher.warm_up()
+            self._is_cold = False
+        place, found = self._place, list[Mask | None]()
+        # Nothing follows the grammar, so one question to the matcher brings all the masks that are left.
+        while place.forced or place.phase != "grammar":
+            found.append(mask := self._mask_at(place))
+            if len(found) > len(draft) or not allows(mask, token := draft[len(found) - 1]):
+                return found
+            if self._starts_grammar(place, token):
+                return found + self._grammar_masks(draft[len(found) - 1 :])[1:]
+            place = self._after(place, token)
+        return found + self._grammar_masks(draft[len(found) :])
+
+    def _grammar_masks(self, draft: Sequence[int]) -> list[Mask]:
+        assert self._matcher is not None
+        return self._matcher.masks(self._matched, draft)
+
+    def _mask_at(self, place: _Place) -> Mask | None:
+        """Return the mask at a place that is not in the grammar."""
         if place.forced:
             return self._masks.only(place.forced[:1])
         if self._is_immediate and place.phase == "opening":
-            return self._grammar_mask() | self._masks.only([self._thought.opener or 0])
-        if place.phase == "grammar":
-            return self._grammar_mask()
+            return self._grammar_masks([])[0] | self._masks.only([self._thought.opener or 0])
         masks, answer = self._masks, self._answer
         barred: list[int] = []
         if place.owes_answer or (place.phase == "thought" and self._is_immediate):
@@ -86,33 +111,24 @@ class ReplyConstraint:
         return masks.all_but(barred) if barred else None
 
     def accept(self, token: int) -> int | None:
-        """An end of turn inside a thought would leave the reply with no answer, so it closes the thought instead."""
+        """Move past a token. An end of turn inside a thought would leave no answer, so it closes the thought."""
         if self._place.phase == "thought":
             self._thought_bytes += self._masks.piece(token)
             may_end = self._thought.may_end_turn
             is_end = token in self._masks.tokenizer.end_ids
             if is_end and not (may_end and may_end(self._thought_bytes.decode(errors="replace"))):
                 first, *rest = self._masks.tokenizer.encode(THOUGHT_END)
-                self._place, self._ahead = self._answer_start._replace(forced=tuple(rest), owes_answer=True), []
-                self._matched.clear()
+                self._place = self._answer_start._replace(forced=tuple(rest), owes_answer=True)
                 return first
-        if not self._ahead or self._ahead[0][0] != token:
-            self._follow([token])
-        self._place = self._ahead.pop(0)[1]
+        is_in_grammar = self._place.phase == "grammar" and not self._place.forced
+        if (is_in_grammar or self._starts_grammar(self._place, token)) and token not in self._masks.tokenizer.end_ids:
+            self._matched.append(token)
+        self._place = self._after(self._place, token)
         return None
 
-    def _follow(self, draft: Sequence[int]) -> _Place:
-        """Move to the end of `draft`, keeping what that shares with the last one."""
-        ahead, n_shared = self._ahead, 0
-        while n_shared < min(len(draft), len(ahead)) and ahead[n_shared][0] == draft[n_shared]:
-            n_shared += 1
-        place = ahead[n_shared - 1][1] if n_shared else self._place
-        del self._matched[place.n_matched :]
-        del ahead[n_shared:]
-        for token in draft[n_shared:]:
-            place = self._after(place, token)
-            ahead.append((token, place))
-        return place
+    def _starts_grammar(self, place: _Place, token: int) -> bool:
+        """Whether the token passes up the chance of a thought, and is the first that the grammar takes."""
+        return self._is_immediate and place.phase == "opening" and token != self._thought.opener
 
     def _in_thought(self, tail: bytes, n_thought: int) -> _Place:
         if self._thought.budget is not None and n_thought >= self._thought.budget:
@@ -137,15 +153,10 @@ class ReplyConstraint:
                 return self._in_thought(text, place.n_thought + 1)
             return self._answer_start._replace(forced=self._gap)
         if place.phase == "grammar":
-            self._matched.append(token)
-            return _Place("grammar", n_matched=place.n_matched + 1)
+            return _Place("grammar")
         place, trigger = place._replace(owes_answer=place.owes_answer and not piece.strip()), self._answer.trigger
         if place.phase == "unwatched":
             return place
         if self._answer.is_anchored and not trigger.startswith(text := text.lstrip()):
             return place._replace(phase="unwatched")
         return _Place("grammar") if text.endswith(trigger) else place._replace(tail=text[-_TAIL_BYTES:])
-
-    def _grammar_mask(self) -> Mask:
-        assert self._mask_after is not None
-        return self._mask_after(self._matched)
