@@ -189,9 +189,9 @@ def test_a_deep_prefill_is_cut_into_short_launches_with_the_same_bits(name, monk
         return layer.feed(range(660, 700))
 
     monkeypatch.setattr(gpu_attention, "MAX_ROWS_TO_SPLIT", 32)
-    whole, device, recorded = attend(), device_of(name), []
-    record = device.record
-    monkeypatch.setattr(device, "record", lambda steps: recorded.append(len(steps)) or record(steps))
+    whole, device, bound = attend(), device_of(name), []
+    bind = device.bind
+    monkeypatch.setattr(device, "bind", lambda steps: bound.append(len(steps)) or bind(steps))
     monkeypatch.setattr(gpu_attention, "MAX_LAUNCH_WORK", 64 * 256 * 6 * 2 * 64 * (1 if name == "cuda" else 8))
     assert same_bits(attend(), whole)
-    assert recorded[-1] == 1 + 3 + 1  # the store, 700 positions in runs of 256, and the finish
+    assert bound[-1] == 3 + 1  # 700 positions in runs of 256, and the finish

@@ -27,7 +27,7 @@ def launches(arch, width, depth):
 
 def test_the_count_needs_no_cuda_and_meets_its_limits(tmp_path):
     script = "import runpy, sys; sys.modules['cuda'] = None; runpy.run_path('gpu.py', run_name='__main__')"
-    command = [sys.executable, "-c", script, "--count", "--folder", tmp_path]
+    command = [sys.executable, "-c", script, "--count", "--folder", tmp_path, "--cases"]
     counts = json.loads(subprocess.run(command, cwd=Path(gpu.__file__).parent, capture_output=True, check=True).stdout)
     assert counts["launches_per_pass"] == len(launches(89, 1, 1024)) <= 620
     assert counts["waits_per_round"] <= 1.1 and counts["drafts_per_round"] == 3 and "host_us_per_round" in counts

@@ -147,7 +147,7 @@ class Model:
         capacity = Capacity(n_positions, n_slots, max_rows, max_rows, 8, kv_type, kv_type, **options)
         self.trunk = Trunk(Weights(read_gguf(path), self.backend), capacity)
         self.head = MtpHead(self.trunk) if with_head else None
-        self.backend.reserve_graphs()
+        self.backend.reserve_graphs(max_rows)
         self.backend.load()
 
     def run(self, part, spans):

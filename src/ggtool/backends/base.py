@@ -76,8 +76,8 @@ class Backend(ABC):
         """Whether a program that was started has yet to finish."""
         return False
 
-    def reserve_graphs(self) -> None:
-        """Have the programs that are compiled so far run narrow batches as graphs, if the back end has such a thing."""
+    def reserve_graphs(self, max_rows: int) -> None:
+        """Give the programs that are compiled so far graphs for up to that many rows, if the back end has graphs."""
         return
 
     def record_graphs(self) -> None:
@@ -118,6 +118,10 @@ class Backend(ABC):
 
     @abstractmethod
     def activations(self, weight_type: TensorType, max_rows: int, n_columns: int) -> Activations: ...
+
+    def activations_in(self, room: int, weight_type: TensorType, max_rows: int, n_columns: int) -> Activations:
+        """Return activations that last until any others in the numbered room are written."""
+        return self.activations(weight_type, max_rows, n_columns)
 
     @abstractmethod
     def kv_cache(self, shape: KvShape) -> KvCache: ...

@@ -8,7 +8,16 @@ from ggtool.recipe.schema import Settings
 
 _BAR_WIDTH = 60
 _LABELS = {"head": "drafter", "kv": "KV cache", "recurrent": "recurrent state", "vision": "image encoder"}
-_MARKS = {"weights": "W", "head": "H", "kv": "K", "recurrent": "R", "scratch": "S", "vision": "V", "reserve": "-"}
+_MARKS = {
+    "weights": "W",
+    "head": "H",
+    "kv": "K",
+    "recurrent": "R",
+    "scratch": "S",
+    "graphs": "G",
+    "vision": "V",
+    "reserve": "-",
+}
 
 
 def _bar(items: dict[str, int], budget: int) -> str:

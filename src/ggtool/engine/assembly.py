@@ -110,5 +110,5 @@ def _language_models(file: Gguf, backend: Backend, layout: Layout) -> Models:
 def assemble(file: Gguf, backend: Backend, layout: Layout) -> Models:
     """All but an encoder that runs apart."""
     models, encoder = _language_models(file, backend, layout), layout.encoder
-    backend.reserve_graphs()  # the encoder needs none, as its passes are wide
+    backend.reserve_graphs(layout.capacity.max_outputs)  # for decoding rounds, so not for the encoder
     return replace(models, encoder=encoder.build(backend)) if encoder and not encoder.is_apart else models

@@ -41,20 +41,22 @@ class Recorder:
         return program
 
     def prepare(self, x: Buffer, norm: Buffer | None, linears: Sequence[Linear], n_rows: Buffer) -> list[Product]:
-        """Get `x` ready for each matrix, once for those that agree on rotation and form."""
-        prepared: set[Hashable] = set()
+        """Get `x` ready for each matrix, once for those that agree on rotation and form.
+
+        The products must be used before the next call, whose activations take the same memory.
+        """
+        prepared: dict[Hashable, Activations] = {}
         products = []
         for linear in linears:
             weight_type, n_columns = linear.matrix.spec.type, x.shape[1]
-            key = (n_columns, linear.rotation, self.backend.activation_form(weight_type))
-            if key not in self._activations:
-                self._activations[key] = self.backend.activations(weight_type, self.capacity.max_rows, n_columns)
-            if key not in prepared:
-                prepared.add(key)
-                self.ops.append(
-                    ops.Prepare(n_rows, x, norm, self.arch.norm_eps, linear.rotation, self._activations[key])
-                )
-            products.append(Product(self._activations[key], linear.matrix, linear.bias))
+            kind = (n_columns, linear.rotation, self.backend.activation_form(weight_type))
+            if kind not in prepared:
+                room, max_rows = len(prepared), self.capacity.max_rows
+                if (room, kind) not in self._activations:
+                    self._activations[room, kind] = self.backend.activations_in(room, weight_type, max_rows, n_columns)
+                prepared[kind] = self._activations[room, kind]
+                self.ops.append(ops.Prepare(n_rows, x, norm, self.arch.norm_eps, linear.rotation, prepared[kind]))
+            products.append(Product(prepared[kind], linear.matrix, linear.bias))
         return products
 
     def project(self, x: Buffer, norm: Buffer | None, prefix: str, *names: str) -> tuple[Buffer, ...]:

@@ -33,7 +33,7 @@ from ggtool.backends.gpu.layouts import (
     weight_layout,
 )
 from ggtool.backends.gpu.lowering.attention import MATRIX_UNIT_HEADS
-from ggtool.backends.gpu.lowering.context import Variants
+from ggtool.backends.gpu.lowering.context import MAX_GRAPH_ROWS, Variants, width_bucket
 from ggtool.backends.gpu.lowering.delta_net import record_bytes, state_bytes
 from ggtool.backends.gpu.lowering.products import to_fragments
 from ggtool.backends.gpu.program import GpuProgram, scratch_needs
@@ -181,16 +181,28 @@ class GpuBackend(Backend):
     def activation_form(self, weight_type: TensorType) -> ActivationForm:
         return weight_layout(weight_type, self.name).activation_form
 
-    def activations(self, weight_type: TensorType, max_rows: int, n_columns: int) -> Activations:
+    def _activations(self, weight_type: TensorType, max_rows: int, n_columns: int, room: int | None) -> Activations:
         form, stride = self.activation_form(weight_type), round_up(n_columns, weight_layout(weight_type).unit_columns)
+
+        def region(part: str, n_bytes: int) -> Region:
+            if room is None or stride > n_columns:  # the padding of a row must stay zero
+                return self._region(n_bytes, "scratch")
+            return self._shared_region(f"activation {part} {room}", n_bytes, "scratch")
+
         n_values = round_up(max_rows, ROW_PADDING) * stride
         n_groups, terms = n_values // form.group_size if form.group_size else 0, None
         if form.in_fragments:
-            values = self._region(n_values + 16 * n_groups, "scratch")
+            values = region("values", n_values + 16 * n_groups)
         else:
-            values = self._region(n_values * (1 if n_groups else 4), "scratch")
-            terms = self._region(8 * n_groups, "scratch") if n_groups else None
+            values = region("values", n_values * (1 if n_groups else 4))
+            terms = region("terms", 8 * n_groups) if n_groups else None
         return Activations(n_columns, ActivationRows(max_rows, stride, form, values, terms))
+
+    def activations(self, weight_type: TensorType, max_rows: int, n_columns: int) -> Activations:
+        return self._activations(weight_type, max_rows, n_columns, None)
+
+    def activations_in(self, room: int, weight_type: TensorType, max_rows: int, n_columns: int) -> Activations:
+        return self._activations(weight_type, max_rows, n_columns, room)
 
     def kv_cache(self, shape: KvShape) -> KvCache:
         fast_bytes, slow_bytes = (
@@ -251,15 +263,16 @@ class GpuBackend(Backend):
         self.programs.append(GpuProgram(ops, self._scratch, self.variants))
         return partial(self._play, self.programs[-1])
 
-    def reserve_graphs(self) -> None:
+    def reserve_graphs(self, max_rows: int) -> None:
         for program in self.programs:
-            if self.name == "cuda" and not program.uses_graphs:
-                self.ledger["graphs"] += GRAPH_BYTES_PER_LAUNCH * program.estimate_graph_launches(self.name)
-            program.uses_graphs = True
+            program.max_graph_rows = min(width_bucket(max_rows), MAX_GRAPH_ROWS)
+        if self.name == "cuda":
+            n_launches = sum(program.estimate_graph_launches(self.name) for program in self.programs)
+            self.ledger["graphs"] = GRAPH_BYTES_PER_LAUNCH * n_launches
 
     def record_graphs(self) -> None:
         for program in self.programs:
-            for key in program.graph_keys if program.uses_graphs else ():
+            for key in program.graph_keys:
                 program.graph(self.device, key)
 
     def load(self) -> None:

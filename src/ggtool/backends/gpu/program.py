@@ -9,7 +9,7 @@ from ggtool.backends import ops
 from ggtool.backends.gpu.arguments import Region
 from ggtool.backends.gpu.device import Api, Device, DeviceError, DeviceInfo, Launch, Recording, Step
 from ggtool.backends.gpu.lowering import attention, choose, delta_net, fusion, kv_cache, prepare, products, rows
-from ggtool.backends.gpu.lowering.context import MAX_GRAPH_ROWS, BatchShape, Context, Variants, width_bucket
+from ggtool.backends.gpu.lowering.context import BatchShape, Context, Variants, width_bucket
 from ggtool.backends.gpu.lowering.staging import with_staging
 from ggtool.rounding import ceil_div
 
@@ -69,7 +69,7 @@ class GpuProgram:
 
     def __init__(self, program: Sequence[ops.Op], scratch: dict[str, Region], variants: Variants) -> None:
         self.ops = tuple(program)
-        self.uses_graphs = False
+        self.max_graph_rows = 0
         self._scratch, self._variants = scratch, variants
         self._counts = list(dict.fromkeys(op.n_rows for op in self.ops))
         self._attentions = [op for op in self.ops if isinstance(op, ops.Attention)]
@@ -94,7 +94,7 @@ class GpuProgram:
 
     @property
     def graph_keys(self) -> list[GraphKey]:
-        sizes = range(1, MAX_GRAPH_ROWS + 1)
+        sizes = range(1, self.max_graph_rows + 1)
         return sorted({_graph_key(n_rows, n) for n_rows in sizes for n in sizes[: min(n_rows, self._n_slots)]})
 
     def estimate_graph_launches(self, api: Api) -> int:
@@ -146,7 +146,7 @@ class GpuProgram:
             lengths = {slot: lasts.item(row) + 1 for slot, row in last_rows.items()}
         n_rows, depth = max(counts), max(lengths.values(), default=0)
         key = _graph_key(n_rows, len(lengths) or 1)
-        if self.uses_graphs and 0 < n_rows <= MAX_GRAPH_ROWS and depth <= self._max_graph_depth:
+        if 0 < n_rows <= self.max_graph_rows and depth <= self._max_graph_depth:
             return key
         return BatchShape(dict(zip(self._counts, map(width_bucket, counts), strict=True)), key[1], depth, lengths)
 
