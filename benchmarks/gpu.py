@@ -153,10 +153,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=256, help="in the drafted reply")
     parser.add_argument("--count", action="store_true", help="count a pass and a round, without a card")
     parser.add_argument("--cases", nargs="*", default=list(CASES), choices=CASES, help="of traffic, with --count")
-    parser.add_argument("--quick", action="store_true", help="shorten the traffic, and count it without timing it")
+    parser.add_argument("--quick", action="store_true", help="with --count: do little work, for the counts alone")
     options = parser.parse_args()
     if options.count:
-        counts = count(options.folder, options.recipe, options.layers)
+        counts = count(options.folder, options.recipe, options.layers, n_batches=1 if options.quick else 20)
         traffic = run_traffic(options.recipe, options.layers, options.cases, options.quick)
         return print(json.dumps(counts | {"traffic": traffic}))
     target = open_target(options.backend)

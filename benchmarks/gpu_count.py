@@ -1,7 +1,7 @@
 """What a pass and a round of the 27B's shape ask of a card and of the host, counted without a card."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,6 +30,7 @@ from ggtool.text.tokenizer import Tokenizer
 N_DRAFTS = 3
 N_PROMPT = 512
 BATCH_ROUNDS = 250
+_MOST_MINOR_LAUNCHES = 30  # of any program but the trunk's
 
 
 class CountingDevice(Device):
@@ -55,6 +56,12 @@ class CountingDevice(Device):
     def download(self, region: Region, offset: int, data: NDArray[np.uint8]) -> None:
         data.fill(0)
         self.wait()
+
+    def download_later(self, region: Region, data: NDArray[np.uint8]) -> Callable[[], object]:
+        """A wait does not count if the card has the trunk's pass to go on with."""
+        data.fill(0)
+        n_before = self.n_launches
+        return lambda: self.n_launches > n_before + _MOST_MINOR_LAUNCHES or self.wait()
 
     def wait(self) -> None:
         self.n_waits += 1
@@ -86,6 +93,7 @@ def counting_engine(folder: Path, recipe: str, n_layers: int, spec_type: str = "
     plan, backend = plan_memory(file, settings, Target("cuda", device)), _WithoutWeights("cuda", device)
     models = assemble(file, backend, plan.layout)
     backend.load()
+    backend.record_graphs()
     engine = Engine(models, Tokenizer(file.metadata), plan, settings)
     path.unlink()
     return engine

@@ -365,14 +365,33 @@ def test_the_fake_catches_a_kernel_that_runs_ahead_of_its_predecessor(driver, mo
 
 
 @pytest.mark.parametrize(("penalty", "n_uploads"), [(0, 6), (1.5, 10)])
-def test_a_round_of_drafts_takes_one_wait_and_few_uploads(driver, unchecked, grafted, penalty, n_uploads):
+def test_a_round_waits_for_its_drafts_and_its_choices_and_takes_few_uploads(
+    driver, unchecked, grafted, penalty, n_uploads
+):
     def run_rounds(engine):
         job = engine.submit(Request([4, 5], Sampling(seed=1, presence_penalty=penalty), 40), lambda _: None)
         engine.step()
         driver.set(waits=0, uploads=0)
         for _ in range(3):
             engine.step()
-        assert (job.timings.n_drafted, driver["waits"], driver["uploads"]) == (9, 3, 3 * n_uploads)
+        assert (job.timings.n_drafted, driver["waits"], driver["uploads"]) == (9, 3 * 2, 3 * n_uploads)
+
+    complete(grafted, replace(TIERED, spec_type="draft-mtp", max_draft=3), 1, run_rounds)
+
+
+def test_a_grammar_is_asked_once_a_round_and_while_the_card_works(driver, unchecked, grafted):
+    def run_rounds(engine):
+        asked = []
+
+        def masks(draft):
+            asked.append((len(draft), min(draft, default=0) >= 0, engine.backend.is_busy()))
+            return [np.full(16, 2**32 - 1, np.uint32)] * (len(draft) + 1)
+
+        constraint = SimpleNamespace(masks=masks, accept=lambda token: None)
+        engine.submit(Request([4, 5], Sampling(seed=1), 40, constraint=constraint), lambda _: None)
+        for _ in range(3):
+            engine.step()
+        assert asked[1:] == [(3, True, True)] * 2
 
     complete(grafted, replace(TIERED, spec_type="draft-mtp", max_draft=3), 1, run_rounds)
 

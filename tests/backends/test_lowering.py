@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
-import gpu
 import pytest
 from support.backends import card, flagship
 
@@ -17,33 +16,46 @@ from ggtool.backends.gpu.device import GRAPH_BYTES_PER_LAUNCH, Launch
 from ggtool.backends.gpu.lowering import attention, choose
 from ggtool.backends.gpu.lowering.fusion import Preparation, Recurrence, fuse
 
-TRUNK = flagship("cuda").programs[0]
+TRUNK, CHOICE = flagship("cuda").programs[:2]
 
 
 def launches(arch, width, depth):
-    steps = flagship(card(arch).api).programs[0].steps_at(card(arch), width, depth)
+    """Of the trunk's pass and of its token choice."""
+    programs = flagship(card(arch).api).programs[:2]
+    steps = [step for program in programs for step in program.steps_at(card(arch), width, depth)]
     return [step for step in steps if isinstance(step, Launch)]
 
 
-def test_the_count_needs_no_cuda_and_meets_its_limits(tmp_path):
+def count(*options):
     script = "import runpy, sys; sys.modules['cuda'] = None; runpy.run_path('gpu.py', run_name='__main__')"
-    command = [sys.executable, "-c", script, "--count", "--folder", tmp_path, "--cases"]
-    counts = json.loads(subprocess.run(command, cwd=Path(gpu.__file__).parent, capture_output=True, check=True).stdout)
+    command, folder = [sys.executable, "-c", script, "--count", "--quick", *options], Path(__file__).parents[2]
+    return json.loads(subprocess.run(command, cwd=folder / "benchmarks", stdout=subprocess.PIPE, check=True).stdout)
+
+
+def test_the_count_needs_no_cuda_and_meets_its_limits(tmp_path):
+    counts = count("--folder", tmp_path, "--cases")
     assert counts["launches_per_pass"] == len(launches(89, 1, 1024)) <= 620
     assert counts["waits_per_round"] <= 1.1 and counts["drafts_per_round"] == 3 and "host_us_per_round" in counts
+
+
+@pytest.mark.slow
+def test_real_traffic_records_no_graph(tmp_path):
+    traffic = count("--folder", tmp_path, "--layers", "4", "--cases", "chat", "tool_call", "slots")["traffic"]
+    assert list(traffic) == ["chat", "tool_call", "slots"]
+    assert all(case["recordings"] == 0 and case["rounds"] > 10 for case in traffic.values())
 
 
 def bytes_read(launch, depth):
     """A bound for one row, from the launch's arguments: all of each weight, and a row of each buffer of rows."""
     row_bytes = {
         operand.handle.region: 4 * operand.shape[1]
-        for op in TRUNK.ops
+        for op in TRUNK.ops + CHOICE.ops
         for operand in vars(op).values()
         if isinstance(operand, ops.Buffer) and len(operand.shape) == 2
     }
     own = launch.arguments
     if launch.kernel == "choose":  # the survey, and a slice for each of the recipe's 20 candidates, twice over
-        return own.slices.n_bytes // TRUNK.ops[-1].logits.shape[0] + 2 * 20 * 4 * choose.SLICE_TOKENS
+        return own.slices.n_bytes // CHOICE.ops[0].logits.shape[0] + 2 * 20 * 4 * choose.SLICE_TOKENS
     if launch.kernel == "attention":
         return own.cache.fast.n_bytes // own.cache.vram_cells * depth
     if launch.kernel == "attention_finish":

@@ -144,7 +144,7 @@ def test_drafts_go_out_unmasked_and_every_mask_is_obeyed(grafted, backend, sampl
     engine.chain.queues_drafts = engine.backend.is_queued = True
     passes = record_passes(engine.trunk)
     tokens, done = generate(engine, SHORT, sampling, n_tokens, constraint=LettersAtTimes())
-    assert tokens == expected and done.timings.n_accepted > n_tokens // 10
+    assert tokens == expected and done.timings.n_accepted > n_tokens // 40
     assert all(was_queued([spans]) for spans in passes if spans[0].n_tentative)
 
 

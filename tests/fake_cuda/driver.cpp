@@ -275,7 +275,7 @@ CUresult StreamWaitEvent(CUstream stream, CUevent handle, unsigned flags) {
   return CUDA_SUCCESS;
 }
 
-// Only the work up to the event runs. It counts as a wait if that leaves the device with nothing to do.
+// Only the work up to the event runs.
 CUresult EventSynchronize(CUevent handle) {
   if (knobs["lost"]) queued.clear();
   OUTSIDE_CAPTURE();
@@ -285,7 +285,7 @@ CUresult EventSynchronize(CUevent handle) {
   CUresult status = CUDA_SUCCESS;
   while (!status && !event.time && n_done < queued.size()) status = queued[n_done++]();
   queued.erase(queued.begin(), queued.begin() + n_done);
-  knobs["waits"] += n_done && queued.empty();
+  knobs["waits"] += n_done > 0;
   return status;
 }
 
