@@ -37,8 +37,8 @@ def test_every_drafter_that_the_files_offer_is_compared(grafted, prompt):
 
 
 def test_a_changed_text_is_reported_and_fails(grafted, prompt, monkeypatch, capsys):
-    def skewed(job, draft, max_adjustments, right=rounds._verify_rules):
-        return [replace(rule, temperature=9.0 * bool(draft.tokens)) for rule in right(job, draft, max_adjustments)]
+    def skewed(job, draft, *rest, right=rounds._verify_rules):
+        return [replace(rule, temperature=9.0 * bool(draft)) for rule in right(job, draft, *rest)]
 
     monkeypatch.setattr(rounds, "_verify_rules", skewed)
     with pytest.raises(GgtoolError, match="drafting changed the text"):

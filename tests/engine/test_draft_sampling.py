@@ -51,8 +51,8 @@ def test_the_distribution_holds_and_a_wrong_rule_is_caught(
     engine = engine_for(grafted, draft_files[draft], spec_type=spec_type, draft_sampling=mode, n_threads=1)
     assert chi_square(engine, expected, 600) < CRITICAL
 
-    def keep_whatever_is_possible(job, draft, max_adjustments, right=rounds._verify_rules):
-        return right(job, replace(draft, proposals=[[(token, 1e-9)] for token in draft.tokens]), max_adjustments)
+    def keep_whatever_is_possible(job, draft, _, max_adjustments, right=rounds._verify_rules):
+        return right(job, draft, [[(token, 1e-9)] for token in draft], max_adjustments)
 
     monkeypatch.setattr(rounds, "_verify_rules", keep_whatever_is_possible)
     assert chi_square(engine, expected, 600) > CRITICAL
@@ -62,4 +62,5 @@ def test_a_sampled_end_token_is_judged_though_it_gets_no_row():
     engine = engine_for(TRUNK)
     job = engine.submit(Request(SHORT, SAMPLING), lambda _: None)
     proposals = [[(65, 0.5)], [(508, 0.5)]]
-    assert [rule.proposal for rule in rounds._verify_rules(job, rounds.Draft([65, 508], proposals), 99)] == proposals
+    rules = rounds._verify_rules(job, rounds._open_part(job, rounds.Draft([65, 508])), proposals, 99)
+    assert [rule.proposal for rule in rules] == proposals
