@@ -150,15 +150,16 @@ def test_a_model_without_recurrent_layers_resumes_at_any_page(dense):
         {"draft": DFLASH2, "spec_type": "draft-dflash"},
     ],
 )
-def test_other_settings_share_nothing(grafted, change):
+def test_other_settings_share_nothing(grafted, change, home):
     generate(start(grafted), LONG, max_tokens=1)
+    assert files(home, "*.point")
     assert generate(start(grafted, **change), LONG, max_tokens=1)[1].timings.n_cached == 0
 
 
-def test_another_release_shares_nothing_but_other_slots_and_windows_do(monkeypatch):
+def test_another_layout_shares_nothing_but_other_slots_and_windows_do(monkeypatch):
     n_reused(start())
     assert n_reused(start(n_slots=2, n_ctx=700, n_threads=2), slot=1) == 599
-    monkeypatch.setattr(identity, "__version__", "9.9")
+    monkeypatch.setattr("ggtool.engine.cache.slot_file.LAYOUT_VERSION", 99)
     assert n_reused(start()) == 0
 
 
@@ -171,14 +172,14 @@ def alter_in_place(path):
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
 
 
-def test_a_model_or_drafter_that_was_altered_in_place_shares_nothing(tmp_path):
+def test_a_model_or_drafter_that_was_altered_in_place_shares_nothing(tmp_path, home):
     model, draft = (rewrite(TRUNK, tmp_path / name) for name in ("model.gguf", "draft.gguf"))
     for altered in (None, draft, model):
         if altered:
             alter_in_place(altered)
         tokens, done = generate(start(model, draft, spec_type="draft-simple"), LONG, max_tokens=4)
         assert done.timings.n_cached == 0
-    assert tokens != cold(tuple(LONG), TRUNK)
+    assert tokens != cold(tuple(LONG), TRUNK) and len({path.parent for path in files(home)}) == 3
 
 
 def test_a_model_that_is_replaced_while_it_loads_stores_nothing(tmp_path, home, caplog):
@@ -284,7 +285,7 @@ def test_a_pass_that_is_interrupted_stores_nothing(home):
         engine.step()
     engine.abort("stopping")
     engine.flush()
-    assert not files(home)
+    assert not files(home) and (home / "bytes").exists()  # so the cache was on
 
 
 def signal_arrives():
@@ -302,6 +303,7 @@ def test_erasing_a_slot_removes_its_conversations_and_no_other(home):
     n_reused(start(), LONG)
     others, engine = files(home), start()
     n_reused(engine), n_reused(engine, text(1, 300))
+    assert set() < set(others) < set(files(home))
     engine.erase_slot(0)
     engine.flush()
     assert files(home) == others

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
-# Saved slots hold these bytes. Raise it when a back end lays out a cache or a state differently, or
-# computes other bits into one: older slots are then read again from their tokens.
+# Saved slots and the disk cache hold these bytes. Raise this when a back end lays out a cache or a state
+# differently, or computes other bits into one: older states are then read again from their tokens.
 LAYOUT_VERSION = 1
 
 

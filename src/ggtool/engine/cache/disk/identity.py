@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ggtool import __version__, system
+from ggtool import system
 from ggtool.backends.gpu.backend import GpuBackend
 from ggtool.engine.cache.slot_file import model_digest, state_layout
 from ggtool.engine.drafting.learned import LearnedDrafter
@@ -19,6 +19,7 @@ from ggtool.store.entries import Entry
 from ggtool.store.prompts import VERSION, Folder
 
 Stamps = Mapping[Path, tuple[int, int, int]]
+_FIRST_RELEASE = "0.1.0"  # part of every key of version 1. Later releases share them while LAYOUT_VERSION stands
 
 
 def stamps_of(*files: Gguf | None) -> Stamps:
@@ -42,7 +43,7 @@ def state_identity(
     """Hash all that decides a state's bits. Raises GgtoolError or OSError if the files differ from `before`."""
     backend = trunk.recorder.backend
     facts = (
-        (VERSION, __version__, state_layout(trunk)),
+        (VERSION, _FIRST_RELEASE, state_layout(trunk)),
         (np.__version__, platform.machine()),  # NumPy makes the RoPE tables
         backend.device.info.driver if isinstance(backend, GpuBackend) else None,
         [_file_facts(file, before) for file in (trunk.recorder.weights.file, draft_file) if file],
