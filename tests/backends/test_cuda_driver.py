@@ -24,6 +24,7 @@ from ggtool.backends.gpu import program
 from ggtool.backends.gpu.device import Arrival, Copy, DeviceError
 from ggtool.backends.gpu.lowering import staging
 from ggtool.backends.select import open_target
+from ggtool.cli.plan import describe_plan
 from ggtool.engine import loading
 from ggtool.engine.assembly import assemble
 from ggtool.engine.plan import plan_memory
@@ -35,7 +36,6 @@ from ggtool.formats.tensors import F16, PTQ1_0, Q2_0, Q4_0
 from ggtool.recipe.files import resolve_settings
 from ggtool.recipe.schema import Settings
 from ggtool.recipe.values import TYPES, parse_value
-from ggtool.resolve.plan import describe_plan
 from ggtool.server import serve
 from ggtool.server.app import create_app
 

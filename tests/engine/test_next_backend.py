@@ -13,6 +13,9 @@ from ggtool.engine.loading import load_engine
 from ggtool.engine.settings import EngineSettings
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.measure.doctor import Finding, automatic_choice
+from ggtool.recipe.schema import Settings
+from ggtool.resolve.loaded_model import load_model
+from ggtool.resolve.resolved import resolve
 
 pytestmark = pytest.mark.gpu
 
@@ -48,6 +51,13 @@ def test_a_gpu_that_computes_wrongly_is_passed_over(monkeypatch, errors, name):
     monkeypatch.setattr(GpuBackend, "build_every_kernel", lambda _: None)
     monkeypatch.setattr(check, "kernel_errors", lambda *_: {"product": next(left)})
     assert load("auto").backend.name == name and not list(left)
+
+
+def test_a_resolved_model_is_planned_again_for_the_next_back_end(monkeypatch):
+    monkeypatch.setattr(GpuBackend, "build_every_kernel", lambda _: None)
+    monkeypatch.setattr(check, "kernel_errors", lambda *_: {"product": 1.0})
+    resolved = resolve(Settings(model=str(TRUNK), threads=1, ctx_size=64))
+    assert (resolved.plan.backend, load_model(resolved).engine.plan.backend) == ("opencl", "cpu")
 
 
 def test_only_auto_can_reopen_the_second_gpu():

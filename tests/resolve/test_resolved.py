@@ -23,7 +23,7 @@ def test_each_file_is_read_once_on_the_way_to_an_engine(grafted, monkeypatch):
     resolved = resolve(replace(SETTINGS, model=str(grafted)))
     model = load_model(resolved)
     assert Counter(call.args[0] for call in reader.call_args_list) == {grafted: 1, DRAFTER: 1, ENCODER: 1}
-    assert model.engine.plan.layout.draft_file.file is resolved.files.drafter
+    assert model.engine.plan is resolved.plan and resolved.plan.layout.draft_file.file is resolved.files.drafter
     assert (resolved.text.n_slots, resolved.text.n_positions) == (2, model.engine.capacity.n_positions)
     assert resolved.text.n_vocab == model.engine.arch.n_vocab
 

@@ -1,6 +1,8 @@
 """`ggtool plan`."""
 
+from contextlib import closing
 from itertools import accumulate, pairwise
+from typing import Any
 
 from ggtool.cli.options import Json, print_json, takes_settings
 from ggtool.progress import format_gib
@@ -26,11 +28,29 @@ def _bar(items: dict[str, int], budget: int) -> str:
     return f"[{marks:<{_BAR_WIDTH}}]"
 
 
+def describe_plan(settings: Settings) -> dict[str, Any]:
+    from ggtool.resolve.devices import plan_on, planning_target
+    from ggtool.resolve.files import find_files
+
+    files = find_files(settings, header_only=True)
+    with closing(planning_target(settings)) as target:
+        plan = plan_on(target, files)
+    return {
+        "backend": plan.backend,
+        "n_ctx": plan.n_ctx,
+        "kv_vram_cells": plan.kv_vram_cells,
+        "device_bytes": plan.device_bytes,
+        "device_budget_bytes": plan.budget.device_bytes,
+        "host_bytes": plan.host_bytes,
+        "disk_bytes": plan.disk_bytes,
+        "prompt_cache_bytes": plan.cache_bytes,
+        "items": plan.items,
+    }
+
+
 @takes_settings("Model", "Runtime", "Drafting", "Images", only_plans=True)
 def plan(settings: Settings, as_json: Json = False) -> None:
     """Show the memory that serving a model would take. Needs only the file's header, and no GPU."""
-    from ggtool.resolve.plan import describe_plan
-
     result = describe_plan(settings)
     if as_json:
         return print_json(result)

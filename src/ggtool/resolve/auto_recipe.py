@@ -9,11 +9,11 @@ from queue import SimpleQueue
 from typing import Any
 
 from ggtool.backends.select import Target, open_target
-from ggtool.engine.loading import check_device
+from ggtool.engine.loading import check_device, on_sound_device
 from ggtool.progress import format_gib
 from ggtool.recipe.files import AUTO, load_recipe, with_flags
 from ggtool.recipe.schema import Settings
-from ggtool.resolve.devices import on_sound_device, planning_target
+from ggtool.resolve.devices import planning_target
 from ggtool.resolve.files import ModelFiles, find_files
 from ggtool.resolve.forms import model_form
 from ggtool.resolve.recipe_ladder import ENOUGH, GPU_RECIPES, Rung, best_rung

@@ -1,14 +1,12 @@
 """Planning a model on a device from its headers alone, and naming the recipe that would fit where it does not."""
 
-from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache
-from typing import TypeVar
 
 from ggtool.backends.gpu.device import DeviceError
 from ggtool.backends.select import GPU_APIS, Target, open_target
-from ggtool.engine.loading import FailedCheckError, after_failed_check, check_device
+from ggtool.engine.loading import check_device, on_sound_device
 from ggtool.engine.plan import DoesNotFitError, Plan, plan_memory
 from ggtool.errors import GgtoolError
 from ggtool.recipe.files import load_recipe
@@ -17,20 +15,6 @@ from ggtool.resolve.files import ModelFiles, find_files
 from ggtool.resolve.recipe_ladder import CPU_RECIPE, GPU_RECIPES, best_rung
 from ggtool.weights.architecture import head_names
 from ggtool.weights.weight_types import DenseType
-
-T = TypeVar("T")
-
-
-def on_sound_device(target: Target, attempt: Callable[[Target], T]) -> T:
-    """Call `attempt` on the target, and under `auto` on the next one for as long as a GPU fails its check."""
-    while True:
-        try:
-            return attempt(target)
-        except FailedCheckError as error:
-            target = after_failed_check(target, error)
-        except BaseException:
-            target.close()
-            raise
 
 
 def planning_target(settings: Settings) -> Target:

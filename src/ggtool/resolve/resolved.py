@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from ggtool.backends.select import Target, open_target
 from ggtool.engine.assembly import lay_out
+from ggtool.engine.loading import on_sound_device
 from ggtool.engine.plan import Plan
 from ggtool.formats.images import ImageReader
 from ggtool.recipe.schema import Settings
-from ggtool.resolve.devices import on_sound_device, plan_on
+from ggtool.resolve.devices import plan_on
 from ggtool.resolve.files import ModelFiles
 from ggtool.resolve.model_cards import card_for, default_sampling
 from ggtool.resolve.preparation import prepare_files
