@@ -15,8 +15,9 @@ from ggtool.backends.gpu.layouts import weight_layout
 from ggtool.backends.gpu.lowering.delta_net import DeltaNetArguments
 from ggtool.backends.gpu.lowering.products import ProductArguments, to_fragments
 from ggtool.backends.gpu.lowering.rows import BlockConvArguments, MapArguments
+from ggtool.backends.gpu.lowering.walk import WalkArguments
 from ggtool.backends.ops import Embed
-from ggtool.formats.tensors import BF16, F32, Q2_0, Q4_0, Q5_1, Q6_K
+from ggtool.formats.tensors import BF16, F32, Q2_0, Q4_0, Q4_K, Q5_1, Q6_K
 
 require_cuda_test_extra()
 compiler = pytest.importorskip("ggtool.backends.cuda.compiler")
@@ -40,6 +41,7 @@ def cold():
         READ_MEMORY,
         Source(("map_rows.cl",), MapArguments),
         Source(("block_conv.cl",), BlockConvArguments),
+        Source(("weights.h", "sampling.h", "walk.cl"), WalkArguments, tuple(weight_layout(Q4_K).macros.items())),
         to_fragments(TABLE).source,
     ]
     return own + [shared[name] for name in shared.keys() - {source.files[-1] for source in hot(89)}]

@@ -1,5 +1,6 @@
 """Hold a back end's kernels to the reference, on small random inputs in a model's own types and head sizes."""
 
+import math
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from ggtool.backends.base import Backend
 from ggtool.backends.reference.backend import ReferenceBackend
 from ggtool.formats.tensors import BF16, F16, Q3_0, Q4_0, Q8_0, RUNNABLE_TYPES, StoredTensor, TensorType
 from ggtool.weights.architecture import DeltaNetShape
+from ggtool.weights.codecs import read_floats
 from ggtool.weights.random_blocks import random_blocks
 
 # Rounding activations to int8 costs about 1%. A wrong kernel costs about 100%.
@@ -28,11 +30,12 @@ class Coverage:
     delta_net_sizes: frozenset[int]
     has_tiers: bool = False
     has_encoder: bool = False
+    walks: frozenset[tuple[TensorType, ...]] = frozenset()  # the types of a selector's two tables, or none
 
     @staticmethod
     def of(program: Iterable[ops.Op]) -> "Coverage":
         types, caches, sizes, has_tiers = set[TensorType](), set(), set(), False
-        has_encoder = False
+        has_encoder, walks = False, set[tuple[TensorType, ...]]()
         for op in program:
             match op:
                 case ops.Embed():
@@ -48,7 +51,9 @@ class Coverage:
                     has_encoder = True
                 case ops.DeltaNet():
                     sizes.add(op.state.shape.head_size)
-        return Coverage(frozenset(types), frozenset(caches), frozenset(sizes), has_tiers, has_encoder)
+                case ops.Walk(selector=s):
+                    walks.add((s.predecessors.spec.type, s.successors.spec.type) if s else ())
+        return Coverage(frozenset(types), frozenset(caches), frozenset(sizes), has_tiers, has_encoder, frozenset(walks))
 
 
 # Every weight type, and the heads of the 27B.
@@ -57,6 +62,7 @@ EVERYTHING = Coverage(
     frozenset((kind, kind, 256) for kind in (F16, Q8_0, Q4_0, Q3_0)),
     frozenset([128]),
     has_encoder=True,
+    walks=frozenset([(Q8_0, Q8_0)]),
 )
 
 
@@ -86,6 +92,7 @@ class _Probe:
         out = self._output("block_conv", 32)
         self._ops.append(ops.BlockConv(self._n_rows, self._slots, x, base, extra, 1, out, accumulate=False))
         self._choose = self._add_choose()
+        self._walks = [self._add_walk(kinds) for kinds in sorted(coverage.walks, key=repr)]
         self._program = backend.compile(self._ops)
         backend.load()
 
@@ -186,6 +193,37 @@ class _Probe:
         self._ops.append(op)
         return op
 
+    def _add_walk(self, table_types: tuple[TensorType, ...]) -> ops.Walk:
+        """Add a greedy block of two rows and a sampled one of three, over a vocabulary that is listed backwards."""
+        b, rank, n_rows, k = self.backend, 256, 5, 12
+        top, selector = np.zeros((n_rows, k), ops.CANDIDATE), None
+        top["token"] = [self._rng.permutation(_N_OUTPUTS)[:k] for _ in top]
+        top["logit"] = self._rng.standard_normal(top.shape)
+        if table_types:
+            tensors = [self._tensor(kind, rank) for kind in table_types]
+            # The selector's term should be about as large as the logits.
+            hidden = self._rng.standard_normal((n_rows, rank), np.float32) / rank**0.5
+            hidden /= math.prod(read_floats(tensor).std() for tensor in tensors)
+            selector = ops.Selector(b.constant(hidden), *map(b.table, tensors))
+        settings = np.array([(7, 0.8, 0.9, 0.01, 9, 3, 0, 0, 1, 0, 0)] * n_rows, ops.CHOICE_SETTINGS)
+        settings["temperature"][0] = 0
+        op = ops.Walk(
+            n_rows=b.constant(np.array([n_rows], np.int32)),
+            n_spans=b.constant(np.array([2], np.int32)),
+            spans=b.constant(np.array([(0, 0, 3, 0, 0), (1, 3, 4, 0, 0)], ops.SPAN)),
+            tokens=b.constant(np.arange(n_rows + 2, dtype=np.int32)),
+            top=b.constant(top),
+            vocabulary=b.constant(np.arange(_N_OUTPUTS, dtype=np.uint32)[::-1].copy()),
+            selector=selector,
+            settings=b.constant(settings),
+            adjustments=b.constant(np.array([(_N_OUTPUTS - 1 - top["token"][2, 0], 2, 1.1, 0.2)], ops.ADJUSTMENT)),
+            choices=b.buffer((n_rows,), ops.CHOICE),
+            first_choice=b.constant(np.zeros(1, np.int32)),
+            proposed=b.buffer(top.shape, ops.PROPOSED),
+        )
+        self._ops.append(op)
+        return op
+
     def results(self) -> Iterator[tuple[str, np.ndarray]]:
         b, position = self.backend, 0
         for width in _WIDTHS:
@@ -199,6 +237,10 @@ class _Probe:
             position += width
         chosen = np.hstack([b.read(self._choose.choices, 3)["token"], b.read(self._choose.top, 3)["token"].ravel()])
         yield "choose", (chosen[:, None] == np.arange(_N_VOCAB)).astype(np.float32)
+        for index, walk in enumerate(self._walks):
+            drawn, proposed = (b.read(buffer, buffer.shape[0]) for buffer in (walk.choices, walk.proposed))
+            is_drawn = proposed["token"] == drawn["token"][:, None]
+            yield f"walk {index + 1}", is_drawn + proposed["probability"]
 
 
 def probe_results(backend: Backend, coverage: Coverage) -> dict[str, np.ndarray]:

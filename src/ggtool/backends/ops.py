@@ -343,7 +343,45 @@ class Choose:
     first_choice: Buffer | None = None
 
 
+@dataclass(frozen=True)
+class Selector:
+    """DFlash2's term for token b after token a, in row i: Σ predecessors[a] · hidden[i] · successors[b]."""
+
+    hidden: Buffer
+    predecessors: Matrix
+    successors: Matrix
+
+
+@dataclass(frozen=True)
+class Walk:
+    """Draw a token for each row of a block in turn, from the candidates that `Choose` has listed in `top`.
+
+    A span is an anchor in `tokens`, and then the rows that have an entry here. A candidate c is the token
+    vocabulary[c], or c itself. Its score is its logit, plus the selector's term after the token before it.
+
+    The scores are adjusted, cut and drawn from as in `Choose`, but with no mask and no negative token. The settings
+    of a span's first row hold for all its rows, at consecutive positions. `proposed` gets each candidate's
+    probability in the draw.
+
+    The token replaces the row's entry in `choices`, with its score and the candidates' log-sum-exp before adjustment.
+    It is -1 if that entry was, if there is nothing finite to draw, or if the token before it is -1.
+    """
+
+    n_rows: Buffer
+    n_spans: Buffer
+    spans: Buffer
+    tokens: Buffer
+    top: Buffer
+    vocabulary: Buffer | None
+    selector: Selector | None
+    settings: Buffer
+    adjustments: Buffer
+    choices: Buffer
+    first_choice: Buffer
+    proposed: Buffer
+
+
 Op = (
     Embed | Norm | LayerNorm | Gelu | PickColumns | CopyRows | Prepare | MatMul | SwiGlu
-    | StoreKv | Attention | BlockConv | DeltaNet | Choose
+    | StoreKv | Attention | BlockConv | DeltaNet | Choose | Walk
 )  # fmt: skip

@@ -23,10 +23,8 @@ class Fields {
     nb::object value;
 
     template <class T>
-      requires std::is_arithmetic_v<T>
-    operator T() const {
-      return nb::cast<T>(value);
-    }
+    requires std::is_arithmetic_v<T>
+    operator T() const { return nb::cast<T>(value); }
 
     template <class T>
     operator T*() const {
@@ -54,6 +52,12 @@ class Fields {
     operator Product() const {
       const Fields f(value);
       return {f["x"], f["matrix"], f["bias"]};
+    }
+
+    operator Selector() const {
+      if (value.is_none()) return {};
+      const Fields f(value);
+      return {f["hidden"], f["predecessors"], f["successors"]};
     }
 
     operator KvCache() const {
@@ -119,6 +123,10 @@ Op read_op(const std::string& name, const Fields& f) {
   if (name == "Choose") {
     return Choose{f["n_rows"],      f["n_vocab"], f["max_top"], f["max_proposed"], f["logits"],   f["settings"],
                   f["adjustments"], f["choices"], f["top"],     f["masks"],        f["proposed"], f["first_choice"]};
+  }
+  if (name == "Walk") {
+    return Walk{f["n_spans"],  f["spans"],    f["tokens"],      f["n_candidates"], f["top"],          f["vocabulary"],
+                f["selector"], f["settings"], f["adjustments"], f["choices"],      f["first_choice"], f["proposed"]};
   }
   throw std::invalid_argument("unknown op " + name);
 }

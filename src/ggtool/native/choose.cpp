@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <vector>
 
 namespace gg {
 namespace {
@@ -127,13 +128,16 @@ int32_t draw(const float* logits, int n_vocab, const ChoiceSettings& settings, c
   return gumbel_max(kept, best.token, [&](int i) { return kept.log_weight(i); });
 }
 
+float penalized(float logit, const Adjustment& change) {
+  return (logit > 0 ? logit / change.repeat : logit * change.repeat) - change.penalty;
+}
+
 void adjust(const Choose& op, const ChoiceSettings& settings, const float* logits, float* adjusted) {
   std::copy_n(logits, op.n_vocab, adjusted);
   const Adjustment *first = op.adjustments + settings.first_adjustment, *end = first + settings.n_adjustments;
   const Adjustment* known = std::find_if(first, end, [](const Adjustment& change) { return change.token >= 0; });
   const auto penalize = [&](int token, float bias, const Adjustment& change) {
-    const float biased = logits[token] + bias;
-    adjusted[token] = (biased > 0 ? biased / change.repeat : biased * change.repeat) - change.penalty;
+    adjusted[token] = penalized(logits[token] + bias, change);
   };
   for (const Adjustment* change = known; change < end; ++change) penalize(change->token, change->bias, *change);
   for (const Adjustment* queued = first; queued < known; ++queued) {
@@ -146,6 +150,64 @@ void adjust(const Choose& op, const ChoiceSettings& settings, const float* logit
   for (int token = 0; token < op.n_vocab; ++token) {
     if (!(mask[token / 32] >> token % 32 & 1)) adjusted[token] = kBanned;
   }
+}
+
+// A row's candidates as the target's tokens, with their scores after the token `previous`.
+std::vector<Candidate> scored_candidates(const Walk& op, int row, int32_t previous, const KernelSet& kernels,
+                                         ThreadPool& pool) {
+  const int32_t k = op.n_candidates, one = 1, rank = op.selector.successors.n_columns;
+  std::vector<Candidate> scored(op.top + row * k, op.top + (row + 1) * k);
+  std::vector<int32_t> tokens;
+  for (Candidate& candidate : scored) {
+    if (op.vocabulary) candidate.token = op.vocabulary[candidate.token];
+    tokens.push_back(candidate.token);
+  }
+  if (!op.selector.hidden) return scored;
+  float *predecessor = pool.shared.take<float>(size_t(1 + k) * rank), *successors = predecessor + rank;
+  kernels.embed({&one, &previous, op.selector.predecessors, {}, predecessor, nullptr}, pool);
+  kernels.embed({&k, tokens.data(), op.selector.successors, {}, successors, nullptr}, pool);
+  const float* hidden = op.selector.hidden + size_t(row) * rank;
+  for (int j = 0; j < k; ++j) {
+    for (int i = 0; i < rank; ++i) scored[j].logit += predecessor[i] * hidden[i] * successors[j * rank + i];
+  }
+  return scored;
+}
+
+// Adjusts, cuts and draws, and fills `proposed` in the order of `scored`.
+Choice draw_among(const std::vector<Candidate>& scored, ChoiceSettings settings, const Adjustment* adjustments,
+                  Proposed* proposed) {
+  const int k = int(scored.size());
+  const auto index_of = [&](int32_t token) {
+    return std::find_if(scored.begin(), scored.end(), [&](const Candidate& c) { return c.token == token; }) -
+           scored.begin();
+  };
+  const float peak = std::min_element(scored.begin(), scored.end(), is_better)->logit;
+  double mass = 0;
+  for (const Candidate& candidate : scored) mass += std::exp(double(candidate.logit) - peak);
+  if (!std::isfinite(mass)) return {-1, 0, 0};
+
+  std::vector<Candidate> adjusted = scored;
+  for (int i = 0; i < settings.n_adjustments; ++i) {
+    const Adjustment& change = adjustments[settings.first_adjustment + i];
+    if (const auto j = index_of(change.token); j < k)
+      adjusted[j].logit = penalized(scored[j].logit + change.bias, change);
+  }
+  std::sort(adjusted.begin(), adjusted.end(), is_better);
+  const Candidate best = adjusted[0];
+  if (!std::isfinite(best.logit)) return {-1, 0, 0};
+  if (settings.temperature <= 0) settings.temperature = settings.top_k = 1;
+  int n = settings.top_k > 0 ? std::min(k, settings.top_k) : k;
+  if (settings.top_p < 1) n = keep_nucleus(adjusted.data(), n, best.logit, settings.top_p);
+
+  const Kept kept{adjusted.data(), n, settings, best.logit};
+  double total = 0;
+  for (int i = 0; i < n; ++i) total += std::exp(kept.log_weight(i));
+  for (int i = 0; i < k; ++i) {
+    proposed[index_of(adjusted[i].token)] = {adjusted[i].token,
+                                             i < n ? float(std::exp(kept.log_weight(i)) / total) : 0};
+  }
+  const int32_t token = gumbel_max(kept, best.token, [&](int i) { return kept.log_weight(i); });
+  return {token, scored[index_of(token)].logit, float(peak + std::log(mass))};
 }
 
 }  // namespace
@@ -168,6 +230,25 @@ void choose(const Choose& op, const KernelSet& kernels, ThreadPool& pool) {
                         candidates, adjusted);
     if (choice.token >= 0) choice.logit = logits[choice.token];
   });
+}
+
+void walk(const Walk& op, const KernelSet& kernels, ThreadPool& pool) {
+  for (int index = 0; index < *op.n_spans; ++index) {
+    const Span& span = op.spans[index];
+    const int first_row = span.first_row - index;
+    int32_t previous = op.tokens[span.first_row];
+    for (int row = first_row; row < first_row + span.n_rows - 1; ++row) {
+      ChoiceSettings settings = op.settings[first_row];
+      settings.position += row - first_row;
+      Choice& choice = op.choices[*op.first_choice + row];
+      if (previous < 0) choice.token = -1;
+      if (choice.token >= 0) {
+        choice = draw_among(scored_candidates(op, row, previous, kernels, pool), settings, op.adjustments,
+                            op.proposed + row * op.n_candidates);
+      }
+      previous = choice.token;
+    }
+  }
 }
 
 }  // namespace gg

@@ -97,6 +97,7 @@ struct Dispatch {
   void operator()(const BlockConv& op) const { block_conv(op, pool); }
   void operator()(const DeltaNet& op) const { kernels.delta_net(op, pool); }
   void operator()(const Choose& op) const { choose(op, kernels, pool); }
+  void operator()(const Walk& op) const { walk(op, kernels, pool); }
 };
 
 }  // namespace

@@ -218,7 +218,27 @@ struct Choose {
   const int32_t* first_choice;
 };
 
+struct Selector {
+  const float* hidden;  // null: no selector
+  Matrix predecessors, successors;
+};
+
+struct Walk {
+  Count n_spans;
+  const Span* spans;
+  const int32_t* tokens;
+  int n_candidates;
+  const Candidate* top;
+  const int32_t* vocabulary;  // optional
+  Selector selector;
+  const ChoiceSettings* settings;
+  const Adjustment* adjustments;
+  Choice* choices;
+  const int32_t* first_choice;
+  Proposed* proposed;
+};
+
 using Op = std::variant<Embed, Norm, LayerNorm, Gelu, PickColumns, CopyRows, Prepare, MatMul, SwiGlu, StoreKv,
-                        Attention, BlockConv, DeltaNet, Choose>;
+                        Attention, BlockConv, DeltaNet, Choose, Walk>;
 
 }  // namespace gg

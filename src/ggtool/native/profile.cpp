@@ -31,6 +31,7 @@ struct Counter {
   void operator()(const StoreKv&) const { time("StoreKv"); }
   void operator()(const BlockConv&) const { time("BlockConv"); }
   void operator()(const Choose&) const { time("Choose"); }
+  void operator()(const Walk&) const { time("Walk"); }
 
   void operator()(const MatMul& op) const {
     Cost& cost = time("MatMul");

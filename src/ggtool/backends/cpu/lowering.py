@@ -26,7 +26,7 @@ def _value(value: object) -> object:
             types = {"key_type": shape.key_type.ggml_id, "value_type": shape.value_type.ggml_id}
             fast, slow = (tier.shape[1] for tier in tiers.values())
             return _value(asdict(shape) | types | tiers | {"n_tiles": fast + slow, "n_fast_tiles": fast})
-        case ops.Rotation() | ops.Product():
+        case ops.Rotation() | ops.Product() | ops.Selector():
             return _value(vars(value))
         case tuple():
             return [_value(item) for item in value]
@@ -63,6 +63,8 @@ def _derived_fields(op: ops.Op) -> Fields:
             return {**asdict(op.state.shape), "max_logged": op.state.max_logged, **op.state.handle}
         case ops.Choose():
             return {"n_vocab": op.logits.shape[1], "max_top": op.top.shape[1], "max_proposed": op.proposed.shape[1]}
+        case ops.Walk():
+            return {"n_candidates": op.top.shape[1]}
     return {}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from ggtool.backends import ops
 from ggtool.backends.gpu.arguments import Region
 from ggtool.backends.gpu.device import Api, Device, DeviceError, DeviceInfo, Launch, Recording, Step
-from ggtool.backends.gpu.lowering import attention, choose, delta_net, fusion, kv_cache, prepare, products, rows
+from ggtool.backends.gpu.lowering import attention, choose, delta_net, fusion, kv_cache, prepare, products, rows, walk
 from ggtool.backends.gpu.lowering.context import BatchShape, Context, Variants, width_bucket
 from ggtool.backends.gpu.lowering.staging import with_staging
 from ggtool.rounding import ceil_div
@@ -30,6 +30,7 @@ _LOWERINGS: dict[type, Callable[[Any, Context], Iterable[Launch]]] = {
     ops.DeltaNet: delta_net.delta_net,
     fusion.Recurrence: delta_net.recurrence,
     ops.Choose: choose.choose,
+    ops.Walk: walk.walk,
 }
 
 GraphKey = tuple[int, int]  # the rows of a batch, and of each sequence in it
@@ -44,6 +45,8 @@ def scratch_needs(op: ops.Op, api: Api) -> dict[str, int]:
             return delta_net.scratch(op)
         case ops.Choose():
             return choose.scratch(op)
+        case ops.Walk():
+            return walk.scratch(op)
     return {}
 
 

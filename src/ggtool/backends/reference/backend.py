@@ -13,7 +13,7 @@ from ggtool.backends import ops
 from ggtool.backends.base import Item, Program
 from ggtool.backends.extents import Extent, HostExtent
 from ggtool.backends.host import HostBackend
-from ggtool.backends.reference import attention, choose, delta_net, linear
+from ggtool.backends.reference import attention, choose, delta_net, linear, walk
 from ggtool.formats.tensors import StoredTensor, TensorType
 from ggtool.weights.architecture import DeltaNetShape
 from ggtool.weights.codecs import read_floats
@@ -33,6 +33,7 @@ _KERNELS: dict[type, Callable[[Any], None]] = {
     ops.BlockConv: linear.block_conv,
     ops.DeltaNet: delta_net.delta_net,
     ops.Choose: choose.choose,
+    ops.Walk: walk.walk,
 }
 
 
