@@ -17,7 +17,7 @@ from ggtool.formats.metadata import Metadata, Value, ValueType, f32, string, u32
 from ggtool.formats.tensors import BF16, F32, I64, StoredTensor, TensorSpec
 from ggtool.rewrite.source import Source, unchanged
 from ggtool.rewrite.type_choice import choose_types
-from ggtool.weights.architecture import OUTPUT, block_index
+from ggtool.weights.architecture import block_index
 from ggtool.weights.dflash import DRAFT_TO_TARGET, dflash_tensors, read_shape
 from ggtool.weights.weight_types import FILE_TYPES, DenseType
 
@@ -49,8 +49,11 @@ def write_drafter(
 ) -> Path:
     """Write the drafter. With `short_vocabulary` it has an output of its own, for the first 98,304 tokens."""
     metadata = Metadata(str(path), _keys(type_name, n_trunk_layers))
-    shape = read_shape(metadata, N_VOCAB, has_selector=True)
-    shapes = dflash_tensors(shape).required | ({OUTPUT: (N_SHORT_VOCAB, shape.arch.width)} if short_vocabulary else {})
+    shape = read_shape(
+        metadata, N_VOCAB, has_selector=True, n_draft_vocab=N_SHORT_VOCAB if short_vocabulary else N_VOCAB
+    )
+    shapes = dflash_tensors(shape).required
+    shapes.pop(DRAFT_TO_TARGET, None)
     unquantized = [
         unchanged(StoredTensor(name, shapes[name], BF16 if len(shapes[name]) == 2 else F32, path, 0))
         for name in sorted(shapes, key=lambda name: (block_index(name), name))

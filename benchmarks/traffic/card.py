@@ -53,6 +53,19 @@ def _role_of(program: GpuProgram) -> _Role:
     )
 
 
+def _draws(op: ops.Choose | ops.Walk) -> list[tuple[int, int]]:
+    """Return the seed and the position of each token that the op chooses."""
+    rows = op.settings.handle.mirror[: op.n_rows.handle.mirror.item(0)]
+    draws = list(zip(rows["seed"].tolist(), rows["position"].tolist(), strict=True))
+    if isinstance(op, ops.Choose):
+        return draws
+    walked: list[tuple[int, int]] = []
+    for n_rows in op.spans.handle.mirror["n_rows"][: op.n_spans.handle.mirror.item(0)].tolist():
+        seed, position = draws[len(walked)]
+        walked += [(seed, position + offset) for offset in range(n_rows - 1)]
+    return walked
+
+
 class _Scripts:
     """The replies, by their requests' seeds. A reply starts at the first position that is chosen under its seed."""
 
@@ -127,8 +140,7 @@ class TimedCard(Device):
         if (region := op.choices.handle.region) not in self._choices:
             self._choices[region] = np.zeros(op.choices.shape, ops.CHOICE)
         tokens, first = self._choices[region]["token"], op.first_choice.handle.mirror.item(0)
-        rows = op.settings.handle.mirror[: op.n_rows.handle.mirror.item(0)]
-        for row, (seed, position) in enumerate(zip(rows["seed"].tolist(), rows["position"].tolist(), strict=True)):
+        for row, (seed, position) in enumerate(_draws(op)):
             tokens[first + row], is_last = self._scripts.token(seed, position, self._is_drafting)
             if is_last:
                 self._report()

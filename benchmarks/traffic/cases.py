@@ -143,7 +143,7 @@ def run_traffic(recipe: str, n_layers: int, names: list[str], is_quick: bool) ->
         for case in names:
             flags = ["--recipe", recipe, "-m", model, "--backend", "cuda", "--repack-cache", "off"]
             if case == "dflash":
-                flags += ["-md", write_drafter(folder / "drafter.gguf", n_trunk_layers=n_layers)]
+                flags += ["-md", write_drafter(folder / "drafter.gguf", short_vocabulary=True, n_trunk_layers=n_layers)]
             with (
                 simulated_card(folder, int(not is_quick)),
                 server(*flags, "-np", 4 if case == "slots" else 1) as (port, _),

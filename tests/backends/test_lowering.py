@@ -40,8 +40,8 @@ def test_the_count_needs_no_cuda_and_meets_its_limits(tmp_path):
 
 @pytest.mark.slow
 def test_real_traffic_records_no_graph(tmp_path):
-    traffic = count("--folder", tmp_path, "--layers", "4", "--cases", "chat", "tool_call", "slots")["traffic"]
-    assert list(traffic) == ["chat", "tool_call", "slots"]
+    traffic = count("--folder", tmp_path, "--layers", "4", "--cases", "chat", "tool_call", "dflash", "slots")["traffic"]
+    assert list(traffic) == ["chat", "tool_call", "dflash", "slots"]
     assert all(case["recordings"] == 0 and case["rounds"] > 10 for case in traffic.values())
 
 

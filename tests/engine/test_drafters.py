@@ -353,7 +353,7 @@ def test_adaptive_drafts_grow_while_they_are_accepted(grafted):
         ("auto", {"keys": {"tokenizer.ggml.mask_token_id": u32(512)}}, "mask token"),
         ("auto", {"keys": {"dflash.logit_scale": f32(2)}}, "logit_scale: this variant"),
         ("auto", {"keys": {"dflash.selector_top_k": u32(0)}}, "selector_top_k is 0"),
-        ("auto", {"tensors": {"d2t": float_tensor("", np.zeros(512))}}, "d2t has no place"),
+        ("auto", {"tensors": {"markov_w1.weight": float_tensor("", np.zeros(512))}}, "markov_w1.weight has no place"),
         ("auto", {"tensors": {"blk.1.attn_v.weight": None}}, "attn_v.weight is missing"),
     ],
 )

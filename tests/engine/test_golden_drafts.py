@@ -30,19 +30,27 @@ def read_prompt(engine, prompt):
     engine.models.dflash.ingest(spans)
 
 
-def block_logits(engine, position, anchor, n_masks):
-    model, n_rows = engine.models.dflash, 1 + n_masks
-    model.run([Span(0, position, [anchor] + [model.shape.mask_token] * n_masks, n_rows)], [Rule()] * n_rows)
-    return engine.backend.read(engine.trunk.chooser.logits, n_rows)
+def block_logits(engine, position, anchor, n_masks, rule=None):
+    model = engine.models.dflash
+    choices = model.run([model.block(0, position, anchor, n_masks)], [rule or Rule()])
+    return engine.backend.read(model.logits, n_masks), choices
 
 
-def lattice(engine, logits, anchor, candidates):
-    """[row, candidate before, candidate], as recorded."""
-    n_rows, k = candidates.shape
-    before, after, hidden = engine.models.dflash.selector.factors([*candidates.ravel().tolist(), anchor], 1 + n_rows)
-    before = np.vstack([before[-1:].repeat(k, axis=0), before[: (n_rows - 1) * k]]).reshape(n_rows, k, -1)
-    scores = np.einsum("iar,ir,ibr->iab", before, hidden[1:], after[:-1].reshape(n_rows, k, -1))
-    return scores + np.take_along_axis(logits[1:], candidates, axis=1)[:, None]
+def scores_along_a_walk(engine, position, anchor, candidates, lattice, seed):
+    """Return the scores that a hot walk gave its candidates, and the recorded ones after the same tokens."""
+    temperature = 50
+    _, choices = block_logits(engine, position, anchor, len(candidates), Rule(temperature, seed=seed))
+    walked = engine.backend.read(engine.trunk.chooser.choices, len(choices))
+    found, expected, before = [], [], 0
+    for row, proposal in enumerate(map(dict, engine.models.dflash.proposals(len(choices)))):
+        recorded, (token, score, _) = candidates[row].tolist(), walked[row]
+        for place in (place for place, each in enumerate(recorded) if each in proposal):
+            found.append(score + temperature * np.log(proposal[recorded[place]] / proposal[token]))
+            expected.append(lattice[row, before, place])
+        if token not in recorded:  # int8 activations may swap the last candidate for another
+            break
+        before = recorded.index(token)
+    return np.array(found), np.array(expected)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -50,25 +58,25 @@ def lattice(engine, logits, anchor, candidates):
 def test_dflash_blocks(files, backend, prefix, tmp_path):
     (trunk, golden), _, (drafter, arrays) = files
     prompt, anchor = golden[prefix + "tokens"].tolist(), int(golden[prefix + "greedy"][0])
-    is_int8 = trunk == TRUNK and backend != "reference"
+    is_int8 = backend == "cuda" or (trunk == TRUNK and backend != "reference")  # CUDA converts a drafter's floats
 
-    def check(found, name):
-        expected = arrays[prefix + name]
-        assert relative_error(found, expected) < 0.03 if is_int8 else np.abs(found - expected).max() < 1e-3, name
+    def check(found, expected):
+        assert relative_error(found, expected) < 0.03 if is_int8 else np.abs(found - expected).max() < 1e-3
 
     settings = EXACT | {"backend": backend, "spec_type": "draft-dflash", "prefill_rows": 300}
     engine = engine_for(trunk, drafter, **settings)
     read_prompt(engine, prompt)
     for name, n_masks in (("block", 7), ("small", 3)):
-        check(logits := block_logits(engine, len(prompt), anchor, n_masks), f"{name}_logits")
-        candidates = arrays[f"{prefix}{name}_candidates"]
-        assert is_int8 or (np.sort(np.argsort(-logits[1:])[:, :8]) == np.sort(candidates)).all()
-        check(lattice(engine, logits, anchor, candidates), f"{name}_scores")
+        candidates, lattice = (arrays[f"{prefix}{name}_{part}"] for part in ("candidates", "scores"))
+        found, expected = scores_along_a_walk(engine, len(prompt), anchor, candidates, lattice, seed=n_masks)
+        assert len(found) > 6 if is_int8 else len(found) == candidates.size
+        check(found, expected)
+        check(engine.backend.read(engine.models.dflash.logits, n_masks), arrays[f"{prefix}{name}_logits"][1:])
 
     if prefix == "short_" or backend in ("reference", "cpu"):
         engine = engine_for(trunk, write_plain_dflash(drafter, tmp_path / "dflash.gguf"), **settings)
         read_prompt(engine, prompt)
-        check(block_logits(engine, len(prompt), anchor, 7), "v1_logits")
+        check(block_logits(engine, len(prompt), anchor, 7)[0], arrays[prefix + "v1_logits"][1:])
 
 
 def rounds_of(engine, prompt, n_tokens):

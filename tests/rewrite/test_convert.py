@@ -2,6 +2,8 @@
 
 import json
 import re
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from support.files import DATA, TRUNK, write_safetensors
 from ggtool.engine.draft_files import check_draft_file
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
+from ggtool.measure.summary import summarize
 from ggtool.rewrite.graft.head_form import HeadForm
 from ggtool.rewrite.graft.job import graft
 from ggtool.rewrite.quantize.job import Options, quantize
@@ -116,6 +119,17 @@ DRAFTER_CONFIG = {
         "conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 128, "selector_top_k": 8,
     },
 }  # fmt: skip
+# The same drafter as the speculators library describes one: no key of the other form is left at the top.
+SPECULATORS_CONFIG = dict.fromkeys(DRAFTER_CONFIG) | {
+    "architectures": ["DFlashDraftModel"], "aux_hidden_state_layer_ids": [1, 2, 3], "block_size": 8,
+    "sliding_window_non_causal": True,
+    **{key: value for key, value in DRAFTER_CONFIG["dflash_config"].items() if key != "target_layer_ids"},
+    "transformer_layer_config": {
+        key: value for key, value in DRAFTER_CONFIG.items()
+        if key not in ("architectures", "block_size", "dflash_config", "use_sliding_window")
+    },
+}  # fmt: skip
+SHORT_HEAD = {"lm_head.weight": np.eye(4, 256, dtype=np.float32), "t2d": np.zeros(512, bool)}
 DRAFTER_NAMES = {
     r"blk": "layers", r"enc\.output_norm": "hidden_norm", r"output_norm": "norm",
     r"attn_norm": "input_layernorm", r"ffn_norm": "post_attention_layernorm",
@@ -134,7 +148,8 @@ def write_drafter(folder, config=None, tensors=None):
             name = re.sub(pattern, replacement, name)
         weights[name] = read_floats(tensor)
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(DRAFTER_CONFIG | (config or {})))
+    config = {key: value for key, value in (DRAFTER_CONFIG | (config or {})).items() if value is not None}
+    (folder / "config.json").write_text(json.dumps(config))
     weights = {name: values for name, values in (weights | (tensors or {})).items() if values is not None}
     return str(write_safetensors(folder / "model.safetensors", weights).parent)
 
@@ -145,6 +160,22 @@ def test_a_drafters_checkpoint_converts_to_the_golden_file(tmp_path):
     ours, golden = (read_gguf(path).metadata.values for path in (tmp_path / "out.gguf", DRAFTER))
     assert ours.pop("dflash.rope.dimension_count").decode() == 128  # the default
     assert ours == golden
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype"), [({}, np.int32), (SPECULATORS_CONFIG, np.int64)], ids=["own", "speculators"]
+)
+def test_a_short_vocabularys_offsets_become_ids_and_outlast_quantizing(config, dtype, tmp_path):
+    tensors = SHORT_HEAD | {"d2t": np.array([7, 0, 98, 508], dtype)}
+    source = write_drafter(tmp_path / "drafter", config | {"draft_vocab_size": 4}, tensors)
+    assert summarize(Path(source))["types"][f"I{8 * np.dtype(dtype).itemsize}"]["n_params"] == 4
+    quantize(source, "F16", tmp_path / "f16.gguf")
+    quantize(str(tmp_path / "f16.gguf"), "Q4_K_M", tmp_path / "small.gguf")
+    trunk, small = read_gguf(TRUNK), read_gguf(tmp_path / "small.gguf")
+    assert np.frombuffer(small.tensors["d2t"].read_rows(), np.int64).tolist() == [7, 1, 100, 511]
+    assert (read_floats(small.tensors["output.weight"]).argmax(axis=1) == range(4)).all()
+    ours, golden = (check_draft_file(file, trunk, check_model(trunk)).dflash for file in (small, read_gguf(DRAFTER)))
+    assert ours == replace(golden, n_draft_vocab=4) and summarize(small.path)["n_draft_vocab"] == 4
 
 
 def test_a_drafter_without_a_tokenizer_quantizes_and_fits_its_trunk(tmp_path):
@@ -165,7 +196,14 @@ def test_a_drafter_without_a_tokenizer_quantizes_and_fits_its_trunk(tmp_path):
         ({"final_logit_softcapping": 30}, {}, "final_logit_softcapping"),
         ({"vocab_size": 600}, {}, r"the drafter was made for \[600, 256\]"),
         ({}, {"fc.weight": None}, "fc.weight is missing"),
-        ({}, {"d2t": np.zeros(4, np.float32)}, "d2t has no place"),
+        ({}, SHORT_HEAD | {"d2t": np.zeros(4, np.float32)}, "d2t is F32, and must be I64 or I32"),
+        ({}, SHORT_HEAD | {"d2t": np.zeros(4, bool)}, "d2t is BOOL; I64 and I32 are read"),
+        ({}, SHORT_HEAD | {"d2t": np.array([0, 0, 0, 509])}, "row 3 the token 512, outside the vocabulary of 512"),
+        ({}, SHORT_HEAD | {"d2t": np.array([3, 0, 0, 0])}, "rows 0 and 3 the same token, 3"),
+        ({}, SHORT_HEAD | {"d2t": np.array([3, 0, 0])}, r"d2t has shape \[3\], and output.weight has 4 rows"),
+        ({"draft_vocab_size": 4}, {}, "draft_vocab_size is 4, but it drafts 512 tokens"),
+        (SPECULATORS_CONFIG | {"sample_from_anchor": True}, {}, "sample_from_anchor"),
+        (SPECULATORS_CONFIG | {"sliding_window_non_causal": False}, {}, "only some layers are causal"),
     ],
 )
 def test_a_drafter_that_cannot_be_converted_says_why(config, tensors, message, tmp_path):

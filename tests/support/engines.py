@@ -10,7 +10,8 @@ from ggtool.engine.loading import load_engine
 from ggtool.engine.request import Request
 from ggtool.engine.settings import EngineSettings, Sampling
 from ggtool.formats.gguf_read import read_gguf
-from ggtool.formats.tensors import F32
+from ggtool.formats.metadata import Value, ValueType
+from ggtool.formats.tensors import F32, I64
 from ggtool.weights.architecture import head_names
 from support.backends import target_of
 from support.files import DATA, TRUNK, float_tensor, raw_tensor, rewrite
@@ -20,6 +21,7 @@ SHORT, LONG = (np.load(DATA / "bonsai-tiny.npz")[f"{name}_tokens"].tolist() for 
 GREEDY = Sampling(temperature=0)
 SAMPLED = Sampling(seed=7, temperature=0.7, repeat_penalty=1.2, frequency_penalty=0.1, logit_bias={100: 2.0})
 NANS = raw_tensor("", (256,), F32, np.full(256, np.nan, np.float32).tobytes())
+SHORT_VOCABULARY = np.random.default_rng(0).permutation(512)[:437].tolist()
 TURN_START, TURN_END = 507, 508
 
 
@@ -67,3 +69,19 @@ def write_cousin(path):
 def write_plain_dflash(source, path):
     """DFlash2 without its convolutions and selector."""
     return rewrite(source, path, tensors={n: None for n in read_gguf(source).tensors if "conv" in n or "selector" in n})
+
+
+def write_short_dflash(source, path, tokens, kind=I64, table=None):
+    """Write a drafter whose own output is the trunk's rows for `tokens`, still ternary and rotated."""
+    trunk = read_gguf(TRUNK)
+    output, ids = trunk.tensors["output.weight"], np.array(tokens if table is None else table, f"i{kind.block_bytes}")
+    rows = b"".join(output.read_rows(range(token, token + 1)) for token in tokens)
+    keys = {key: value for key, value in trunk.metadata.values.items() if key.startswith("prism.hadamard.")} | {
+        "prism.hadamard.weight_names": Value.array(ValueType.STRING, ["output.weight"]),
+        "prism.hadamard.inverse_weight_names": None,
+    }
+    tensors = {
+        "output.weight": raw_tensor("", (len(tokens), output.n_columns), output.type, rows),
+        "d2t": raw_tensor("", ids.shape, kind, ids.tobytes()),
+    }
+    return rewrite(source, path, keys, tensors)

@@ -84,8 +84,10 @@ def write_safetensors(path, arrays, dtype="F32"):
     kind = next(kind for kind in FLOAT_TYPES if kind.name == dtype)
     header, data = {"__metadata__": {"format": "pt"}}, b""
     for name, values in arrays.items():
-        encoded = codecs.encode(values, kind)
-        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": [len(data), len(data) + len(encoded)]}
+        own = {"int64": "I64", "int32": "I32", "bool": "BOOL"}.get(values.dtype.name)
+        encoded = values.tobytes() if own else codecs.encode(values, kind)
+        offsets = [len(data), len(data) + len(encoded)]
+        header[name] = {"dtype": own or dtype, "shape": values.shape, "data_offsets": offsets}
         data += encoded
     text = json.dumps(header).encode()
     path.write_bytes(struct.pack("<Q", len(text)) + text + data)

@@ -22,6 +22,7 @@ def _lines(summary: dict[str, Any]) -> dict[str, object]:
         "width": summary.get("width"),
         "context": summary.get("n_ctx_train"),
         "vocabulary": summary.get("n_vocab"),
+        "draft vocabulary": summary.get("n_draft_vocab"),
         "size": _sizes(summary),
         **{f"  {name}": _sizes(part) for name, part in summary["types"].items()},
         "rotation": "none",

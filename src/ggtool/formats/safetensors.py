@@ -13,11 +13,11 @@ from pydantic import BaseModel
 from ggtool.errors import GgtoolError
 from ggtool.formats.json_file import check_json, parse_json, read_json
 from ggtool.formats.sniff import first_bytes
-from ggtool.formats.tensors import FLOAT_TYPES, StoredTensor, read_exactly
+from ggtool.formats.tensors import FLOAT_TYPES, INDEX_TYPES, StoredTensor, read_exactly
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 INDEX_NAME = "model.safetensors.index.json"
-_TYPES = {kind.name: kind for kind in FLOAT_TYPES}
+_TYPES = {kind.name: kind for kind in (*FLOAT_TYPES, *INDEX_TYPES)}
 _Size = Annotated[int, Interval(ge=0, lt=1 << 64)]
 
 
@@ -33,11 +33,12 @@ class _Index(BaseModel):
 
 @dataclass(frozen=True)
 class Safetensors:
-    """`unreadable` maps the tensors that are not F32, F16 or BF16 to their type."""
+    """The tensors of a checkpoint. Those in `tensors` are F32, F16 or BF16, and so can be read as weights."""
 
     paths: tuple[Path, ...]
     tensors: dict[str, StoredTensor]
-    unreadable: dict[str, str]
+    unreadable: dict[str, str]  # the type of each of the others
+    integers: dict[str, StoredTensor]  # those of the others that are I64 or I32
 
 
 def _read_one(path: Path) -> Safetensors:
@@ -51,7 +52,7 @@ def _read_one(path: Path) -> Safetensors:
     header = parse_json(read_exactly(path, 8, header_bytes), path, dict[str, Any])
     header.pop("__metadata__", None)
 
-    found = Safetensors((path,), {}, {})
+    found = Safetensors((path,), {}, {}, {})
     entries = check_json(header, path, dict[str, _Entry])
     previous_end = 0
     for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
@@ -64,16 +65,17 @@ def _read_one(path: Path) -> Safetensors:
                 f"of {file_bytes:,}; download it again"
             )
         previous_end = end
-        if entry.dtype not in _TYPES:
+        if (kind := _TYPES.get(entry.dtype)) not in FLOAT_TYPES:
             found.unreadable[name] = entry.dtype
+        if kind is None:
             continue
-        tensor = StoredTensor(name, entry.shape, _TYPES[entry.dtype], path, data_start + begin)
+        tensor = StoredTensor(name, entry.shape, kind, path, data_start + begin)
         if tensor.n_bytes != end - begin:
             raise GgtoolError(
                 f"{path}: tensor {name} of shape {list(entry.shape)} needs {tensor.n_bytes:,} bytes, "
                 f"but has {end - begin:,}"
             )
-        found.tensors[name] = tensor
+        (found.tensors if kind in FLOAT_TYPES else found.integers)[name] = tensor
     return found
 
 
@@ -100,10 +102,11 @@ def safetensors_paths(path: Path, keyword: str = "") -> list[Path]:
 def read_safetensors(path: Path, keyword: str = "") -> Safetensors:
     """Read a file, an index or a folder. If some tensor names hold `keyword`, only their shards are needed."""
     paths = safetensors_paths(path, keyword)
-    joined = Safetensors((*paths, path), {}, {})
+    joined = Safetensors((*paths, path), {}, {}, {})
     for shard in map(_read_one, paths):
         for name in shard.tensors.keys() & joined.tensors.keys():
             raise GgtoolError(f"{shard.paths[0]}: tensor {name} is also in {joined.tensors[name].path.name}")
         joined.tensors.update(shard.tensors)
         joined.unreadable.update(shard.unreadable)
+        joined.integers.update(shard.integers)
     return joined

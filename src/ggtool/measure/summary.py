@@ -10,6 +10,7 @@ from ggtool.formats.sniff import is_safetensors
 from ggtool.formats.tensors import StoredTensor
 from ggtool.rewrite import hf_names
 from ggtool.rewrite.provenance import head_origin
+from ggtool.weights import dflash
 from ggtool.weights.architecture import block_index, check_model, count_trunk_layers, head_names
 from ggtool.weights.families import FAMILIES
 from ggtool.weights.rotation import read_rotation
@@ -69,6 +70,8 @@ def _summarize_gguf(model: Gguf) -> Summary:
     # A vocabulary, a head alone or another architecture is described, but cannot be checked.
     if runnable := name in FAMILIES and any(block_index(tensor) == 0 for tensor in model.tensors):
         check_model(model)
+    drafts = name == dflash.NAME
+    short_vocabulary = model.tensors.get(dflash.DRAFT_TO_TARGET) if drafts else None
     return {
         "format": f"GGUF v{model.version}",
         "files": [str(path) for path in model.paths],
@@ -78,8 +81,9 @@ def _summarize_gguf(model: Gguf) -> Summary:
         "width": metadata.optional(f"{name}.embedding_length", int),
         "n_ctx_train": metadata.optional(f"{name}.context_length", int),
         "n_vocab": tokens.n_items if tokens else None,
+        "n_draft_vocab": short_vocabulary.n_columns if short_vocabulary else None,
         **_contents(model.tensors.values()),
-        "rotation": _rotation(model) if runnable else None,
+        "rotation": _rotation(model) if runnable or drafts else None,
         "draft_head": _head(model) if has_layers else None,
         "tensors": _listing(model.tensors.values()),
     }
@@ -91,11 +95,12 @@ def summarize(path: Path) -> Summary:
     from ggtool.formats.safetensors import read_safetensors
 
     files = read_safetensors(path)
+    tensors = [*files.tensors.values(), *files.integers.values()]
     head = [tensor for name, tensor in files.tensors.items() if hf_names.is_head(name)]
     return {
         "format": "safetensors",
         "files": [str(shard) for shard in files.paths[:-1]],
-        **_contents(files.tensors.values()),
+        **_contents(tensors),
         "draft_head": _contents(head) if head else None,
-        "tensors": _listing(files.tensors.values()),
+        "tensors": _listing(tensors),
     }

@@ -1,52 +1,31 @@
-"""DFlash and DFlash2: the logits of a whole block of drafts in one pass, over keys made from the trunk's residuals."""
+"""DFlash and DFlash2: a whole block of drafts in one pass, over keys made from the trunk's residuals."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ggtool.backends import ops
 from ggtool.backends.ops import Buffer
 from ggtool.models import layers
 from ggtool.models.batch import Span
-from ggtool.models.chooser import Choice, Rule
+from ggtool.models.chooser import Choice, Proposal, Rule
 from ggtool.models.memory import Memory
 from ggtool.models.recorder import Recorder
 from ggtool.models.trunk import Trunk
 from ggtool.models.weights import Weights
 from ggtool.weights.architecture import EMBEDDING, OUTPUT
-from ggtool.weights.dflash import DflashShape, Selector
+from ggtool.weights.dflash import DRAFT_TO_TARGET, SELECTOR_TABLES, DflashShape, read_target_ids
 
-Floats = NDArray[np.float32]
-
-
-class SelectorTables:
-    """The three factors of DFlash2's score for a token after another."""
-
-    def __init__(self, r: Recorder, selector: Selector) -> None:
-        self._backend = backend = r.backend
-        self.hidden = backend.buffer((r.capacity.max_outputs, selector.rank))
-        max_tokens = r.capacity.max_outputs * selector.n_candidates + r.capacity.n_slots
-        self._count, self._tokens = backend.buffer((1,), np.int32), backend.buffer((max_tokens,), np.int32)
-        self._rows = [backend.buffer((max_tokens, selector.rank)) for _ in range(2)]
-        tables = (r.weights.linear(f"selector_{role}.weight").matrix for role in ("predecessor", "successor"))
-        self._look_up = backend.compile(
-            [ops.Embed(self._count, self._tokens, t, None, out) for t, out in zip(tables, self._rows, strict=True)]
-        )
-
-    def factors(self, tokens: Sequence[int], n_outputs: int) -> tuple[Floats, Floats, Floats]:
-        """Each token as a predecessor and as a successor, and each output row of the last block pass."""
-        self._backend.write(self._count, [len(tokens)])
-        self._backend.write(self._tokens, tokens)
-        self._look_up()
-        predecessors, successors = (self._backend.read(rows, len(tokens)) for rows in self._rows)
-        return predecessors, successors, self._backend.read(self.hidden, n_outputs)
+_UNREAD_RULE = Rule()  # for a row that follows the rule of its span's first
 
 
 class Dflash:
-    """A block's own keys go into the cache too, where the context of later passes overwrites them."""
+    """The drafter's two programs: one adds context to its cache, and the other drafts a block for each slot.
+
+    A block's own keys go into the cache too, where the context of later passes overwrites them.
+    """
 
     def __init__(self, trunk: Trunk, weights: Weights, shape: DflashShape) -> None:
         self.shape, self._trunk = shape, trunk
@@ -57,10 +36,13 @@ class Dflash:
         self._record_context(self._context)
         self._ingest = self._context.finish()
 
-        self._block = r = Recorder(weights, replace(capacity, max_rows=capacity.max_outputs + capacity.n_slots))
+        n_drafts = min(capacity.max_outputs, capacity.n_slots * (shape.block_size - 1))
+        self._block = r = Recorder(weights, replace(capacity, max_rows=n_drafts + capacity.n_slots))
         self._lasts = backend.buffer((r.capacity.max_rows,), np.int32)
-        self.selector = SelectorTables(r, shape.selector) if shape.selector else None
-        self._record_block(r)
+        is_whole = shape.n_draft_vocab == shape.arch.n_vocab
+        self.logits = trunk.chooser.logits if is_whole else backend.buffer((n_drafts, shape.n_draft_vocab))
+        self._proposed = backend.buffer((n_drafts, shape.n_candidates), ops.PROPOSED)
+        self._record_walk(r, self._record_logits(r, self._record_block(r)))
         self._predict = r.finish()
 
     def _record_context(self, r: Recorder) -> None:
@@ -72,8 +54,8 @@ class Dflash:
             layers.store_kv(r, block, cache, k, k, v)  # the context has no queries, so the keys stand in
 
     def _record_part(self, r: Recorder, x: Buffer, prefix: str, mix: Callable[..., Buffer], output: str) -> None:
-        """x += output·mix(N(x)), in DFlash2 with a convolution on each side."""
-        if not self.selector:
+        """Record x += output·mix(N(x)). DFlash2 has a convolution on each side."""
+        if not self.shape.selector:
             return r.add_projection(x, output + ".weight", mix(x, r.weights.vector(prefix + "norm.weight")))
         normed = r.norm(x, prefix + "norm.weight", r.scratch("normed", r.arch.width))
         (extra,) = r.project(normed, None, prefix, "conv_proj")
@@ -84,28 +66,76 @@ class Dflash:
         (y,) = r.project(mix(convolved, None), None, block + ".", name)
         r.ops.append(ops.BlockConv(*rows, y, base, extra, 1, x, accumulate=True))
 
-    def _record_block(self, r: Recorder) -> None:
-        own, borrowed = r.weights, self._trunk.recorder.weights
-        x = r.embed((own if EMBEDDING in own.file.tensors else borrowed).linear(EMBEDDING))
-        lasts = None if self.shape.is_causal else self._lasts
+    def _record_block(self, r: Recorder) -> Buffer:
+        """Record the layers, and return the residual after them."""
+        owner = r.weights if EMBEDDING in r.weights.file.tensors else self._trunk.recorder.weights
+        x, lasts = r.embed(owner.linear(EMBEDDING)), None if self.shape.is_causal else self._lasts
         for layer, cache in enumerate(self.memory.caches):
             block = f"blk.{layer}."
             attend = partial(layers.attend, r, block, cache, lasts=lasts)
             self._record_part(r, x, block + "attn_", attend, block + "attn_output")
             self._record_part(r, x, block + "ffn_", partial(layers.gated_units, r, block), block + "ffn_down")
-        hidden = r.norm(x, "output_norm.weight", r.scratch("hidden", r.arch.width))
-        output = own.linear(OUTPUT) if OUTPUT in own.file.tensors else borrowed.output()
-        hidden = self._trunk.chooser.record(r, hidden, output)
-        if self.selector:
-            products = r.prepare(hidden, None, [own.linear("selector_hidden.weight")], r.batch.n_outputs)
-            r.ops.append(ops.MatMul(r.batch.n_outputs, tuple(products), (self.selector.hidden,)))
+        return x
+
+    def _record_logits(self, r: Recorder, x: Buffer) -> ops.Selector | None:
+        """Record the products of the rows that draft, and return the selector that they feed."""
+        own, n_drafts, hidden = r.weights, r.batch.n_outputs, r.scratch("hidden", r.arch.width)
+        linears = [own.linear(OUTPUT) if OUTPUT in own.file.tensors else self._trunk.recorder.weights.output()]
+        outs, selector = [self.logits], None
+        if self.shape.selector:
+            linears.append(own.linear("selector_hidden.weight"))
+            outs.append(r.scratch("selector_hidden", self.shape.selector.rank))
+            selector = ops.Selector(outs[-1], *(own.linear(name).matrix for name in SELECTOR_TABLES))
+        r.ops.append(ops.CopyRows(n_drafts, x, r.batch.output_rows, hidden, None))
+        products = r.prepare(hidden, own.vector("output_norm.weight"), linears, n_drafts)
+        r.ops.append(ops.MatMul(n_drafts, tuple(products), tuple(outs)))
+        return selector
+
+    def _record_walk(self, r: Recorder, selector: ops.Selector | None) -> None:
+        backend, batch, shape, choose = r.backend, r.batch, self.shape, self._trunk.chooser.op
+        listing = np.zeros(self.logits.shape[0], ops.CHOICE_SETTINGS)
+        listing["n_top"] = shape.n_candidates
+        top, vocabulary = backend.buffer(self._proposed.shape, ops.CANDIDATE), None
+        if table := r.weights.file.tensors.get(DRAFT_TO_TARGET):
+            read = partial(read_target_ids, table, shape.arch.n_vocab)
+            vocabulary = backend.deferred(table.shape, np.uint32, "head", read)
+        assert choose.first_choice is not None
+        r.ops += [
+            replace(choose, n_rows=batch.n_outputs, logits=self.logits, settings=backend.constant(listing), top=top),
+            ops.Walk(
+                batch.n_outputs, batch.n_spans, batch.spans, batch.tokens, top, vocabulary, selector,
+                choose.settings, choose.adjustments, choose.choices, choose.first_choice, self._proposed,
+            ),
+        ]  # fmt: skip
 
     def ingest(self, spans: Sequence[Span]) -> None:
-        """Add context from the rows that the trunk's last pass tapped, which `spans` place."""
-        self._context.batch.load(spans)
+        """Add context from the rows that the trunk's last pass tapped, which `spans` place. It needs no tokens."""
+        self._context.batch.load([Span(span.slot, span.position, [0] * len(span.tokens)) for span in spans])
         self._ingest()
 
-    def run(self, spans: Sequence[Span], rules: Sequence[Rule]) -> list[Choice]:
-        """Each span is an anchor and then mask tokens. A row predicts its own position."""
-        self._block.backend.write(self._lasts, [span.positions[-1] for span in spans for _ in span.tokens])
-        return self._trunk.chooser.run(self._predict, self._block.batch, spans, rules)
+    def block(self, slot: int, position: int, anchor: int, n_drafts: int) -> Span:
+        """Return the span that drafts the tokens after an anchor. Each mask token predicts its own position."""
+        return Span(slot, position, [anchor] + [self.shape.mask_token] * n_drafts, n_drafts)
+
+    def _load(self, blocks: Sequence[Span], rules: Sequence[Rule]) -> list[Rule]:
+        """Write where each row's attention ends, and return a rule for each row that drafts."""
+        lasts: list[int] = []
+        row_rules: list[Rule] = []
+        for block, rule in zip(blocks, rules, strict=True):
+            lasts += [block.position + block.n_outputs] * len(block.tokens)
+            row_rules += [rule] + [_UNREAD_RULE] * (block.n_outputs - 1)
+        self._block.backend.write(self._lasts, lasts)
+        return row_rules
+
+    def run(self, blocks: Sequence[Span], rules: Sequence[Rule]) -> list[Choice]:
+        """Draft each block by its one rule, as `ops.Walk` describes. Log-probabilities are among the candidates."""
+        return self._trunk.chooser.run(self._predict, self._block.batch, blocks, self._load(blocks, rules))
+
+    def queue(self, blocks: Sequence[Span], rules: Sequence[Rule]) -> range:
+        """Start what `run` does, and return stand-ins as `Chooser.queue` does."""
+        return self._trunk.chooser.queue(self._predict, self._block.batch, blocks, self._load(blocks, rules))
+
+    def proposals(self, n_drafts: int) -> list[Proposal]:
+        """Return the distribution that each token of the last run was drawn from."""
+        proposals: list[Proposal] = self._block.backend.read(self._proposed, n_drafts).tolist()
+        return proposals

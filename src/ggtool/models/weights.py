@@ -13,6 +13,7 @@ from ggtool.weights.architecture import EMBEDDING, OUTPUT, ROPE_FACTORS, Archite
 from ggtool.weights.codecs import read_floats, require_runnable
 from ggtool.weights.hadamard import swap_head_axes
 from ggtool.weights.rotation import read_rotation
+from ggtool.weights.tables import is_table
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,8 @@ class Weights:
         tensor = self.file.tensors[name]
         if name not in self._matrices:
             require_runnable(tensor)
-            is_table = name.endswith("embed_tokens.weight") or (name == EMBEDDING and OUTPUT in self.file.tensors)
-            self._matrices[name] = (self.backend.table if is_table else self.backend.matrix)(tensor, self._item(name))
+            store = self.backend.table if is_table(self.file, name) else self.backend.matrix
+            self._matrices[name] = store(tensor, self._item(name))
         bias = self.optional_vector(name.removesuffix("weight") + "bias")
         return Linear(self._matrices[name], self._rotation(name, tensor.n_columns), bias)
 

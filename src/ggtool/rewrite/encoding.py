@@ -12,7 +12,7 @@ import numpy as np
 from ggtool import system
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_write import PendingTensor, Writable
-from ggtool.formats.tensors import TERNARY_TYPES, TRIT_TYPES, StoredTensor, TensorSpec, TensorType
+from ggtool.formats.tensors import I64, TERNARY_TYPES, TRIT_TYPES, StoredTensor, TensorSpec, TensorType
 from ggtool.rewrite.source import SourceTensor, unchanged
 from ggtool.rewrite.type_choice import head_type
 from ggtool.weights import codecs
@@ -101,6 +101,8 @@ class Encoder:
         if tensor.stored and tensor.type in TRIT_TYPES and kind in TERNARY_TYPES:
             return self._repack(tensor, tensor.stored.read_rows(rows), kind), Loss()
         values = tensor.read(rows)
+        if kind == I64:  # token ids, which floats hold exactly
+            return values.astype(np.int64).tobytes(), Loss()
         try:
             data, loss = codecs.encode_with_loss(values, kind, rewrite.importance)
         except OverflowError as error:

@@ -1,8 +1,7 @@
 """Drafts from a DFlash or DFlash2 file, a block at a time."""
 
 from collections.abc import Mapping
-
-import numpy as np
+from itertools import islice, repeat
 
 from ggtool.engine.assembly import Models
 from ggtool.engine.drafting.base import Draft
@@ -12,11 +11,9 @@ from ggtool.engine.slot import Slot
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Rule
 
-_CANDIDATES = 32  # for each row, without a selector
-
 
 class DflashDrafter(LearnedDrafter):
-    """A row's penalties and mask depend on the rows before it. So the pass lists candidates, and a walk picks."""
+    """Drafts every slot's block in one program, which also draws the tokens."""
 
     def __init__(self, name: str, max_length: int, models: Models, settings: EngineSettings) -> None:
         assert models.dflash and models.trunk.taps
@@ -31,35 +28,26 @@ class DflashDrafter(LearnedDrafter):
             self._model.ingest(own)
 
     def catch_up(self, slot: Slot) -> None:
-        """It has read every row of every pass, so it only has to note which were kept."""
+        """Note which rows were kept. It has read every row of every pass already."""
         reach = self._reaches[slot.index]
         reach.end = max(reach.origin, self._end(slot))
 
-    def draft(self, lengths: Mapping[Slot, int]) -> dict[Slot, Draft]:
-        shape, selector, anchors = self._model.shape, self._model.selector, [s.running.tokens[-1] for s in lengths]
-        spans = [
-            Span(
-                slot.index, len(slot.consumed) - self._reaches[slot.index].origin, [anchor] + [shape.mask_token] * n, n
-            )
-            for (slot, n), anchor in zip(lengths.items(), anchors, strict=True)
-        ]
-        rule = Rule(n_top=shape.selector.n_candidates if shape.selector else _CANDIDATES)
-        choices = self._model.run(spans, [rule] * sum(lengths.values()))
-        # The list of a row with no choice is stale, and may name anything.
-        tops = np.array([[(0, np.nan)] * len(c.top) if c.token is None else c.top for c in choices])
-        candidates, logits = tops[..., 0].astype(np.int64), tops[..., 1]
-        if selector:
-            predecessors, successors, hidden = selector.factors([*candidates.ravel().tolist(), *anchors], len(choices))
+    def _inputs(self, lengths: Mapping[Slot, int]) -> tuple[list[Span], list[Rule]]:
+        blocks = []
+        for slot, length in lengths.items():
+            position = len(slot.consumed) - self._reaches[slot.index].origin
+            blocks.append(self._model.block(slot.index, position, slot.running.tokens[-1], length))
+        return blocks, [self._picker.block_rule(slot.running) for slot in lengths]
 
-        drafts, first_row, k = {slot: Draft() for slot in lengths}, 0, candidates.shape[1]
-        for index, (slot, draft) in enumerate(drafts.items()):
-            previous = candidates.size + index  # a place in the list that was looked up
-            for row in range(first_row, first_row + lengths[slot]):
-                scores = logits[row]
-                if selector:
-                    scores = scores + successors[row * k : (row + 1) * k] @ (predecessors[previous] * hidden[row])
-                if not self._picker.extend_from(slot.running, draft, candidates[row], scores):
-                    break
-                previous = row * k + candidates[row].tolist().index(draft.tokens[-1])
-            first_row += lengths[slot]
-        return drafts
+    def can_queue(self, slot: Slot) -> bool:
+        return not self._picker.needs_tokens(slot.running)
+
+    def queue(self, lengths: Mapping[Slot, int]) -> dict[Slot, Draft]:
+        stand_ins = iter(self._model.queue(*self._inputs(lengths)))
+        return {slot: Draft(list(islice(stand_ins, length)), is_queued=True) for slot, length in lengths.items()}
+
+    def draft(self, lengths: Mapping[Slot, int]) -> dict[Slot, Draft]:
+        choices = self._model.run(*self._inputs(lengths))
+        is_proposed = self._picker.mode == "probabilistic"
+        rows = zip(choices, self._model.proposals(len(choices)) if is_proposed else repeat(()), strict=False)
+        return {slot: self._picker.cut_block(slot.running, list(islice(rows, n))) for slot, n in lengths.items()}

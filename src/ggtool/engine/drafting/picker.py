@@ -1,6 +1,7 @@
 """From a drafter's logits to a draft token, in each mode of `--spec-draft-sampling`."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,7 +12,7 @@ from ggtool.backends.reference import choose
 from ggtool.engine.drafting.base import Draft
 from ggtool.engine.job import Job
 from ggtool.engine.settings import DraftSampling
-from ggtool.models.chooser import MAX_PROPOSED, Choice, Rule
+from ggtool.models.chooser import MAX_PROPOSED, Choice, Proposal, Rule
 
 _CONFIDENCE_TOKENS = 10  # `p_min` looks at the softmax of this many
 _OWN_NOISE = 0x5DEECE66D1CE4E5B  # a sampled draft must not share the noise of the draw that may replace it
@@ -37,7 +38,7 @@ def _rule_after(job: Job, draft: Draft, n_top: int = 0) -> Rule:
 
 @dataclass(frozen=True)
 class Picker:
-    """Each `extend` adds a token to the draft, and says whether the draft may go on."""
+    """Makes the rules that drafts are drawn by, and decides where a draft ends."""
 
     mode: DraftSampling
     p_min: float
@@ -57,13 +58,13 @@ class Picker:
         return self._proposes(job) or self._least_confidence(job) > 0
 
     def rule(self, job: Job, draft: Draft) -> Rule:
-        """For the drafter's row that follows `draft`."""
+        """Return the rule for the drafter's row that follows `draft`."""
         n_top = MAX_PROPOSED - 1 if self._proposes(job) else _CONFIDENCE_TOKENS if self._least_confidence(job) else 0
         rule = _rule_after(job, draft, n_top)
         return rule if self.mode == "coupled" else replace(rule, temperature=0)
 
     def extend(self, job: Job, draft: Draft, choice: Choice) -> bool:
-        """With what the back end chose by `rule`."""
+        """Add what the back end chose by `rule` to the draft, and return whether the draft may go on."""
         if choice.token is None:
             return False
         least = self._least_confidence(job)
@@ -76,25 +77,38 @@ class Picker:
         draft.tokens.append(choice.token)
         return choice.token not in job.end_ids
 
-    def extend_from(self, job: Job, draft: Draft, tokens: NDArray[np.integer], scores: NDArray[np.floating]) -> bool:
-        """With one of a few candidates."""
-        if not np.isfinite(scores).all() or _confidence(scores) < self._least_confidence(job):
-            return False
-        return self._draw(job, draft, tokens, scores)
+    def block_rule(self, job: Job) -> Rule:
+        """Return the one rule for all the rows of a block. It has no mask, and its penalties know none of the block."""
+        rule = job.rule(())
+        if self._is_greedy(job):
+            rule.temperature = 0
+        elif self._proposes(job):
+            rule.seed ^= _OWN_NOISE
+        return rule
+
+    def cut_block(self, job: Job, rows: Iterable[tuple[Choice, Proposal]]) -> Draft:
+        """Return the start of a block that is worth verifying, from each row's choice and what it was drawn from."""
+        draft, least = Draft(), self._least_confidence(job)
+        for choice, proposal in rows:
+            if choice.token is None or math.exp(choice.logprob) < least:
+                break
+            draft.tokens.append(choice.token)
+            if self._proposes(job):
+                q = dict(proposal)
+                draft.proposals.append([(choice.token, q.pop(choice.token)), *q.items()])
+            if choice.token in job.end_ids:
+                break
+        return draft
 
     def _draw(self, job: Job, draft: Draft, tokens: NDArray[np.integer], scores: NDArray[np.floating]) -> bool:
         rule = _rule_after(job, draft)
         scores = _adjusted(tokens, scores, rule)
         if scores.max() == -math.inf:
             return False
-        if self._is_greedy(job):
-            token = int(tokens[scores.argmax()])
-        else:
-            kept, gaps = choose.cut(scores, rule.top_k, rule.top_p, rule.min_p)
-            tokens, log_weights = tokens[kept], gaps / rule.temperature
-            token = choose.draw(tokens, log_weights, rule.seed ^ _OWN_NOISE * self._proposes(job), rule.position)
-            if self._proposes(job):
-                q = dict(zip(tokens.tolist(), (np.exp(log_weights) / np.exp(log_weights).sum()).tolist(), strict=True))
-                draft.proposals.append([(token, q.pop(token)), *q.items()])
+        kept, gaps = choose.cut(scores, rule.top_k, rule.top_p, rule.min_p)
+        tokens, log_weights = tokens[kept], gaps / rule.temperature
+        token = choose.draw(tokens, log_weights, rule.seed ^ _OWN_NOISE, rule.position)
+        q = dict(zip(tokens.tolist(), (np.exp(log_weights) / np.exp(log_weights).sum()).tolist(), strict=True))
+        draft.proposals.append([(token, q.pop(token)), *q.items()])
         draft.tokens.append(token)
         return token not in job.end_ids

@@ -12,7 +12,7 @@ from ggtool.formats.safetensors import Safetensors, read_safetensors
 from ggtool.formats.tensors import F32, StoredTensor
 from ggtool.rewrite import hf_names
 from ggtool.rewrite.convert.config import architecture_keys, read_config, rope_factors
-from ggtool.rewrite.convert.drafter import is_drafter, read_drafter
+from ggtool.rewrite.convert.drafter import drafter_source, is_drafter
 from ggtool.rewrite.convert.tokenizer import sampling_keys, tokenizer_keys
 from ggtool.rewrite.graft.donor import find_head
 from ggtool.rewrite.graft.head_norms import HeadNorms, needs_shift
@@ -165,9 +165,7 @@ def checkpoint_source(path: Path, model_name: str, trunk: Source | None, norms: 
     folder, name_key = path if path.is_dir() else path.parent, {"general.name": string(model_name)}
     files = read_safetensors(path, keyword="mtp." if trunk else "")
     if is_drafter(folder):
-        drafter = read_drafter(folder, files, trunk)
-        tensors = [_converted(_Conversion(tensor)) for tensor in drafter.tensors.values()]
-        source = Source(drafter.metadata, tensors, files.paths)
+        source = drafter_source(folder, files, trunk)
     elif trunk or 0 < len(_head_names(files)) == len(files.tensors) + len(files.unreadable):
         source = _head_source(path, folder, files, trunk, norms)
     elif path.is_dir():

@@ -16,10 +16,10 @@ from ggtool.rewrite.encoding import Encoder, Rewrite
 from ggtool.rewrite.graft.head_norms import HeadNorms
 from ggtool.rewrite.quantize import importance, size_report
 from ggtool.rewrite.source import Source, gguf_source
-from ggtool.rewrite.type_choice import SEARCHED_TYPES, TypeRule, choose_types, is_table
-from ggtool.weights.architecture import OUTPUT, block_index, check_model, count_trunk_layers, head_names
+from ggtool.rewrite.type_choice import SEARCHED_TYPES, TypeRule, choose_types
+from ggtool.weights.architecture import block_index, check_model, count_trunk_layers, head_names
 from ggtool.weights.codecs import Loss, require_decodable
-from ggtool.weights.dflash import check_dflash, is_dflash
+from ggtool.weights.dflash import check_dflash_alone, is_dflash
 from ggtool.weights.rotation import read_rotation
 from ggtool.weights.weight_types import FILE_TYPES, main_type
 
@@ -53,9 +53,7 @@ def _open_gguf(path: Path, options: Options) -> Source:
     if options.trunk or options.head_norms == "raw":
         raise model.metadata.error("--trunk and --head-norms raw are for safetensors, and this is a GGUF")
     if is_dflash(model):
-        # Only its tables, if it has any, tell the size of the vocabulary.
-        sizes = (tensor.n_rows for tensor in model.tensors.values() if is_table(tensor) or tensor.name == OUTPUT)
-        check_dflash(model, next(sizes, 1 << 31))
+        check_dflash_alone(model)
     elif not head_names(model) or any(block_index(name) == 0 for name in model.tensors):
         check_model(model)
     elif not options.unrotate:  # a head alone, whose rotation keys may be its absent trunk's
