@@ -15,6 +15,7 @@ from ggtool.backends.extents import Extent
 from ggtool.backends.ops import Activations, Buffer, KvCache, KvShape, Matrix, Op, RecurrentState
 from ggtool.backends.panels import row_runs
 from ggtool.backends.stopwatch import Stopwatch
+from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.tensors import StoredTensor, TensorType
 from ggtool.progress import byte_progress
 from ggtool.weights.architecture import DeltaNetShape
@@ -61,6 +62,10 @@ class Backend(ABC):
     def fast_head_size(self, head_size: int) -> int:
         """What to pad a head to, for a model that is free to choose."""
         return head_size
+
+    def drafter_types(self, drafter: Gguf) -> Gguf:
+        """Return a drafter's header in the types to load it as. They may be faster ones than its file's."""
+        return drafter
 
     @contextmanager
     def counting_as(self, item: Item) -> Iterator[None]:

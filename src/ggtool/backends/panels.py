@@ -1,13 +1,15 @@
 """The two orders in which kernels read a matrix. Both are panels of 16 rows; `native/repack/repack.h` fills them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggtool import _native
+from ggtool.backends.gpu import drafter_types
 from ggtool.backends.gpu.layouts import weight_layout
+from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.tensors import StoredTensor, TensorSpec
 from ggtool.rounding import ceil_div
 
@@ -30,6 +32,7 @@ class PanelLayout:
     version: str
     panel_bytes: Callable[[TensorSpec], int]
     native_repack: Callable[[_native.Executor, int, bytes, int, int, Panels], None]
+    retyped: Callable[[Gguf], Gguf] = lambda file: file  # a file's header, with the types that the panels hold
 
     def shape(self, tensor: TensorSpec, rows: range | None = None) -> tuple[int, int]:
         return ceil_div(tensor.n_rows if rows is None else len(rows), PANEL_ROWS), self.panel_bytes(tensor)
@@ -54,4 +57,10 @@ GPU_PANELS = PanelLayout(
     str(_native.GPU_LAYOUT_VERSION),
     lambda tensor: weight_layout(tensor.type).panel_bytes(tensor.n_columns),
     _native.Executor.repack_for_gpu,
+)
+CUDA_DRAFTER_PANELS = replace(
+    GPU_PANELS,
+    name="matrix units",
+    version=f"{GPU_PANELS.version} {drafter_types.VERSION}",
+    retyped=drafter_types.for_matrix_units,
 )

@@ -13,6 +13,7 @@ import secrets
 import threading
 from collections import defaultdict
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -60,10 +61,10 @@ def _padded_bytes(tensor: StoredTensor, layout: PanelLayout) -> int:
     return round_up(math.prod(layout.shape(tensor)), _PAGE_BYTES)
 
 
-def _matrices(model: Gguf) -> dict[Path, list[StoredTensor]]:
-    """By shard."""
+def _matrices(model: Gguf, layout: PanelLayout) -> dict[Path, list[StoredTensor]]:
+    """Return the matrices of each shard, in the types that the layout holds."""
     matrices = defaultdict(list)
-    for tensor in model.tensors.values():
+    for tensor in layout.retyped(model).tensors.values():
         if is_matrix(tensor) and tensor.type in RUNNABLE_TYPES:
             matrices[tensor.path].append(tensor)
     return matrices
@@ -81,22 +82,21 @@ def _open(path: Path, layout: PanelLayout) -> tuple[Panels, dict[str, int]] | No
 
 
 class RepackCache:
-    """The reader. It maps a file, and takes no memory until the panels are read."""
+    """Finds matrices in the entries of some layouts. It maps their files, and takes no memory until they are read."""
 
-    def __init__(self, layout: PanelLayout) -> None:
-        self._layout = layout
-        self._opened: dict[Path, tuple[Panels, dict[str, int]] | None] = {}
+    def __init__(self, *layouts: PanelLayout) -> None:
+        self._layouts = layouts
+        self._open = cache(_open)
         self._found: list[Panels] = []
 
     def find(self, tensor: StoredTensor) -> Panels | None:
-        """Read-only."""
-        if tensor.path not in self._opened:
-            self._opened[tensor.path] = _open(tensor.path, self._layout)
-        if not (opened := self._opened[tensor.path]) or (start := opened[1].get(_key(tensor))) is None:
-            return None
-        shape = self._layout.shape(tensor)
-        self._found.append(opened[0][start : start + math.prod(shape)])
-        return self._found[-1].reshape(shape)
+        """Return a matrix's panels, read-only, if an entry holds it in its type."""
+        for layout in self._layouts:
+            if (opened := self._open(tensor.path, layout)) and (start := opened[1].get(_key(tensor))) is not None:
+                shape = layout.shape(tensor)
+                self._found.append(opened[0][start : start + math.prod(shape)])
+                return self._found[-1].reshape(shape)
+        return None
 
     def page_in(self) -> None:
         """Read what has been found into memory, in the background: a pass can run meanwhile, only more slowly."""
@@ -111,11 +111,11 @@ class RepackCache:
 
 
 def repacked_bytes(model: Gguf, layout: PanelLayout) -> int:
-    return sum(_padded_bytes(tensor, layout) for tensors in _matrices(model).values() for tensor in tensors)
+    return sum(_padded_bytes(tensor, layout) for tensors in _matrices(model, layout).values() for tensor in tensors)
 
 
 def is_repacked(model: Gguf, layout: PanelLayout) -> bool:
-    return all(_open(path, layout) for path in _matrices(model))
+    return all(_open(path, layout) for path in _matrices(model, layout))
 
 
 def _write_shard(path: Path, tensors: list[StoredTensor], layout: PanelLayout, executor: _native.Executor) -> None:
@@ -147,7 +147,7 @@ def write_repacked(model: Gguf, layout: PanelLayout) -> None:
         with suppress(OSError), orphan.locked(orphan.key, wait=False):  # being written, or mapped
             remove_folder(orphan.folder)
     executor = _native.Executor(system.physical_cores(), _native.instruction_sets()[0])
-    for path, tensors in _matrices(model).items():
+    for path, tensors in _matrices(model, layout).items():
         with _entry(path, layout).writing(f"{path.absolute()}, for the {layout.name}"):
             if not _open(path, layout):
                 _write_shard(path, tensors, layout, executor)

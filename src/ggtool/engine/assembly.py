@@ -101,7 +101,7 @@ def _language_models(file: Gguf, backend: Backend, layout: Layout) -> Models:
     head = MtpHead(trunk) if uses_head(list(layout.drafts)) else None
     if drafter is None:
         return Models(trunk, head)
-    weights = Weights(drafter.file, backend, drafter.arch)
+    weights = Weights(backend.drafter_types(drafter.file), backend, drafter.arch)
     if drafter.dflash:
         return Models(trunk, head, dflash=Dflash(trunk, weights, drafter.dflash))
     return Models(trunk, head, small=Trunk(weights, layout.capacity.for_drafter(), drafts_for=trunk))

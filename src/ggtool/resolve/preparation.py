@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import replace
 
 from ggtool import system
-from ggtool.backends.panels import CPU_PANELS, GPU_PANELS, PanelLayout
+from ggtool.backends.panels import CPU_PANELS, CUDA_DRAFTER_PANELS, GPU_PANELS, PanelLayout
 from ggtool.backends.repack_cache import is_repacked, repacked_bytes, write_repacked
-from ggtool.backends.select import GPU_APIS, open_target
+from ggtool.backends.select import open_target
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.output import existing_part, free_bytes, require_space
@@ -23,23 +23,28 @@ log = logging.getLogger(__name__)
 _QUICKLY_REPACKED_BYTES = 1 << 30
 
 
-def layout_for(backend: str) -> PanelLayout | None:
+def layout_for(backend: str, cuda_layout: PanelLayout = GPU_PANELS) -> PanelLayout | None:
     """Return the order in which a back end reads weights, or None for the reference. `auto` looks at the hardware."""
     if backend == "auto":
         target = open_target(backend)
         target.close()
         backend = target.name
-    return GPU_PANELS if backend in GPU_APIS else CPU_PANELS if backend == "cpu" else None
+    return {"cuda": cuda_layout, "opencl": GPU_PANELS, "cpu": CPU_PANELS}.get(backend)
 
 
-def _with_repack_step(part: Part, policy: str, backend: str) -> Part:
+def _with_repack_step(part: Part, policy: str, backend: str, is_drafter: bool) -> Part:
     is_plain = isinstance(part.form, Given) and not part.form.is_remote
-    is_small = sum(tensor.n_bytes for tensor in part.file.tensors.values()) < _QUICKLY_REPACKED_BYTES
-    if policy == "off" or (policy == "auto" and is_plain and is_small):
+    is_quick = is_plain and sum(tensor.n_bytes for tensor in part.file.tensors.values()) < _QUICKLY_REPACKED_BYTES
+    # Converting takes long even for a small file.
+    converts = is_drafter and backend in ("auto", "cuda") and CUDA_DRAFTER_PANELS.retyped(part.file) != part.file
+    cuda_layout = CUDA_DRAFTER_PANELS if converts else GPU_PANELS
+    if policy == "off" or (policy == "auto" and is_quick and not converts):
         return part
-    if backend == "auto" and is_repacked(part.file, GPU_PANELS):
+    if backend == "auto" and is_repacked(part.file, cuda_layout):
         return part  # without opening the GPU twice
-    if (layout := layout_for(backend)) is None or is_repacked(part.file, layout):
+    if (layout := layout_for(backend, cuda_layout)) is None or is_repacked(part.file, layout):
+        return part
+    if policy == "auto" and is_quick and layout != CUDA_DRAFTER_PANELS:
         return part
     step = Step(f"repack for the {layout.name}", repacked_bytes(part.file, layout), system.cache_folder())
     # It only saves time, so unasked it never takes the last of a disk.
@@ -52,7 +57,7 @@ def _with_repack_step(part: Part, policy: str, backend: str) -> Part:
 def with_repacking(files: ModelFiles, backend: str) -> ModelFiles:
     """Add the steps that keep the model and its drafter in the back end's kernel order."""
     policy, weights = files.settings.repack_cache, {key: part for key, part in files.parts.items() if key != "mmproj"}
-    repacked = {key: _with_repack_step(part, policy, backend) for key, part in weights.items()}
+    repacked = {key: _with_repack_step(part, policy, backend, key == "model_draft") for key, part in weights.items()}
     return replace(files, parts=files.parts | repacked)
 
 

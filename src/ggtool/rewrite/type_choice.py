@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 SEARCHED_TYPES = (Q4_0, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K)  # those that an importance matrix improves
 _FALLBACKS = {Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}  # for rows that are no multiple of 256
 _SENSITIVE = ("attn_v.weight", "attn_qkv.weight", "ffn_down.weight")
-_GATES = ("ssm_alpha.weight", "ssm_beta.weight")  # DeltaNet's: tiny, and each row steers a whole head
+GATES = ("ssm_alpha.weight", "ssm_beta.weight")  # DeltaNet's: tiny, and each row steers a whole head
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ def _by_type_name(source: Source, type_name: str) -> dict[str, TensorType]:
                     f"{target.name} needs a multiple of {target.block_weights}"
                 )
         return {tensor.name: target for tensor in trits}
-    matrices = [tensor for tensor in matrices if not tensor.name.endswith(_GATES)]
+    matrices = [tensor for tensor in matrices if not tensor.name.endswith(GATES)]
     if target in TERNARY_TYPES:  # an MTP head is dense even on a ternary trunk
         n_layers = count_trunk_layers(metadata)
         return {tensor.name: target for tensor in matrices if block_index(tensor.name) < n_layers}

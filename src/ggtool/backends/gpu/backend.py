@@ -38,8 +38,9 @@ from ggtool.backends.gpu.lowering.delta_net import record_bytes, state_bytes
 from ggtool.backends.gpu.lowering.products import to_fragments
 from ggtool.backends.gpu.program import GpuProgram, scratch_needs
 from ggtool.backends.ops import INPUT_TYPES, Activations, Buffer, KvCache, KvShape, Matrix, Op, RecurrentState
-from ggtool.backends.panels import GPU_PANELS, panels_of
+from ggtool.backends.panels import CUDA_DRAFTER_PANELS, GPU_PANELS, panels_of
 from ggtool.backends.repack_cache import RepackCache
+from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.tensors import StoredTensor, TensorType
 from ggtool.rounding import round_up
 from ggtool.weights.architecture import DeltaNetShape
@@ -70,7 +71,7 @@ class GpuBackend(Backend):
         self._regions: list[Region] = []
         self._tiers: list[Tiers] = []
         self._scratch: dict[str, Region] = {}
-        self._repacked = RepackCache(GPU_PANELS)
+        self._repacked = RepackCache(GPU_PANELS, CUDA_DRAFTER_PANELS)
 
     @property
     def device(self) -> Device:
@@ -87,6 +88,9 @@ class GpuBackend(Backend):
 
     def fast_head_size(self, head_size: int) -> int:
         return next((size for size in MATRIX_UNIT_HEADS if size >= head_size and self.name == "cuda"), head_size)
+
+    def drafter_types(self, drafter: Gguf) -> Gguf:
+        return CUDA_DRAFTER_PANELS.retyped(drafter) if self.name == "cuda" else drafter
 
     @property
     def largest_region_bytes(self) -> int:
@@ -285,7 +289,7 @@ class GpuBackend(Backend):
         if unordered:
             self.device.run_once(list(map(to_fragments, unordered)))
         vars(self).pop("_repacker", None)  # ends its threads
-        self._repacked = RepackCache(GPU_PANELS)  # unmaps the files
+        self._repacked = RepackCache(GPU_PANELS, CUDA_DRAFTER_PANELS)  # unmaps the files
 
     def forget_recordings(self) -> None:
         """Drop the graphs and launches that were made for other variants."""
