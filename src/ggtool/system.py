@@ -8,7 +8,6 @@ import signal
 import struct
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -232,18 +231,27 @@ def on_window_close(action: Callable[[], object]) -> None:
         win32.on_window_close(action)
 
 
-def keep_signals_from_event_loops() -> None:
-    """On Windows a loop made on the main thread is sent each signal, even once it has closed on another thread."""
-    if sys.platform == "win32" and threading.current_thread() is threading.main_thread():
-        signal.set_wakeup_fd(-1)
-
-
 def start_python(arguments: Iterable[str], env: Mapping[str, str], **options: Any) -> "subprocess.Popen[Any]":
     """This Python, as a direct child. In a virtual environment on Windows, `sys.executable` is only a launcher."""
     program = sys.executable
     if sys.platform == "win32" and sys.prefix != sys.base_prefix:
         program, env = vars(sys)["_base_executable"], {**env, "__PYVENV_LAUNCHER__": sys.executable}
     return subprocess.Popen([program, *arguments], env=env, **options)
+
+
+def passing_on(handle: int) -> dict[str, Any]:
+    """Return the options with which `start_python` gives a child this handle or descriptor, and no other."""
+    if sys.platform == "win32":
+        os.set_handle_inheritable(handle, True)
+        return {"startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": [handle]})}
+    return {"pass_fds": [handle]}
+
+
+def inherited_connection(handle: int) -> Any:
+    """Open the end of a `multiprocessing.Pipe` that the parent passed on."""
+    from multiprocessing import connection
+
+    return vars(connection)["PipeConnection" if sys.platform == "win32" else "Connection"](handle)
 
 
 def wait_for_exit_of_parent(parent: int) -> None:

@@ -2,12 +2,11 @@
 
 import re
 import sys
-import threading
+from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
 
 import fake_cuda
-import httpx2
 import numpy as np
 import openai
 import pytest
@@ -17,6 +16,7 @@ from support.engines import generate_together
 from support.files import TRUNK
 from support.flagship import write_flagship_header
 from support.products import int8_exact, multiply, random_matrix
+from support.scripted import threaded_server
 
 from ggtool import system
 from ggtool.backends import check, extents
@@ -36,8 +36,7 @@ from ggtool.formats.tensors import F16, PTQ1_0, Q2_0, Q4_0
 from ggtool.recipe.files import resolve_settings
 from ggtool.recipe.schema import Settings
 from ggtool.recipe.values import TYPES, parse_value
-from ggtool.server import serve
-from ggtool.server.app import create_app
+from ggtool.server.pool import host
 
 TIERED = EngineSettings(backend="cuda", n_ctx=4096, kv_vram_cells=2, prefill_rows=4)
 
@@ -423,26 +422,18 @@ def test_a_kernel_that_needs_too_much_shared_memory_is_refused(driver, unchecked
 
 
 def test_a_lost_device_fails_the_request_and_the_server(driver, unchecked, monkeypatch):
-    target, listener, states, replies = open_target("cuda"), serve.listen("127.0.0.1", 0), [], []
-    monkeypatch.setattr(serve, "create_app", lambda state, keys: states.append(state) or create_app(state, keys))
-    monkeypatch.setattr(serve, "listen", lambda host, port: listener)
-    monkeypatch.setattr("ggtool.resolve.resolved.open_target", lambda name: target)
+    def host_and_close(parent, host_model=host.host_model):
+        """A context belongs to the thread that opened it, and here no exit frees it."""
+        with closing(open_target("cuda")) as target:
+            monkeypatch.setattr("ggtool.resolve.resolved.open_target", lambda name: target)
+            exit_code = host_model(parent)
+            driver.set(lost=0)
+        return exit_code
 
-    def client():
-        with httpx2.Client(
-            base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=120, trust_env=False
-        ) as http:
-            while http.get("/health").status_code == 503:
-                threading.Event().wait(0.05)
-            driver.set(lost=1)
-            replies.append(http.post("/completion", json={"prompt": "a"}))
-
-    thread = threading.Thread(target=client)
-    thread.start()
-    with pytest.raises(DeviceError, match="CUDA_ERROR_LAUNCH_TIMEOUT"):
-        serve.serve(Settings(model=str(TRUNK), ubatch_size=4))
-    thread.join()
-    driver.set(lost=0)
-    target.close()
-    assert states[0].is_stopping  # which is what makes /health a 503
-    assert replies[0].status_code == 503 and "LAUNCH_TIMEOUT" in replies[0].text
+    monkeypatch.setattr(host, "host_model", host_and_close)
+    with threaded_server(Settings(model=str(TRUNK), ubatch_size=4)) as http:
+        driver.set(lost=1)
+        reply = http.post("/completion", json={"prompt": "a"})
+        error = http.outcome.exception(timeout=120)
+    assert reply.status_code == 503 and "LAUNCH_TIMEOUT" in reply.text
+    assert isinstance(error, GgtoolError) and "CUDA_ERROR_LAUNCH_TIMEOUT" in str(error)

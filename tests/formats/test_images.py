@@ -159,3 +159,11 @@ def test_a_file_that_was_read_before_is_not_decoded_again(monkeypatch):
     first = reader.read(FILES)
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("it was decoded"))
     assert reader.read(FILES) == first
+    assert all(np.array_equal(picture.pixels(), GOLDEN[f"{name}_pixels"]) for name, picture in first.items())
+
+
+def test_a_prompt_carries_only_so_many_pixels(monkeypatch):
+    monkeypatch.setattr("ggtool.formats.images.MAX_DECODED_BYTES", 2 * 96 * 96 * 3)
+    pictures = ImageReader(32, 8, 4096).read({str(seed): saved(noise(seed)) for seed in range(3)}).values()
+    assert [picture.decoded is not None for picture in pictures] == [True, True, False]
+    assert np.array_equal([picture.pixels() for picture in pictures], [noise(seed) for seed in range(3)])

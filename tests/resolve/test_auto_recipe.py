@@ -22,7 +22,7 @@ from ggtool.formats.metadata import Value, ValueType
 from ggtool.formats.tensors import Q4_0, Q8_0
 from ggtool.hub.published import PUBLISHED
 from ggtool.recipe.files import load_recipe, resolve_settings
-from ggtool.resolve.auto_recipe import choose_recipe, choose_recipe_apart
+from ggtool.resolve.auto_recipe import choose_recipe
 from ggtool.resolve.files import find_files
 from ggtool.resolve.preparation import prepare_files, run_steps, with_checked_steps
 from ggtool.store.contents import clean_cache
@@ -176,9 +176,3 @@ def test_a_machine_with_no_gpu_can_prepare_for_one_but_not_serve_on_it(hub, mach
         with_checked_steps(find_files(replace(settings, vram=1 << 20, ctx_size=64, spec_type="none")), True)
     assert hub.bytes_sent < 60_000
     assert run_steps(with_checked_steps(find_files(settings), is_for_later=True)).model.path.exists()
-
-
-def test_the_choice_can_be_made_in_another_process(hub, caplog):
-    caplog.set_level(logging.INFO, "ggtool")
-    settings = choose_recipe_apart({"model": str(TRUNK), "backend": "cpu", "port": 1})
-    assert (settings.cache_type_k, settings.port) == ("q8_0", 1) and "chose cpu on cpu" in caplog.text

@@ -20,9 +20,9 @@ from ggtool.resolve import recognition
 from ggtool.resolve.loaded_model import load_model
 from ggtool.resolve.resolved import resolve
 from ggtool.rewrite.graft.job import graft
-from ggtool.server.anthropic.request import MessagesBody
-from ggtool.server.bodies import parse_body
-from ggtool.server.openai.chat import _ChatBody
+from ggtool.server.apis.anthropic.request import MessagesBody
+from ggtool.server.apis.bodies import parse_body
+from ggtool.server.apis.openai.chat import ChatCompletionBody
 
 SMALL = {"backend": "cpu", "threads": 1, "ctx_size": 16384, "spec_type": "none", "repack_cache": "off"}
 OFF = {"reasoning_effort": "none"}
@@ -41,8 +41,8 @@ def loaded(recipe=None, **flags):
     return load_model(resolve(settings))
 
 
-def turn_of(model, kind=_ChatBody, **fields):
-    return parse_body(json.dumps({"messages": [user("a")]} | fields).encode(), kind).turn(model)[0]
+def turn_of(model, kind=ChatCompletionBody, **fields):
+    return parse_body(json.dumps({"messages": [user("a")]} | fields).encode(), kind).prepare(model)[0]
 
 
 def sampling_of(model, **fields):

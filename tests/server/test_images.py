@@ -1,6 +1,7 @@
 """Images on each API, through the official SDKs."""
 
 import base64
+from concurrent.futures import Future
 
 import pytest
 from support.chats import WEATHER, user
@@ -11,7 +12,7 @@ from support.scripted import scripted_server
 
 from ggtool.text.image_marks import IMAGE_ROW
 
-FIRST, SECOND = saved(noise(0, 128, 96)), saved(noise(1, 256, 256))  # the second sends its body to a worker process
+FIRST, SECOND = saved(noise(0, 128, 96)), saved(noise(1, 256, 256))
 AN_IMAGE = "<|vision_start|><|vision_end|>"
 
 
@@ -144,3 +145,25 @@ def test_a_bad_image_is_a_400_that_says_which(http, role, part, message):
 def test_images_count_against_the_context(http):
     reply = http.post("/v1/chat/completions", json={"messages": [user([image_part(data_url(SECOND))] * 64)]})
     assert reply.status_code == 400 and reply.json()["error"]["n_prompt_tokens"] > 64 * 64
+
+
+def test_a_new_image_reaches_the_engine_as_pixels_and_a_known_one_is_decoded_only_if_needed(http, monkeypatch):
+    def ask(**body):
+        reply = post(http, "/v1/chat/completions", messages=[user([image_part(data_url(file))])], logprobs=True, **body)
+        return reply["choices"][0]["logprobs"], http.request_seen.images[0].decoded
+
+    file, images, decoded = saved(noise(2, 100, 130)), http.engine.images, []
+    decode = images.decode
+    monkeypatch.setattr(images, "decode", lambda picture: decoded.append(picture) or decode(picture))
+    monkeypatch.setattr("ggtool.formats.images._open", lambda file: pytest.fail("only workers open images"))
+    first, pixels = ask()
+    assert pixels.shape == (128, 96, 3) and ask(cache_prompt=False) == (first, None) and not decoded
+    images._kept.clear()
+    assert ask(cache_prompt=False) == (first, None) and len(decoded) == 1
+
+    images._kept.clear()
+    (failed := Future()).set_exception(MemoryError("no room"))
+    monkeypatch.setattr(images, "decode", lambda picture: failed)
+    body = {"messages": [user([image_part(data_url(file))])], "cache_prompt": False}
+    assert "an image could not be decoded: no room" in http.post("/v1/chat/completions", json=body).text
+    assert post(http, "/v1/chat/completions", messages=[user("a")])["choices"][0]["message"]["content"] == "A mill."

@@ -1,23 +1,25 @@
 """A costly request is slow or fails alone, and a limit is named. benchmarks/server_isolation.py has the times."""
 
 import json
-from concurrent.futures import Future
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 from support.chats import RowByRow, user
 from support.engines import GREEDY, SHORT, engine_for, generate, ids
 from support.files import TRUNK
-from support.processes import post
+from support.processes import post, wait_until
 from support.scripted import scripted_server
 
 from ggtool.engine.request import Done, MaskPendingError, Request
 from ggtool.errors import RequestError
-from ggtool.server.isolation import workers
-from ggtool.server.isolation.intake import _Census
+from ggtool.processes import workers
+from ggtool.server.http.intake import _Census
 
 YES = {"prompt": "a", "grammar": 'root ::= "yes"'}
+OBJECTS = [{"properties": {f"{i} {j}": {} for j in range(1000)}} for i in range(50)]
+COSTLY = {"prompt": "a", "json_schema": {"anyOf": OBJECTS}}
 
 
 @pytest.fixture(scope="module")
@@ -41,27 +43,42 @@ def test_a_long_chain_of_references_is_served(http):
 
 
 def test_a_task_past_its_time_is_ended_and_the_next_gets_a_new_process(http, monkeypatch):
-    objects = [{"properties": {f"{i} {j}": {} for j in range(1000)}} for i in range(50)]
-    costly = {"prompt": "a", "json_schema": {"anyOf": objects}}
     with monkeypatch.context() as patch:
         patch.setattr(workers, "MAX_SECONDS", 0.01)
-        assert refusal(http.post("/completion", json=costly)).endswith("the limit of 0.01 s of processor time")
+        assert refusal(http.post("/completion", json=COSTLY)).endswith("the limit of 0.01 s of processor time")
     assert post(http, "/completion", **YES)["content"] == "yes"
 
 
 def test_a_worker_that_dies_fails_only_its_request(http):
-    with http.stream(
-        "POST", "/completion", json={"prompt": "a", "grammar": 'root ::= "yes" "!"{600}', "stream": True}
-    ) as r:
-        lines = filter(None, r.iter_lines())
-        next(lines)
-        for child in psutil.Process().children():
-            if workers.child.__name__ in child.cmdline():
-                child.kill()
-        last = json.loads(list(lines)[-1].removeprefix("data: "))
-    # Between two masks it is simply started again.
-    assert last.get("tokens_predicted", 0) > 600 or "limit of 64 MiB of stack" in last["error"]["message"]
-    assert post(http, "/completion", prompt="a")["content"] == "yes"
+    preparing = http.router.only_model.process.workers
+    with ThreadPoolExecutor(2) as pool:
+        http.holds = lambda: True
+        neighbour = pool.submit(post, http, "/completion", **YES)
+        wait_until(lambda: not http.engine.is_idle)
+        doomed = pool.submit(http.post, "/completion", json=COSTLY)
+        (worker,) = wait_until(lambda: [each for each in preparing._all if each._running])
+        worker._child.process.kill()
+        assert refusal(doomed.result()).endswith("the limit of 64 MiB of stack")
+        http.holds = lambda: False
+        assert neighbour.result()["content"] == "yes"
+    assert post(http, "/completion", **YES)["content"] == "yes"
+
+
+def test_a_grammars_worker_that_dies_between_two_masks_is_replaced_in_mid_reply(http):
+    def holds():
+        is_held = any(slot.n_decoded >= 5 for slot in http.engine.status().slots)
+        return is_held and not has_stopped.set()
+
+    has_stopped, http.holds = threading.Event(), holds
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(post, http, "/completion", prompt="a", grammar='root ::= "yes" "!"{60} "."')
+        assert has_stopped.wait(120)
+        (worker,) = [each for each in http.host._workers._all if each not in http.host._workers._idle]
+        worker.submit("grammar", bool).result()  # whatever it was last asked is done
+        (killed := worker._child).kill()
+        http.holds = lambda: False
+        assert reply.result()["content"] == "yes" + "!" * 60 + "."
+    assert worker._child is not killed
 
 
 @pytest.mark.parametrize(
@@ -87,9 +104,10 @@ def test_the_count_of_a_bodys_values_skips_strings_however_it_is_cut(size):
 
 
 def test_a_large_reply_comes_whole_in_pieces(http):
-    assert post(http, "/tokenize", content="é" * 50_000, with_pieces=True)["tokens"][-2:] == [
-        {"id": byte, "piece": [byte]} for byte in "é".encode()
-    ]
+    large, small = (http.post("/tokenize", json={"content": "é" * n, "with_pieces": True}) for n in (50_000, 1))
+    assert large.json()["tokens"] == [{"id": b, "piece": [b]} for b in "é".encode()] * 50_000
+    assert large.headers["transfer-encoding"] == "chunked"
+    assert int(small.headers["content-length"]) == len(small.content)
 
 
 @pytest.mark.parametrize(

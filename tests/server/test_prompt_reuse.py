@@ -87,6 +87,7 @@ def test_a_saved_slot_continues_after_a_restart(http, flags):
     saved = post(http, "/slots/0?action=save", filename="é 1.bin")
     expected, expected_timings = ask(http, history)
     with server(*flags) as restarted:
+        ask(restarted, [user("a")])  # a draft does not wait for a grammar's worker that is still starting
         restored = post(restarted, "/slots/0?action=restore", filename="é 1.bin")
         reply, timings = ask(restarted, history)
     assert (restored["n_restored"], restored["n_read"]) == (saved["n_saved"], (flags[-1] / "é 1.bin").stat().st_size)

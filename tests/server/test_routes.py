@@ -203,7 +203,7 @@ def test_metrics_count_what_was_done(http):
     before, timings = read(), post(http, "/completion", prompt="The mill", n_predict=9)["timings"]
     added = {name: value - before.get(name, 0) for name, value in read().items()}
     assert (added["tokens_predicted_total"], added["prompt_tokens_total"]) == (9, timings["prompt_n"])
-    assert 0 < added["n_decode_total"] <= 10 and added["draft_tokens_total"] == timings["draft_n"]
+    assert 0 < added["n_decode_total"] <= 10 and added["spec_decode_num_draft_tokens_total"] == timings["draft_n"]
     assert added["spec_decode_num_accepted_tokens_total"] == timings["draft_n_accepted"]
     assert 0 < added["spec_decode_num_drafts_total"] <= added["spec_decode_num_draft_tokens_total"]
     assert added["tokens_predicted_seconds_total"] == pytest.approx(timings["predicted_ms"] / 1000)

@@ -4,10 +4,8 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-import openai
 import psutil
 import pytest
-from starlette.exceptions import HTTPException
 from support.chats import user
 from support.files import ENCODER, TRUNK
 from support.platforms import ask_to_stop
@@ -15,7 +13,8 @@ from support.processes import events, post, server, wait_until
 
 from ggtool.errors import GgtoolError
 from ggtool.recipe.schema import Settings
-from ggtool.server.front.folder import Folder
+from ggtool.server.errors import StatusError
+from ggtool.server.pool.folder import Folder
 
 FLAGS = ("--backend", "cpu", "-t", 1, "--temp", 0, "--spec-type", "none")
 ENDLESS = {"prompt": "a", "ignore_eos": True, "stream": True}
@@ -53,16 +52,17 @@ def test_a_folder_names_its_models(tmp_path):
     names = ["é 1.5.GGUF", "s-00001-of-00002.gguf", "s-00002-of-00002.gguf", "r.toml", "one/x.gguf", "two/x.gguf"]
     for name in [*names, "two/y.gguf", "one/mmproj-f16.gguf", "mtp-x.gguf", "._a.gguf", "notes.txt"]:
         (tmp_path / name).touch()
-    folder = Folder(Settings(models_dir=str(tmp_path)), given=())
+    folder = Folder(Settings(models_dir=str(tmp_path)), flags={})
     assert [model.name for model in folder.models()] == ["one", "r", "s", "two/x", "two/y", "é 1.5"]
     assert folder.find("s").read_launch().settings.model == str(tmp_path / "s-00001-of-00002.gguf")
     with pytest.raises(GgtoolError, match=r"no r\.gguf"):
         folder.find("r").read_launch()
     (tmp_path / "r.toml").rename(tmp_path / "new.toml")
-    with pytest.raises(HTTPException, match=r"404: .*'r'; the models are new, one, s,"):
+    with pytest.raises(StatusError, match="'r'; the models are new, one, s,") as refusal:
         folder.find("r")
+    assert refusal.value.status == 404
     with pytest.raises(GgtoolError, match=r"--models-dir .*absent"):
-        Folder(Settings(models_dir=str(tmp_path / "absent")), given=()).models()
+        Folder(Settings(models_dir=str(tmp_path / "absent")), flags={}).models()
 
 
 def test_an_encoder_is_no_model_and_serves_those_of_its_subfolder(tmp_path):
@@ -70,18 +70,18 @@ def test_an_encoder_is_no_model_and_serves_those_of_its_subfolder(tmp_path):
     for name, source in {"eyes": ENCODER, "plain": TRUNK, "seeing/eyes": ENCODER, "seeing/m": TRUNK}.items():
         shutil.copy(source, tmp_path / f"{name}.gguf")
 
-    def encoders(*given):
-        models = Folder(Settings(models_dir=str(tmp_path), vision=False), given).models()
+    def encoders(**flags):
+        models = Folder(Settings(models_dir=str(tmp_path), vision=False), flags).models()
         return {model.name: model.read_launch().settings.mmproj for model in models}
 
     assert encoders() == {"plain": None, "seeing": str(tmp_path / "seeing/eyes.gguf")}
-    assert encoders("vision") == {"plain": None, "seeing": None}
+    assert encoders(vision=False) == {"plain": None, "seeing": None}
 
 
 def test_a_flag_beats_a_models_recipe_which_cannot_change_the_port(tmp_path, caplog):
     (tmp_path / "m.toml").write_text("model = 'x'\nparallel = 4\nseed = 4\nn_gpu_layers = 0\napi_key = 'k'", "utf-8")
     servers = Settings(models_dir=str(tmp_path), parallel=1, seed=1, top_k=1, alias="z", head="of-another.gguf")
-    found = Folder(servers, given={"parallel"}).find("m").read_launch().settings
+    found = Folder(servers, flags={"parallel": 1}).find("m").read_launch().settings
     assert (found.parallel, found.seed, found.top_k, found.backend, found.alias) == (1, 4, 1, "cpu", "m")
     assert found.api_key is found.head is None and "api_key" in caplog.text
 
@@ -136,8 +136,8 @@ def test_a_crash_ends_each_stream_in_its_own_shape_and_costs_nothing_else(http, 
         before = http.get("/metrics?model=b").text
         psutil.Process(http.process.pid).children()[0].kill()
         assert [line[:34] for line in lines if line][-2:] == ["event: error", 'data: {"type":"error","error":{"co']
-        with pytest.raises(openai.APIError, match="the model failed: its process ended"):
-            list(queued)
+        *_, last = queued
+        assert last.type == "response.failed" and "the model failed: its process ended" in last.response.error.message
     totals = [line for line in before.splitlines() if line.startswith("llamacpp:") and "_total " in line]
     assert totals and set(totals) <= set(http.get("/metrics?model=b").text.splitlines())
     assert http.get("/v1/models/b").json()["status"]["failed"] and http.get("/health").status_code == 200

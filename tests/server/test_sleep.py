@@ -1,13 +1,15 @@
-"""A server that sleeps: the front's process, and a child for as long as the model is awake."""
+"""A server that sleeps: its own process, and a child for as long as the model is awake."""
 
 import shutil
+import subprocess
 
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support.chats import user
 from support.files import TRUNK
-from support.processes import events, ggtool, post, server, wait_until
+from support.platforms import IS_WINDOWS
+from support.processes import client_for, events, ggtool, post, server, start, wait_until
 
 N_CTX = 65536  # so that a reply without a limit outlasts its test
 FLAGS = ("--backend", "cpu", "-t", 1, "--temp", 0, "--spec-type", "none", "-c", N_CTX, "--sleep-idle-seconds", 0.3)
@@ -26,7 +28,7 @@ def http(tmp_path_factory):
 
 def children(http):
     found = psutil.Process(http.process.pid).children(recursive=True)
-    return [each for each in found if each.cmdline()[-1].endswith("front.child")]
+    return [each for each in found if each.cmdline()[-2].endswith(":host_model")]
 
 
 def fall_asleep(http):
@@ -99,3 +101,21 @@ def test_a_wake_that_fails_is_a_503_in_each_shape_and_the_next_request_tries_aga
 def test_a_model_that_does_not_fit_at_the_start_ends_the_server_with_the_numbers():
     result = ggtool("serve", "-m", TRUNK, *FLAGS, "--port", 0, "-c", 1 << 24, "-np", 64, "-kvu", expect=1)
     assert "does not fit" in result.stderr and "GiB" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.skipif(IS_WINDOWS, reason="Windows has no /dev/stdin")
+def test_a_server_that_never_sleeps_reads_a_piped_template_and_ends_with_its_model():
+    arguments = ("-m", TRUNK, *FLAGS[:-2], "--port", 0, "--chat-template-file", "/dev/stdin")
+    with start("serve", *arguments, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        try:
+            process.stdin.write("[{{ messages[0].content }}]")
+            process.stdin.close()
+            port = next(line for line in process.stderr if line.startswith("listening on")).rpartition(":")[2]
+            with client_for(int(port)) as http:
+                assert post(http, "/apply-template", messages=[user("a")]) == {"prompt": "[a]"}
+            (child,) = psutil.Process(process.pid).children()
+            child.kill()
+            assert process.wait(120) == 1
+            assert process.stderr.read().startswith("error: the model failed: its process ended with exit code")
+        finally:
+            process.kill()

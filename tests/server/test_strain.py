@@ -45,6 +45,8 @@ def test_a_client_that_leaves_frees_its_slot(http, body, stream):
     with unread(http, body | {"stream": stream}):
         (slot,) = wait_until(lambda: [slot for slot in http.get("/slots").json() if slot["is_processing"]])
         assert slot["next_token"][0]["n_remain"] > 0 and http.get("/health").status_code == 200
+    wait_until(lambda: load(http) == (0, 0))
+    assert http.get("/slots").json()[0]["n_positions"] < 100_000  # so it did not simply run to its end
     assert post(http, "/completion", prompt="b", n_predict=2)["tokens_predicted"] == 2
 
 

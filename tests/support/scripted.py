@@ -1,21 +1,86 @@
 """A real server and engine in this process, whose model writes what a test tells it to."""
 
-import threading
+import asyncio
+import pickle
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from queue import SimpleQueue
+from types import SimpleNamespace
+from unittest import mock
 
+from ggtool.processes.child import Child
+from ggtool.processes.parent import Parent
 from ggtool.recipe.schema import Settings
-from ggtool.resolve.loaded_model import load_model
-from ggtool.resolve.resolved import resolve
-from ggtool.server.app import create_app
-from ggtool.server.serve import http_thread, listen
-from ggtool.server.state import ServerState
+from ggtool.server.http.router import Router
+from ggtool.server.pool import host, process
+from ggtool.server.serve import Server, listen
 from ggtool.text import image_marks
 
 from .chats import Script
 from .files import TRUNK
-from .processes import client_for
+from .processes import client_for, wait_until
+
+
+class _End:
+    """One end of a connection between two threads. None ends it."""
+
+    def __init__(self, incoming, outgoing):
+        self._incoming, self._outgoing = incoming, outgoing
+
+    def send(self, message):
+        self._outgoing.put(pickle.dumps(message))
+
+    def recv(self):
+        if (data := self._incoming.get()) is None:
+            raise EOFError
+        return pickle.loads(data)
+
+
+class _ThreadChild(Child):
+    """A model's process as a thread, where a test can reach its engine."""
+
+    def __init__(self, main, label):
+        down, up = SimpleQueue(), SimpleQueue()
+        self._label, self._connection, parent = label, _End(up, down), Parent(_End(down, up))
+        outcome = ThreadPoolExecutor(1).submit(host.host_model, parent)
+        outcome.add_done_callback(lambda _: (parent.send(), up.put(None)))
+        self.process = SimpleNamespace(wait=outcome.result, kill=None)
+
+
+@contextmanager
+def threaded_server(settings, keys=(), port=0, on_load=lambda client, model: None):
+    """Yields an HTTP client, which also has the server's `router`, the model's `host`, and the future `outcome`."""
+
+    def load(self, launch, load=host.Host.load):
+        load(self, launch)
+        client.host, client.router = self, router
+        on_load(client, self._model)
+
+    router = Router(settings)
+    with listen("127.0.0.1", port) as listener, client_for(listener.getsockname()[1]) as client:
+        server = Server(router, keys, [listener])
+        with mock.patch.object(process, "Child", _ThreadChild), mock.patch.object(host.Host, "load", load):
+            client.outcome = ThreadPoolExecutor(1).submit(asyncio.run, server.run())
+            wait_until(lambda: server.is_ready or (client.outcome.done() and client.outcome.result()))
+        try:
+            yield client
+        finally:
+            router.pool.is_stopping = True
+            client.outcome.exception()
+
+
+def _follow_script(client, model):
+    engine, submit, step = model.engine, model.engine.submit, model.engine.step
+
+    def submit_with_script(request, emit):
+        client.request_seen, client.prompt = request, image_marks.decode(model.tokenizer, request.prompt)
+        return submit(replace(request, constraint=Script(client.script, model.masks, request.constraint)), emit)
+
+    engine.submit = submit_with_script
+    engine.step = lambda wait_seconds: time.sleep(0.02) if client.holds() else step(0.05)
+    client.engine, client.holds = engine, lambda: False
 
 
 @contextmanager
@@ -24,33 +89,7 @@ def scripted_server(keys=(), port=0, **settings):
 
     Its `request_seen` is that whole request, and the `engine` stands still for as long as its `holds()` is true.
     """
-    state = ServerState(replace(Settings(backend="cpu", threads=1, spec_type="none", temp=0), **settings))
-    model = state.model = load_model(resolve(replace(state.settings, model=str(TRUNK))))
-    submit = model.engine.submit
-
-    def submit_with_script(request, emit):
-        client.request_seen, client.prompt = request, image_marks.decode(model.tokenizer, request.prompt)
-        return submit(replace(request, constraint=Script(client.script, model.masks, request.constraint)), emit)
-
-    def run_engine():
-        while not state.is_stopping:
-            if client.holds():
-                time.sleep(0.02)
-            else:
-                model.engine.step(wait_seconds=0.05)
-
-    model.engine.submit = submit_with_script
-    engine = threading.Thread(target=run_engine)
-    with (
-        listen("127.0.0.1", port) as listener,
-        http_thread(create_app(state, keys), listener),
-        client_for(listener.getsockname()[1]) as client,
-    ):
-        client.engine, client.holds = model.engine, lambda: False
-        engine.start()
-        try:
-            yield client
-        finally:
-            state.is_stopping = True
-            engine.join()
-            state.workers.close()
+    defaults = Settings(model=str(TRUNK), backend="cpu", threads=1, spec_type="none", temp=0, drain_timeout=0)
+    with threaded_server(replace(defaults, **settings), keys, port, _follow_script) as client:
+        yield client
+    client.outcome.result()

@@ -1,1 +1,1 @@
-"""A turn, a conversation, the terminal."""
+"""A conversation with a local model, and the terminal that shows it."""

@@ -57,7 +57,7 @@ def _fold(thought: str) -> Text:
 
 @contextmanager
 def _deferred_interrupt() -> Iterator[threading.Event]:
-    """An exception in the middle of a round would leave the slot half written, so only a second Ctrl-C raises one."""
+    """Turn the first Ctrl-C into an event. An exception in mid-round would leave the slot half written."""
     interrupted = threading.Event()
 
     def defer(*_: object) -> None:
@@ -100,7 +100,7 @@ def _show_reply(console: Console, conversation: Conversation, message: str) -> N
 
 
 def _obey(conversation: Conversation, command: str, argument: str) -> str:
-    """Returns what to show."""
+    """Carry out a command, and return what to show."""
     match command:
         case "/clear":
             conversation.clear()
@@ -117,9 +117,7 @@ def _obey(conversation: Conversation, command: str, argument: str) -> str:
             conversation.system = argument or conversation.system
             return f"System prompt: {conversation.system or 'none'}"
         case "/thought":
-            return (
-                conversation.messages[-1]["reasoning_content"] if conversation.messages else ""
-            ) or "There was none."
+            return (conversation.messages[-1].thought if conversation.messages else "") or "There was none."
         case "/help":
             return "\n".join(f"{name:<11}{meaning}" for name, meaning in (COMMANDS | _KEYS).items())
     return f"There is no command {command}; /help lists them."

@@ -59,7 +59,9 @@ def _print_reply_as_json(conversation: "Conversation", message: str) -> None:
     done = conversation.done
     assert done is not None
     figures = {"stop_type": done.reason, "seed": done.seed, "timings": done.timings.report()}
-    print(json.dumps({**conversation.messages[-1], **figures}), flush=True)
+    reply = conversation.messages[-1]
+    fields = {"role": reply.role, "reasoning_content": reply.thought, "content": reply.parts[0]}
+    print(json.dumps({**fields, **figures}), flush=True)
 
 
 @takes_settings("Model", "Runtime", "Drafting", "Images", "Sampling", "Chat")

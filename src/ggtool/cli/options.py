@@ -115,14 +115,14 @@ def takes_threads(command: Command) -> Command:
     return run
 
 
-def _settings(recipe: str | None, flags: dict[str, Any], only_plans: bool) -> Settings:
+def _settings(recipe: str | None, flags: dict[str, Any], only_plans: bool, is_server: bool) -> Settings:
     from ggtool.recipe.files import AUTO, resolve_settings
 
-    if recipe != AUTO or ("models_dir" in flags and "model" not in flags):  # each of those chooses as it loads
+    if recipe != AUTO or is_server:  # a model's own process chooses, since a GPU's driver never leaves a process
         return resolve_settings(recipe, flags)
-    from ggtool.resolve.auto_recipe import choose_recipe, choose_recipe_apart
+    from ggtool.resolve.auto_recipe import choose_recipe
 
-    return choose_recipe_apart(flags) if flags.get("sleep_idle_seconds", 0) > 0 else choose_recipe(flags, only_plans)
+    return choose_recipe(flags, only_plans)
 
 
 def takes_settings(*groups: Group, only_plans: bool = False) -> Callable[[Command], Command]:
@@ -138,7 +138,8 @@ def takes_settings(*groups: Group, only_plans: bool = False) -> Callable[[Comman
                 if arguments["model"] is not None:
                     raise typer.BadParameter(f"{first!r} is a second model, beside --model", param_hint="MODEL")
                 arguments["model"] = first
-            settings = _settings(recipe, dict(_given_values({key: arguments.pop(key) for key in keys})), only_plans)
+            flags = dict(_given_values({key: arguments.pop(key) for key in keys}))
+            settings = _settings(recipe, flags, only_plans, is_server="Server" in groups)
             with _on_threads(settings.threads):
                 command(settings if "Images" in groups else settings.text_only(), **arguments)
 

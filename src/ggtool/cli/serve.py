@@ -1,7 +1,6 @@
 """`ggtool serve`."""
 
 import logging
-from contextlib import suppress
 from dataclasses import replace
 
 import typer
@@ -18,19 +17,13 @@ def serve(settings: Settings, context: typer.Context) -> None:
 
     It also takes llama-server's flags and LLAMA_ARG_* variables.
     """
+    from ggtool.recipe.files import AUTO
+    from ggtool.server.serve import serve as run_server
+
     given = given_keys(context)
     if "models_dir" in given and "model" not in given:  # flags win over the recipe's model
         settings = replace(settings, model=None)
     if settings.models_dir and settings.model:  # as in llama-server
         log.info("--models-dir: no effect here; a model is named, so it is the only one served")
         settings = replace(settings, models_dir=None)
-    with suppress(KeyboardInterrupt):  # the ordinary way to stop a server
-        if settings.models_dir or settings.sleep_idle_seconds > 0:
-            from ggtool.recipe.files import AUTO
-            from ggtool.server.front import serve as front
-
-            front.serve(settings, given, is_auto=context.params["recipe"] == AUTO)
-        else:
-            from ggtool.server import serve as plain
-
-            plain.serve(settings)
+    run_server(settings, given, is_auto=context.params["recipe"] == AUTO)

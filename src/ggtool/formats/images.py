@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,6 +23,7 @@ MAX_IMAGE_BYTES = 32_000_000
 MAX_IMAGE_PIXELS = 64_000_000
 MAX_IMAGES = 256  # in one prompt
 MAX_TOTAL_PIXELS = 1_000_000_000
+MAX_DECODED_BYTES = 64 << 20  # of pixels that one prompt carries to the engine
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
 _N_REMEMBERED = 4096
 _decoding = threading.Lock()  # the largest image takes 0.8 GB, from a file of kilobytes
@@ -30,27 +31,28 @@ _decoding = threading.Lock()  # the largest image takes 0.8 GB, from a file of k
 
 @dataclass(frozen=True)
 class Picture:
-    """A file that is known to decode. Each cell of its grid becomes one row of the prompt.
-
-    It keeps no pixels, since most are in a conversation's past, and are never encoded again.
-    """
+    """An image file that is known to decode. Each cell of its grid becomes one row of the prompt."""
 
     file: bytes
     grid: tuple[int, int]  # height and width
     cell_size: int
     digest: bytes  # of its grid and pixels
+    # Its pixels, if it is new. Most are in a conversation's past, which the engine has cached and will not encode.
+    decoded: NDArray[np.uint8] | None = field(default=None, compare=False)
 
     @property
     def n_rows(self) -> int:
         return math.prod(self.grid)
 
     def pixels(self) -> NDArray[np.uint8]:
-        """[y, x, RGB]."""
+        """Return its pixels at their final size, as [y, x, RGB]."""
+        if self.decoded is not None:
+            return self.decoded
         return _resized(_upright_on_white(_open(self.file)), self.grid, self.cell_size)
 
 
 def _open(file: bytes) -> "Image":
-    """Reads only the header."""
+    """Open an image, which reads only its header."""
     from PIL import Image
 
     # Pillow refuses twice its limit as soon as it has a size, before any decoder takes memory.
@@ -60,7 +62,7 @@ def _open(file: bytes) -> "Image":
 
 
 def _upright_on_white(image: "Image") -> "Image":
-    """The first frame, in RGB."""
+    """Decode the first frame to RGB, turned as its EXIF data says and laid on white."""
     from PIL import Image, ImageOps
 
     ImageOps.exif_transpose(image, in_place=True)
@@ -110,13 +112,15 @@ def _check_limits(files: Mapping[str, bytes]) -> None:
 
 
 class ImageReader:
+    """Decodes image files and scales them for one encoder."""
+
     def __init__(self, cell_size: int, min_rows: int, max_rows: int) -> None:
         self.cell_size, self.min_rows, self.max_rows = cell_size, min_rows, max_rows
         # By a file's hash, its grid and digest: a client sends every image again with each turn.
         self._known: dict[bytes, tuple[tuple[int, int], bytes]] = {}
 
     def grid_of(self, height: int, width: int) -> tuple[int, int]:
-        """The nearest to the image's own size that is within the limits."""
+        """Return the grid nearest to the image's own size that is within the limits."""
         sides = (height / self.cell_size, width / self.cell_size)
         grid = [max(1, round(side)) for side in sides]
         if math.prod(grid) > self.max_rows:
@@ -129,20 +133,24 @@ class ImageReader:
         return (longer, shorter) if height > width else (shorter, longer)
 
     def _picture(self, file: bytes) -> Picture:
+        pixels = None
         if (known := self._known.pop(key := hashlib.sha256(file).digest(), None)) is None:
             image = _upright_on_white(_open(file))
             grid = self.grid_of(image.height, image.width)
-            known = grid, hashlib.sha256(repr(grid).encode() + _resized(image, grid, self.cell_size).tobytes()).digest()
+            pixels = _resized(image, grid, self.cell_size)
+            known = grid, hashlib.sha256(repr(grid).encode() + pixels.tobytes()).digest()
         self._known[key] = known
         if len(self._known) > _N_REMEMBERED:
             del self._known[next(iter(self._known))]
-        return Picture(file, known[0], self.cell_size, known[1])
+        return Picture(file, known[0], self.cell_size, known[1], pixels)
 
     def read(self, files: Mapping[str, bytes]) -> dict[str, Picture]:
-        """A prompt's images, each by the name that an error gives it. Every limit is checked before any is decoded."""
+        """Read a prompt's images, each by the name that an error gives it. Limits are checked before any decoding."""
         _check_limits(files)
-        pictures = {}
+        pictures, n_bytes = {}, 0
         for name, file in files.items():
             with _decoding, _blaming(name):
-                pictures[name] = self._picture(file)
+                picture = self._picture(file)
+            n_bytes += 0 if picture.decoded is None else picture.decoded.nbytes
+            pictures[name] = picture if n_bytes <= MAX_DECODED_BYTES else replace(picture, decoded=None)
         return pictures

@@ -1,11 +1,7 @@
 """`--recipe auto`: the back end, and the best recipe for the memory that is free on it."""
 
 import logging
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
-from logging.handlers import QueueHandler
-from queue import SimpleQueue
 from typing import Any
 
 from ggtool.backends.select import Target, open_target
@@ -72,19 +68,3 @@ def choose_recipe(flags: dict[str, Any], only_plans: bool = False) -> Settings:
         rung, target = choose(Target("cpu", None, (*(target.passed_over or ()), why)))
     _explain(rung, target)
     return rung.files.with_settings(backend=target.name_to_reopen).settings
-
-
-def _choose_with_log(flags: dict[str, Any]) -> tuple[Settings, list[logging.LogRecord]]:
-    records, root = SimpleQueue[logging.LogRecord](), logging.getLogger("ggtool")
-    root.addHandler(QueueHandler(records))
-    root.setLevel(logging.INFO)
-    return choose_recipe(flags), [records.get() for _ in range(records.qsize())]
-
-
-def choose_recipe_apart(flags: dict[str, Any]) -> Settings:
-    """Choose in another process, for a server that sleeps: a driver's libraries never leave the one that loads them."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        settings, records = pool.submit(_choose_with_log, flags).result()
-    for record in records:
-        log.log(record.levelno, "%s", record.getMessage())
-    return settings

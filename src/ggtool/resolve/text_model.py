@@ -55,6 +55,11 @@ class TextModel:
         """Return a copy with no tokenizer, template or masks built, which is cheap to pickle."""
         return TextModel(*(getattr(self, field.name) for field in fields(TextModel)))
 
+    def with_tokenizer(self) -> "TextModel":
+        """Build the tokenizer now, which takes seconds for a large vocabulary, and return this model."""
+        len(self.tokenizer)
+        return self
+
     def check_prompt_text(self, text: str) -> None:
         """Refuse text that cannot fit before it is tokenized, which for megabytes would take seconds and gigabytes."""
         if n_tokens := self.tokenizer.estimate_if_over(image_marks.shown(text), self.n_positions):

@@ -1,1 +1,1 @@
-"""HTTP routes: one adapter per API onto the engine's request and events."""
+"""The HTTP server. This process speaks HTTP and turns text into tokens, and each loaded model is its child."""

@@ -9,7 +9,6 @@ from ggtool.text.tools import TAGGED_JSON, Tool, to_json
 
 Message = dict[str, Any]  # role and content, and any of reasoning_content, tool_calls, tool_call_id and name
 
-TEXTS = ("content", "reasoning_content")  # of a message
 RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
 _STAND_IN_QUERY = "Continue."
 # Claude Code changes this line with every request. A proxy may have glued the next block to its last field.
@@ -43,7 +42,7 @@ def _is_query(message: Message) -> bool:
 
 
 def with_query(messages: Sequence[Message], is_needed: bool) -> list[Message]:
-    """Compaction can drop the user's turn before a call. The stand-in stays there, so the prefix does too."""
+    """Put in a stand-in for the user's first turn if compaction has dropped it. Its place keeps the prefix stable."""
     n_leading = _n_leading_system(messages)
     first = messages[n_leading] if n_leading < len(messages) else {}
     if first.get("tool_calls") or first.get("role") == "tool" or (is_needed and not any(map(_is_query, messages))):
@@ -52,7 +51,7 @@ def with_query(messages: Sequence[Message], is_needed: bool) -> list[Message]:
 
 
 def alternating(messages: Sequence[Message]) -> list[Message]:
-    """For a template that has no system role, or takes only turns that alternate from the user's."""
+    """Merge the messages into turns that alternate from the user's, with system messages as the user's."""
     turns: list[list[Message]] = [[{"role": "user", "content": ""}]]
     for message in messages:
         message = message | {"role": "user"} if message["role"] == "system" else message
@@ -64,7 +63,7 @@ def alternating(messages: Sequence[Message]) -> list[Message]:
 
 
 def with_tools_as_text(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    """For a template that knows nothing of tools."""
+    """Write tools, calls and results as plain text, for a template that knows nothing of tools."""
     plain: list[Message] = []
     for previous, message in zip([{}, *messages], messages, strict=False):
         if message["role"] == "tool":

@@ -9,7 +9,6 @@ from typing import Any, Literal
 from pydantic_core import from_json
 
 from ggtool.errors import RequestError
-from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.schemas import Schema
 
 RAW_INPUT = "input"  # the one parameter of a custom tool
@@ -25,7 +24,7 @@ class Tool:
     parameters: Schema | None = None
     is_strict: bool = False  # a schema that cannot be enforced in full is refused
     is_custom: bool = False  # the client wants raw text, not JSON
-    input_grammar: Grammar | None = None
+    input_lark: str | None = None  # the grammar of a custom tool's text
     is_deferred: bool = False  # the prompt shows it only where a message refers to it
 
     def __post_init__(self) -> None:
@@ -34,14 +33,14 @@ class Tool:
 
     @classmethod
     def custom(cls, field: str, name: str, description: str | None, syntax: str | None, definition: str) -> "Tool":
-        """A function of one string. With a `syntax`, lark or regex, the string follows `definition`."""
+        """Make a function of one string. With a `syntax`, lark or regex, the string follows `definition`."""
         about = f"Raw text that matches this {syntax} grammar:\n{definition}" if syntax else "Raw text."
         schema: Schema = {"type": "string", "description": about}
         if syntax == "regex":
             schema["pattern"] = f"^(?:{definition})$"
         parameters = {"type": "object", "properties": {RAW_INPUT: schema}, "required": [RAW_INPUT]}
-        grammar = Grammar.of_lark(field, definition) if syntax == "lark" else None
-        return cls(field, name, description, parameters, syntax == "regex", True, grammar)
+        lark = definition if syntax == "lark" else None
+        return cls(field, name, description, parameters, syntax == "regex", True, lark)
 
     def for_template(self) -> dict[str, Any]:
         function = {"name": self.name, "description": self.description, "parameters": self.parameters}
@@ -50,7 +49,7 @@ class Tool:
 
 @dataclass(frozen=True)
 class Toolbox:
-    """The prompt shows the tools whatever the choice, so that changing the choice keeps the cached prefix."""
+    """The tools, and which may be called. The prompt shows them all, so that another choice keeps its prefix."""
 
     tools: Sequence[Tool] = ()
     mode: Literal["auto", "none", "required"] = "auto"
@@ -70,7 +69,7 @@ class Toolbox:
 
     @property
     def listed(self) -> list[Tool]:
-        """At the top of the prompt."""
+        """The tools that the top of the prompt shows."""
         return [tool for tool in self.tools if not tool.is_deferred]
 
     @property
@@ -91,7 +90,7 @@ class CallSyntax:
     footer: str
 
     def __reduce__(self) -> str:
-        """Each is a constant, and is known by its identity, in another process too."""
+        """Pickle it by name, since each is a constant that is known by its identity."""
         return next(name for name, value in globals().items() if value is self)
 
     def header(self, name: str) -> str:
@@ -104,12 +103,12 @@ BARE_JSON = CallSyntax('{"name":', ' "', '", "parameters": ', "}")  # Llama 3: t
 
 
 def without_lone_surrogates(json_text: bytes) -> bytes:
-    """JavaScript writes half of a pair where it cuts a string inside an emoji. It becomes U+FFFD."""
+    """Replace half of a surrogate pair by U+FFFD. JavaScript writes one where it cuts a string inside an emoji."""
     return _SURROGATES.sub(lambda found: rb"\ufffd" if found[1] else found[0], json_text)
 
 
 def read_arguments(text: str) -> dict[str, Any]:
-    """What can be made of a call's arguments, which a token limit may have cut anywhere."""
+    """Parse what there is of a call's arguments, which a token limit may have cut anywhere."""
     try:
         arguments = from_json(
             without_lone_surrogates(text.encode()), allow_partial="trailing-strings", allow_inf_nan=False
@@ -122,7 +121,7 @@ def read_arguments(text: str) -> dict[str, Any]:
 
 
 def past_call(name: str, arguments: str | dict[str, Any], call_id: str | None) -> dict[str, Any]:
-    """As a template takes it."""
+    """Describe an earlier call as a template takes it."""
     mapping = read_arguments(arguments) if isinstance(arguments, str) else arguments
     return {"id": call_id or "", "type": "function", "function": {"name": name, "arguments": mapping}}
 

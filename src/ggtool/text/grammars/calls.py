@@ -90,10 +90,11 @@ class _Builder:
 
     def _xml_value(self, tool: Tool, parameter: Parameter) -> str:
         """A string is raw, and any other value is JSON."""
-        if tool.input_grammar:
-            check_size(tool.field, tool.input_grammar.source)
-            tool.input_grammar.check(is_strict=False)
-            return f"{self.refer_to(tool.input_grammar)} {_VALUE_END}"
+        if tool.input_lark is not None:
+            grammar = Grammar.of_lark(tool.field, tool.input_lark)
+            check_size(tool.field, grammar.source)
+            grammar.check(is_strict=False)
+            return f"{self.refer_to(grammar)} {_VALUE_END}"
         if "string" not in parameter.types:
             schema = self_contained(parameter.schema, tool.parameters or {})
             return f"{self._json(tool, schema, {'type': sorted(parameter.types)})} {_VALUE_END}"

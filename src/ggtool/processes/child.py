@@ -1,0 +1,56 @@
+"""A child process, as its parent sees it."""
+
+import logging
+import os
+import subprocess
+from collections.abc import Mapping
+from contextlib import suppress
+from multiprocessing.connection import Pipe
+from typing import Any
+
+from ggtool import system
+
+
+class Child:
+    """A new Python that runs one function, and a connection to it. One thread may send while another receives.
+
+    The connection has no address that another program could reach, and it ends when either process dies.
+    """
+
+    def __init__(self, main: str, label: str = "", env: Mapping[str, str] = {}, is_quiet: bool = False) -> None:
+        """`main` is `module:function`, and takes a `Parent`. `label` starts each of the child's lines in the log.
+
+        `env` adds to this process's environment. What the child prints goes to standard error, unless `is_quiet`.
+        """
+        self._label = label
+        self._connection, theirs = Pipe()
+        with theirs:
+            self.process = system.start_python(
+                ["-P", "-m", "ggtool.processes.start", main, str(theirs.fileno())],
+                {**os.environ, **env},
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL if is_quiet else None,
+                **system.passing_on(theirs.fileno()),
+            )
+
+    def send(self, message: object) -> None:
+        """Send a message, which waits if the child is not reading. If it has died, `receive` says so."""
+        with suppress(OSError):
+            self._connection.send(message)
+
+    def receive(self) -> list[Any]:
+        """Wait for the child's next messages, and log its log records. Raises EOFError once it has exited."""
+        while True:
+            try:
+                batch = self._connection.recv()
+            except OSError:
+                raise EOFError from None
+            for record in (each for each in batch if isinstance(each, logging.LogRecord)):
+                record.msg = self._label + record.msg
+                logging.getLogger(record.name).handle(record)
+            if messages := [each for each in batch if not isinstance(each, logging.LogRecord)]:
+                return messages
+
+    def kill(self) -> None:
+        self.process.kill()
+        self.process.wait()

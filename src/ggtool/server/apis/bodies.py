@@ -1,0 +1,230 @@
+"""Reading request bodies, and the fields that every generating route shares."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from dataclasses import fields, replace
+from itertools import chain
+from typing import Annotated, Any, TypeVar
+
+from annotated_types import Interval, MaxLen
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
+
+from ggtool.engine.request import Request
+from ggtool.engine.settings import (
+    Count,
+    DryFactor,
+    Penalty,
+    Probability,
+    RepeatPenalty,
+    Sampling,
+    Seed,
+    Temperature,
+    TopK,
+)
+from ggtool.errors import RequestError
+from ggtool.models.chooser import MAX_TOP
+from ggtool.prompting.prepared import answer_grammar
+from ggtool.resolve.text_model import TextModel
+from ggtool.server.apis.wire import Json
+from ggtool.text.grammars.grammar import Grammar
+from ggtool.text.tools import without_lone_surrogates
+
+MAX_DEPTH = 200  # where pydantic's parser stops
+MAX_CHOICES = 128
+MAX_BIASES = 1 << 17
+TopCount = Annotated[int, Interval(ge=0, le=MAX_TOP)]
+_Bias = Annotated[float, Interval(ge=-1e30, le=1e30)] | bool  # false bans the token
+_Stop = Annotated[str, MaxLen(1024)]
+Stops = Annotated[list[_Stop], MaxLen(256)]
+_COSTLY = {"grammar", "json_schema", "response_format", "output_format", "format", "tools"}
+_COSTLY |= {"image_url", "source", "multimodal_data"}
+T = TypeVar("T")
+Many = Annotated[list[T], Field(fail_fast=True)]  # a million complaints would take long to make
+
+
+class Body(BaseModel):
+    """A JSON object of a request. Unknown fields are ignored, known ones are typed strictly, and null is absent."""
+
+    model_config = ConfigDict(strict=True, defer_build=True)
+
+    def is_costly(self, model: TextModel) -> bool:
+        """Whether it holds a grammar or an image at any depth. A few bytes of either can take seconds."""
+        given = {name: value for name, value in vars(self).items() if value not in (None, "", [])}
+        inner = chain.from_iterable(value if isinstance(value, list) else [value] for value in given.values())
+        return bool(given.keys() & _COSTLY) or any(isinstance(each, Body) and each.is_costly(model) for each in inner)
+
+
+B = TypeVar("B", bound=Body)
+
+
+def _request_error(error: ValidationError) -> RequestError:
+    # Of the complaints from each branch of a union, the deepest is about the branch that was meant.
+    problems = error.errors(include_input=False, include_url=False)
+    problem = max((p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]), key=lambda p: len(p["loc"]))
+    branches = ("str", "int", "float", "bool")
+    path = [
+        str(part) for part in problem["loc"] if isinstance(part, int) or (part.isidentifier() and part not in branches)
+    ]
+    if path and path[0] in OTHER_SAMPLERS:
+        return RequestError(
+            path[0], f"this server does not support it; leave it out, or send {OTHER_SAMPLERS[path[0]]}"
+        )
+    is_too_deep = "recursion limit" in problem["msg"]
+    message = f"it nests over {MAX_DEPTH} deep" if is_too_deep else problem["msg"]
+    return RequestError(".".join(path) or "body", message)
+
+
+def _whole_if_it_can_be(written: str) -> int | float:
+    return int(number) if (number := float(written)).is_integer() and abs(number) <= 2**64 else number
+
+
+def parse_body(data: bytes, kind: type[B]) -> B:
+    data = data.removeprefix(b"\xef\xbb\xbf")
+    data = without_lone_surrogates(data) if b"\\ud" in data or b"\\uD" in data else data
+    try:
+        return kind.model_validate_json(data)
+    except ValidationError as error:
+        if not any(each["type"] == "int_type" and type(each["input"]) is float for each in error.errors()):
+            raise _request_error(error) from None
+    try:  # JSON has one kind of number, so 100.0 is a count
+        return kind.model_validate_json(json.dumps(json.loads(data, parse_float=_whole_if_it_can_be)))
+    except ValidationError as error:
+        raise _request_error(error) from None
+
+
+def parse_and_work(model: TextModel, chunks: list[bytes], kind: type[B], work: Callable[[B, TextModel], T]) -> T:
+    return work(parse_body(b"".join(chunks), kind), model)
+
+
+def refuse_unsupported(**asked: object) -> None:
+    """Refuse fields that would change the reply, and so cannot be ignored."""
+    for name, value in asked.items():
+        if value:
+            raise RequestError(name, "this server does not support it")
+
+
+def needed(value: T | None, field: str) -> T:
+    if value is None:
+        raise RequestError(field, "Field required")
+    return value
+
+
+class StreamOptions(Body):
+    include_usage: bool | None = None
+
+
+_ZeroOrLess = Annotated[float | None, Interval(le=0)]
+
+
+class _OtherSamplers(Body):
+    """The samplers of llama-server that we lack. Front ends send them to any server, so values that are off pass."""
+
+    mirostat: _ZeroOrLess = 0
+    typical_p: Annotated[float | None, Interval(ge=1)] = 1
+    xtc_probability: _ZeroOrLess = 0
+    dynatemp_range: _ZeroOrLess = 0
+    top_n_sigma: _ZeroOrLess = -1
+    adaptive_target: _ZeroOrLess = -1
+    min_keep: Annotated[float | None, Interval(le=1)] = 0
+    n_indent: _ZeroOrLess = 0
+    t_max_predict_ms: _ZeroOrLess = -1
+
+
+OTHER_SAMPLERS = {name: field.default for name, field in _OtherSamplers.model_fields.items()}
+# Ours in their order, and what leaving one out of `samplers` means.
+_SAMPLERS: dict[str, Json] = {
+    "penalties": {"repeat_last_n": 0},
+    "dry": {"dry_multiplier": 0},
+    "top_k": {"top_k": 0},
+    "top_p": {"top_p": 1},
+    "min_p": {"min_p": 0},
+    "temperature": {"temperature": 1},
+}
+_SAMPLER_LETTERS = dict(zip("edkpmt", _SAMPLERS, strict=True))
+
+
+class GenerationBody(_OtherSamplers):
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_progress: bool | None = None
+    timings_per_token: bool | None = None
+    id_slot: Count | None = None
+    temperature: Temperature | None = None
+    top_k: TopK | None = None
+    top_p: Probability | None = None
+    min_p: Probability | None = None
+    seed: Seed | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repeat_penalty: RepeatPenalty | None = Field(
+        None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
+    )
+    repeat_last_n: Count | None = None
+    dry_multiplier: DryFactor | None = None
+    dry_base: DryFactor | None = None
+    dry_allowed_length: Count | None = None
+    dry_penalty_last_n: Count | None = None
+    dry_sequence_breakers: Stops | None = None
+    samplers: str | Many[str] | None = None
+    logit_bias: dict[str, _Bias] | Many[tuple[int | str, _Bias]] | None = None
+    ignore_eos: bool | None = None
+    stop: _Stop | Stops | None = None
+    cache_prompt: bool | None = None
+    max_tokens: Count | None = None
+    n_predict: Count | None = None
+    n: Annotated[int, Interval(ge=1, le=MAX_CHOICES)] | None = Field(None, validation_alias=AliasChoices("n", "n_cmpl"))
+    grammar: str | None = None
+    json_schema: Json | None = None
+    grammar_lazy: Any = None
+    lora: Any = None
+
+    def is_costly(self, model: TextModel) -> bool:
+        return super().is_costly(model) or bool(model.settings.grammar) or model.settings.json_schema is not None
+
+    def answer_grammar(self, model: TextModel, own: Grammar | None = None) -> Grammar | None:
+        refuse_unsupported(grammar_lazy=self.grammar and self.grammar_lazy)
+        return answer_grammar(model, self.grammar, self.json_schema, own)
+
+    def _biases(self, model: TextModel) -> dict[int, float]:
+        """Return the bias of each token. A key is a token id, or text whose every token gets the bias."""
+        given, biases = self.logit_bias or [], dict(model.sampling.logit_bias)
+        for key, bias in given.items() if isinstance(given, dict) else given:
+            if bias is True:
+                raise RequestError("logit_bias", "a bias is a number, or false to ban the token")
+            is_id = isinstance(key, int) or (isinstance(given, dict) and re.fullmatch(r"-?[0-9]{1,19}", key))
+            for token in [int(key)] if is_id else model.tokenizer.encode(str(key)):
+                biases[token] = -math.inf if bias is False else bias
+            if len(biases) > MAX_BIASES:
+                raise RequestError("logit_bias", f"it names more than the limit of {MAX_BIASES} tokens")
+        return biases
+
+    def own_sampling(self) -> Json:
+        """Return the fields of Sampling that the request decides, but for its biases."""
+        given = {option.name: getattr(self, option.name) for option in fields(Sampling) if option.name != "logit_bias"}
+        if self.samplers is not None:
+            names = [_SAMPLER_LETTERS.get(name, name.replace("-", "_")) for name in self.samplers]
+            names = [
+                name for name in ("temperature" if name == "temp" else name for name in names) if name in _SAMPLERS
+            ]
+            if names != [name for name in _SAMPLERS if name in names]:
+                raise RequestError("samplers", f"this server applies them in the order {', '.join(_SAMPLERS)}")
+            for name in _SAMPLERS.keys() - set(names):
+                given |= _SAMPLERS[name]
+        return {name: value for name, value in given.items() if value is not None}
+
+    def request(self, model: TextModel, n_probs: int, max_tokens: int | None = None) -> Request:
+        """Make the engine's request, with no prompt yet."""
+        refuse_unsupported(lora=self.lora)
+        limits, settings = (max_tokens, self.n_predict, self.max_tokens), model.settings
+        return Request(
+            [],
+            replace(model.sampling, logit_bias=self._biases(model), **self.own_sampling()),
+            next((limit for limit in limits if limit is not None and limit >= 0), model.max_tokens),
+            [self.stop] if isinstance(self.stop, str) else self.stop or settings.reverse_prompt or (),
+            n_probs,
+            settings.cache_prompt if self.cache_prompt is None else self.cache_prompt,
+            report_progress=bool(self.return_progress and self.stream),
+            slot=None if self.id_slot is None or self.id_slot < 0 else self.id_slot % model.n_slots,
+        )

@@ -1,0 +1,1 @@
+"""The app, its guards, request bodies and streams."""

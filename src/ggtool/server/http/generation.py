@@ -1,0 +1,75 @@
+"""The handlers of POST routes: they carry a request to its model's process, and the events back to the client."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterable, Iterator
+
+from ggtool.engine.request import Done, Timings
+from ggtool.errors import GgtoolError
+from ggtool.resolve.text_model import TextModel
+from ggtool.server.apis.bodies import B
+from ggtool.server.apis.llama.slots import RESULT_KEYS, FileBody, slot_action, slot_path
+from ggtool.server.apis.reply import Reply, Update
+from ggtool.server.apis.wire import KEEP_ALIVE, Json, Late, encode_in_pieces, framed
+from ggtool.server.http.exchange import Exchange
+from ggtool.server.pool.process import Answers
+
+log = logging.getLogger(__name__)
+
+
+def _take(exchange: Exchange, reply: Reply, event: Update, timings: Timings) -> list[Json]:
+    if isinstance(event, Done):
+        log.info("%s%s", exchange.process.label, event.timings)
+    messages = reply.take(event)
+    return [{"timings": timings.report()} | message for message in messages] if reply.adds_timings else messages
+
+
+async def _stream(exchange: Exchange, reply: Reply, answers: Answers) -> None:
+    """Write each event. A ping fills each silence: a queue, a long prompt, or a call that is held back."""
+
+    def lines(messages: Iterable[Json]) -> Iterator[bytes]:
+        for message in messages:
+            yield from framed(encode_in_pieces(message, exchange.process.text.tokenizer), message.get("type"))
+
+    def news() -> Iterator[bytes]:
+        while answers and not reply.is_complete:
+            yield from lines(_take(exchange, reply, *answers.take()))
+
+    exchange.is_stream, exchange.last_events = True, lambda error: lines([reply.failure(error)])
+    await exchange.write(lines(reply.start()))
+    while not reply.is_complete:
+        if (deadline := exchange.next_ping) and deadline <= asyncio.get_running_loop().time():
+            await exchange.write(lines([ping]) if (ping := reply.ping()) else [KEEP_ALIVE])
+        await answers.wait(exchange.next_ping)
+        await exchange.write(news())
+    await exchange.write([reply.last_line], is_last=True)
+
+
+async def generate(kind: type[B], make_reply: Callable[[B, TextModel], Reply], exchange: Exchange) -> None:
+    reply = await exchange.prepare(kind, make_reply)
+    async with exchange.process.calling("generate", reply.requests) as answers:
+        await answers.next()  # so that a refusal comes before any stream
+        if reply.is_stream:
+            return await _stream(exchange, reply, answers)
+        while not reply.is_complete:
+            _take(exchange, reply, *await answers.next())
+    await exchange.write_json(reply.whole())
+
+
+async def answer(kind: type[B], work: Callable[[B, TextModel], Late], exchange: Exchange) -> None:
+    """Answer a route that needs no engine."""
+    await exchange.write_json(await exchange.prepare(kind, work))
+
+
+async def act_on_slot(exchange: Exchange) -> None:
+    http, process = exchange.http, exchange.process
+    slot, action = slot_action(process.text.settings, http.path_params["slot"], http.query_params.get("action"))
+    if action == "erase":
+        return await exchange.write_json({"id_slot": slot, "n_erased": await process.ask("act_on_slot", action, slot)})
+    name = await exchange.prepare(FileBody, FileBody.name)
+    path = slot_path(process.text.settings, name)
+    try:
+        counts = await process.ask("act_on_slot", action, slot, path)
+    except OSError as error:
+        raise GgtoolError(f"{path}: {error.strerror}") from None
+    await exchange.write_json({"id_slot": slot, "filename": name} | dict(zip(RESULT_KEYS[action], counts, strict=True)))

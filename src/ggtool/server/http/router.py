@@ -1,0 +1,77 @@
+"""Finds the model that a request is for: the server's only one, or one of `--models-dir`."""
+
+import time
+from collections.abc import Collection
+from typing import Any
+
+from starlette.requests import Request
+
+from ggtool.recipe.schema import Settings
+from ggtool.resolve.text_model import with_files_read
+from ggtool.server.apis.bodies import Body, parse_body
+from ggtool.server.errors import StatusError
+from ggtool.server.pool.folder import Folder
+from ggtool.server.pool.model import Model
+from ggtool.server.pool.pool import Pool
+from ggtool.server.pool.process import BodyWorkers
+from ggtool.server.pool.protocol import Launch
+
+_SMALL_BYTES = 256 << 10  # a body of this size holds the event loop for 10 ms at worst
+
+
+class _Address(Body):
+    """All that is read of a body before its model is loaded."""
+
+    model: str | None = None
+    stream: Any = None
+
+
+def _read_address(_: object, chunks: list[bytes]) -> tuple[str | None, bool]:
+    address = parse_body(b"".join(chunks) or b"{}", _Address)
+    return address.model, address.stream is True
+
+
+class Router:
+    """What every route shares: the settings, the models and their pool."""
+
+    def __init__(self, settings: Settings, given: Collection[str] = (), is_auto: bool = False) -> None:
+        """`given` are the keys that the command line gave, which win over every recipe."""
+        # A file such as `<(...)` can be read only once, and only by this process.
+        self.settings = read = with_files_read(settings)
+        flags = {key: value for key, value in vars(read).items() if key in given or value != getattr(settings, key)}
+        self.pool, self.workers, self.started = Pool(read), BodyWorkers(dict), int(time.time())
+        self._first_launch, self._folder = Launch(read, flags if is_auto else None), Folder(read, flags, is_auto)
+        self.only_model = None if settings.models_dir else Model("", self._launch)
+
+    def _launch(self) -> Launch:
+        """A wake keeps the recipe that `auto` chose at the start."""
+        facts = self.only_model and self.only_model.facts
+        return Launch(facts.text.settings) if facts else self._first_launch
+
+    def check_open(self) -> None:
+        self.pool.refuse_if_stopping()
+        if self.only_model and not self.only_model.facts:
+            raise StatusError(503, "the model is not loaded")
+
+    def models(self) -> list[Model]:
+        self.check_open()
+        return [self.only_model] if self.only_model else self._folder.models()
+
+    def find(self, name: str | None) -> Model:
+        self.check_open()
+        return self.only_model or self._folder.find(name)
+
+    async def address(self, chunks: list[bytes]) -> tuple[str | None, bool]:
+        """Return the model that a body names, and whether it asks for a stream."""
+        if sum(map(len, chunks)) <= _SMALL_BYTES:
+            return _read_address(None, chunks)
+        return await self.workers.run(_read_address, chunks)
+
+    async def named_by(self, http: Request, chunks: list[bytes]) -> Model:
+        name = None if self.only_model else (await self.address(chunks))[0]
+        return self.find(name or http.query_params.get("model"))
+
+    def check_may_load(self, http: Request) -> None:
+        asked = http.query_params.get("autoload")
+        if not (self.only_model or (asked in ("true", "1") if asked else self.settings.models_autoload)):
+            raise StatusError(400, "model is not loaded")  # llama-server's words

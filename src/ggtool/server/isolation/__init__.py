@@ -1,1 +1,0 @@
-"""Work whose cost a request decides runs in worker processes, where it can be slow or fail alone."""

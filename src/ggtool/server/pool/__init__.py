@@ -1,0 +1,1 @@
+"""Which models are loaded, and the child process of each: sleep, switching and crashes."""

@@ -1,0 +1,78 @@
+"""Follows a reply's grammar in a worker process."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+
+import numpy as np
+
+from ggtool.engine.request import MaskPendingError
+from ggtool.errors import GgtoolError
+from ggtool.models.chooser import Mask
+from ggtool.processes.workers import Worker, Workers
+from ggtool.resolve.text_model import TextModel
+from ggtool.text.grammars.grammar import Grammar
+from ggtool.text.grammars.matcher import Matcher, matcher_for
+
+_followed: list[Matcher] = []  # in a worker, which belongs to one reply at a time
+
+
+def _advance(model: TextModel, new: Grammar | None, tokens: list[int], draft: list[int]) -> list[bytes]:
+    """Return the masks as bytes, with equal neighbours as one object, which pickle then sends once.
+
+    A process that has replaced the one that was given the grammar returns none.
+    """
+    if new:
+        _followed[:] = [matcher_for(model.masks, new).for_reply()]
+    found: list[bytes] = []
+    for mask in _followed[0].advance(tokens, draft) if _followed else ():
+        bits = mask.tobytes()
+        found.append(found[-1] if found and found[-1] == bits else bits)
+    return found
+
+
+class WorkerMatcher:
+    """A matcher for the engine's thread, which it never makes wait. The worker is sent each accepted token once."""
+
+    def __init__(self, workers: Workers, grammar: Grammar) -> None:
+        self._workers, self._grammar = workers, grammar
+        self._worker: Worker | None = None
+        self._n_sent: int | None = None  # None while the worker does not have the grammar
+        self._draft: list[int] = []  # of the last question
+        self._answer: Future[list[bytes]] | None = None
+
+    def _collect(self, answer: Future[list[bytes]], n_tokens: int, draft: list[int]) -> list[bytes]:
+        """Return what the last answer says about this question, which may be a later one or have a shorter draft."""
+        is_in_place = self._n_sent == n_tokens
+        try:
+            found = answer.result()
+        except GgtoolError:
+            self._n_sent = None
+            if is_in_place and draft == self._draft:
+                raise
+            return []
+        if not found:
+            self._n_sent = None
+        return found[: len(draft) + 1] if is_in_place and self._draft[: len(draft)] == draft else []
+
+    def masks(self, tokens: Sequence[int], draft: Sequence[int]) -> list[Mask]:
+        if self._answer and not self._answer.done():
+            raise MaskPendingError(self._answer)
+        draft = list(draft)
+        if self._answer and (found := self._collect(self._answer, len(tokens), draft)):
+            arrays = {id(bits): np.frombuffer(bits, np.uint32) for bits in found}
+            return [arrays[id(bits)] for bits in found]
+        self._worker = self._worker or self._workers.take()
+        new, unsent = self._grammar if self._n_sent is None else None, list(tokens[self._n_sent or 0 :])
+        self._answer = self._worker.submit(self._grammar.field, _advance, new, unsent, draft)
+        self._n_sent, self._draft = len(tokens), draft
+        raise MaskPendingError(self._answer)
+
+    def warm_up(self) -> None:
+        with suppress(MaskPendingError):
+            self.masks([], [])
+
+    def release(self) -> None:
+        if self._worker:
+            self._workers.give_back(self._worker)
+            self._worker = None

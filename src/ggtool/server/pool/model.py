@@ -1,0 +1,62 @@
+"""What the server knows of a model, from one of its processes to the next."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from operator import add
+
+from ggtool.engine.status import RoundCounts, Status, added
+from ggtool.errors import GgtoolError
+from ggtool.server.pool.process import AT_REST, ModelProcess
+from ggtool.server.pool.protocol import Facts, Launch
+
+
+def _continued(earlier: Status, later: Status) -> Status:
+    """Add up the counters of both, and keep the slots and gauges of the later."""
+    a, b = earlier.rounds, later.rounds
+    accepted = list(map(add, a.n_accepted_at, b.n_accepted_at))
+    rounds = RoundCounts(a.n_busy_slots + b.n_busy_slots, max(a.longest, b.longest), a.n_drafts + b.n_drafts, accepted)
+    totals, n_passes = added(earlier.totals, later.totals), earlier.n_passes + later.n_passes
+    return Status(later.slots, totals, n_passes, later.n_processing, later.n_waiting, rounds)
+
+
+@dataclass(eq=False)
+class Model:
+    name: str  # empty for a server's only model
+    read_launch: Callable[[], Launch]  # anew for each load
+    process: ModelProcess | None = None
+    facts: Facts | None = None  # of its latest load
+    is_asleep: bool = False
+    is_leaving: bool = False  # it takes no more requests, and stops after those that it has
+    failed_with: int | None = None  # an exit code, until the next load
+    last_used: float = 0  # by `perf_counter`: on Windows `monotonic` ticks only every 16 ms
+    idle_seconds: float = 0  # before it sleeps, if positive
+    alarm: asyncio.TimerHandle | None = None  # for that
+    _earlier: Status = AT_REST  # the totals of the processes that have exited
+
+    @property
+    def title(self) -> str:
+        return self.name or "the model"
+
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self.process and self.process.is_ready)
+
+    async def status(self) -> Status:
+        """Return the engine's status, with counters that cover every load. It has no slots unless it is loaded."""
+        if (process := self.process) and process.is_ready:
+            with suppress(GgtoolError):  # it has exited meanwhile
+                process.status = await process.ask("status")
+        return _continued(self._earlier, self.process.status if self.process else AT_REST)
+
+    def forget_process(self) -> None:
+        assert self.process
+        self._earlier = _continued(self._earlier, self.process.status)
+        self.process, self.is_leaving = None, False
+        self.cancel_alarm()
+
+    def cancel_alarm(self) -> None:
+        if self.alarm:
+            self.alarm.cancel()
+        self.alarm = None

@@ -1,0 +1,48 @@
+"""What the server and a model's process send each other.
+
+The server sends a `Launch`, and then `Call`s. The child answers each call with `(id, answer)` pairs. Without being
+asked it sends its `TextModel` before the weights load, its `Facts` once it is ready, and as it exits its last `Status`
+and the `GgtoolError` that ended it, if any.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from ggtool.recipe.schema import Settings
+from ggtool.resolve.text_model import TextModel
+
+Method = Literal["generate", "cancel", "status", "act_on_slot", "stop"]
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What to load."""
+
+    settings: Settings
+    auto_flags: dict[str, Any] | None = None  # under `--recipe auto`, from which the child chooses the settings
+
+
+class Call(NamedTuple):
+    """Asks the child's `Host` to run one of its methods."""
+
+    id: int
+    method: Method
+    arguments: tuple[object, ...] = ()
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What the status routes say of a model, which they can then do while it sleeps."""
+
+    text: TextModel  # with no tokenizer built
+    path: str
+    n_params: int
+    n_bytes: int
+    n_ctx_train: int
+    width: int
+    bos_token: str
+    eos_token: str
+    end_ids: frozenset[int]
+    backend: str
+    kv_vram_cells: int
+    max_draft: int
