@@ -104,8 +104,9 @@ class Engine:
 
     @property
     def is_idle(self) -> bool:
-        status = self.status()
-        return not (status.n_processing or status.n_waiting or self._calls)
+        with self._arrival:
+            jobs = [slot.job for slot in self._slots if slot.job] + self._waiting
+        return all(job.is_over for job in jobs) and not self._calls
 
     def _slot(self, index: int) -> Slot:
         if not 0 <= index < len(self._slots):

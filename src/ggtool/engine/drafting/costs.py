@@ -1,4 +1,4 @@
-"""What passes have cost lately."""
+"""Estimates what a pass costs, from what passes have cost lately."""
 
 import math
 from bisect import bisect_left
@@ -21,7 +21,7 @@ class _Estimate:
 class CostCurve:
     """Seconds by size: rows of a verify pass, or tokens of a draft.
 
-    A size's first sample may include recording a GPU program, so it is only a bound. A size with few or
+    A size's first sample may include cold caches, so it is only a bound. A size with few or
     old samples, or none, gets a hopeful figure, which makes the planner try it if it might win.
     """
 
@@ -29,6 +29,7 @@ class CostCurve:
         self._bounds: dict[int, float] = {}
         self._estimates: dict[int, _Estimate] = {}
         self._known: list[int] = []
+        self._answers: dict[int, float] = {}  # since the last sample. The planner asks for each size many times
         self._round = 0
 
     def _trust(self, estimate: _Estimate) -> float:
@@ -36,6 +37,7 @@ class CostCurve:
 
     def add(self, size: int, seconds: float) -> None:
         self._round += 1
+        self._answers.clear()
         cost = max(seconds, 1e-9)
         if size not in self._bounds:
             self._bounds[size] = cost
@@ -48,8 +50,10 @@ class CostCurve:
             self._known = sorted(self._estimates)
 
     def _hope(self, size: int) -> float:
-        estimate = self._estimates[size]
-        return estimate.cost / (1 + _DOUBT / math.sqrt(self._trust(estimate) + 0.01))
+        if size not in self._answers:
+            estimate = self._estimates[size]
+            self._answers[size] = estimate.cost / (1 + _DOUBT / math.sqrt(self._trust(estimate) + 0.01))
+        return self._answers[size]
 
     def _guess(self, size: int) -> float:
         if not self._known:
@@ -68,7 +72,9 @@ class CostCurve:
         return cost + max(0, slope) * (size - low)
 
     def seconds(self, size: int) -> float:
-        """Needs a sample of any size."""
+        """Return the likely cost of a size. The curve must have a sample of some size."""
+        if size in self._answers:
+            return self._answers[size]
         if size in self._estimates:
             return self._hope(size)
-        return min(self._guess(size), self._bounds.get(size, math.inf))
+        return self._answers.setdefault(size, min(self._guess(size), self._bounds.get(size, math.inf)))

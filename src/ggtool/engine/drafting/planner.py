@@ -1,4 +1,4 @@
-"""Which drafter each slot uses in a round, and for how many tokens."""
+"""Decides which drafter each slot uses in a round, and for how many tokens."""
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
@@ -21,14 +21,21 @@ class Offer:
     odds: Sequence[float]  # that the draft is accepted up to each token. They never rise
 
 
-def _likeliest_rows(offers: Mapping[Slot, Offer], max_rows: int) -> list[tuple[float, Slot]]:
-    rows = [(odds, slot) for slot, offer in offers.items() for odds in offer.odds]
+_Row = tuple[float, Slot, Drafter, int]  # a draft token's odds, and its place in its draft from 1
+
+
+def _rows_of(slot: Slot, offer: Offer) -> list[_Row]:
+    return [(odds, slot, offer.drafter, depth) for depth, odds in enumerate(offer.odds, 1)]
+
+
+def _likeliest_rows(offers: Mapping[Slot, Offer], max_rows: int) -> list[_Row]:
+    rows = [row for slot, offer in offers.items() for row in _rows_of(slot, offer)]
     return sorted(rows, key=itemgetter(0), reverse=True)[:max_rows]
 
 
-def _cut(offers: Mapping[Slot, Offer], rows: Sequence[tuple[float, Slot]]) -> dict[Slot, Offer]:
-    slots = [slot for _, slot in rows]
-    return {slot: Offer(offer.drafter, offer.odds[:n]) for slot, offer in offers.items() if (n := slots.count(slot))}
+def _cut(offers: Mapping[Slot, Offer], rows: Sequence[_Row]) -> dict[Slot, Offer]:
+    lengths = {slot: depth for _, slot, _, depth in rows}
+    return {slot: Offer(each.drafter, each.odds[: lengths[slot]]) for slot, each in offers.items() if slot in lengths}
 
 
 class Planner:
@@ -40,7 +47,7 @@ class Planner:
         return _cut(first, _likeliest_rows(first, max_rows))
 
     def add_cost(self, drafter: Drafter | None, size: int, seconds: float) -> None:
-        """Of this round's longest draft by `drafter`, or with None of its verify pass."""
+        """Note the time of this round's longest draft by `drafter`, or with None of its verify pass."""
         return
 
 
@@ -59,29 +66,39 @@ class MeasuringPlanner(Planner):
 
     def add_cost(self, drafter: Drafter | None, size: int, seconds: float) -> None:
         n_passes = size if drafter and drafter.is_serial else 1
-        self._curves.setdefault(drafter, CostCurve()).add(size // n_passes, seconds / n_passes)
+        if drafter not in self._curves:
+            self._curves[drafter] = CostCurve()
+        self._curves[drafter].add(size // n_passes, seconds / n_passes)
 
-    def _seconds(self, n_slots: int, n_rows: int, depths: Mapping[Drafter, int]) -> float:
-        if None not in self._curves:
-            return 1 + _FIRST_ROW_COST * n_rows
-        seconds = verify = self._curves[None].seconds(n_slots + n_rows)
-        for drafter, depth in depths.items():
-            known, n_passes = self._curves.get(drafter), depth if drafter.is_serial else 1
-            seconds += n_passes * (known.seconds(depth // n_passes) if known else _FIRST_DRAFT_COST * verify)
-        return seconds
-
-    def _best(self, offers: Mapping[Slot, Offer], n_slots: int, max_rows: int) -> tuple[float, dict[Slot, Offer]]:
-        """The best rate, and the offers cut to give it."""
-        rows = [row for row in _likeliest_rows(offers, max_rows) if row[0] >= LEAST_ODDS]
-        lengths, depths, n_tokens = Counter[Slot](), dict[Drafter, int](), float(n_slots)
-        best_rate, n_best = n_tokens / self._seconds(n_slots, 0, {}), 0
-        for n_rows, (odds, slot) in enumerate(rows, 1):
-            drafter, n_tokens = offers[slot].drafter, n_tokens + odds
-            lengths[slot] += 1
-            depths[drafter] = max(depths.get(drafter, 0), lengths[slot])
-            if (rate := n_tokens / self._seconds(n_slots, n_rows, depths)) > best_rate:
+    def _count_best_rows(self, rows: Sequence[_Row], n_slots: int) -> tuple[float, int]:
+        """Return the most tokens a second that the first of those rows can give, and how many rows that takes."""
+        verify, depths, n_tokens = self._curves.get(None), dict[Drafter, int](), float(n_slots)
+        best_rate, n_best = n_tokens / (verify.seconds(n_slots) if verify else 1), 0
+        draft_seconds, n_guessed_passes = 0.0, 0
+        for n_rows, (odds, _, drafter, depth) in enumerate(rows, 1):
+            if odds < LEAST_ODDS:
+                break
+            if depth > depths.get(drafter, 0):
+                depths[drafter] = depth
+                draft_seconds, n_guessed_passes = self._draft_cost(depths)
+            if verify:
+                seconds = verify.seconds(n_slots + n_rows) * (1 + _FIRST_DRAFT_COST * n_guessed_passes) + draft_seconds
+            else:
+                seconds = 1 + _FIRST_ROW_COST * n_rows
+            if (rate := (n_tokens := n_tokens + odds) / seconds) > best_rate:
                 best_rate, n_best = rate, n_rows
-        return best_rate, _cut(offers, rows[:n_best])
+        return best_rate, n_best
+
+    def _draft_cost(self, depths: Mapping[Drafter, int]) -> tuple[float, int]:
+        """Return the seconds of the drafters that have been timed, and the passes of those that have not."""
+        seconds, n_guessed_passes = 0.0, 0
+        for drafter, depth in depths.items():
+            n_passes = depth if drafter.is_serial else 1
+            if known := self._curves.get(drafter):
+                seconds += n_passes * known.seconds(depth // n_passes)
+            else:
+                n_guessed_passes += n_passes
+        return seconds, n_guessed_passes
 
     def _is_worth_its_lag(self, slot: Slot, drafter: Drafter) -> bool:
         """A drafter that must first catch up waits until waiting has cost as much as that will."""
@@ -92,15 +109,21 @@ class MeasuringPlanner(Planner):
         return False
 
     def _pick(self, slot: Slot, offers: Sequence[Offer], n_slots: int, max_rows: int) -> Offer | None:
-        rated = [(*self._best({slot: offer}, n_slots, max_rows), offer) for offer in offers]
-        for _, cut, offer in sorted(rated, key=lambda entry: -entry[0]):
+        """Return the slot's best offer. For a slot that is alone, it is cut to its best length."""
+        if n_slots > 1 and len(offers) == 1:
+            return offers[0] if self._is_worth_its_lag(slot, offers[0].drafter) else None
+        rated = [(*self._count_best_rows(_rows_of(slot, each)[:max_rows], n_slots), each) for each in offers]
+        for _, n_rows, offer in sorted(rated, key=itemgetter(0), reverse=True):
             # A draft pass that one slot cannot pay for may still pay when several share it.
-            if (cut or n_slots > 1) and self._is_worth_its_lag(slot, offer.drafter):
-                return offer if n_slots > 1 else cut[slot]
+            if (n_rows or n_slots > 1) and self._is_worth_its_lag(slot, offer.drafter):
+                return offer if n_slots > 1 else Offer(offer.drafter, offer.odds[:n_rows])
         return None
 
     def plan(self, offers: Mapping[Slot, Sequence[Offer]], max_rows: int) -> dict[Slot, Offer]:
         self._enter_regime(offers)
         picks = {slot: self._pick(slot, own, len(offers), max_rows) for slot, own in offers.items()}
         picked = {slot: offer for slot, offer in picks.items() if offer}
-        return self._best(picked, len(offers), max_rows)[1] if len(offers) > 1 else picked
+        if len(offers) == 1:
+            return picked
+        rows = _likeliest_rows(picked, max_rows)
+        return _cut(picked, rows[: self._count_best_rows(rows, len(offers))[1]])
