@@ -2,13 +2,19 @@
 //
 // A group takes one panel, or under SWIGLU two, and deals their units to its warps. A warp has one
 // piece loading while it multiplies another, and starts before the activations exist. It leaves each
-// unit's sums in shared memory, and thread 16 row + panel row then adds them in order.
+// unit's sums in shared memory. Each half warp then adds them in order, for up to TILES rows.
 
-#define MAX_THREADS 320
-#define PART_STRIDE 20  // floats from row to row, which spreads a fragment over the banks
+#define MAX_THREADS (TILES == 1 ? 320 : 256)  // two groups of these leave 96 and 128 registers for a thread
+#define PART_STRIDE 20                        // floats from row to row, which spreads a fragment over the banks
+// With two tiles, the unrolled loop over a piece's blocks spills for all but base 3.
+#if TILES == 2 && !BASE3
+#define UNROLL_BLOCKS NO_UNROLL
+#else
+#define UNROLL_BLOCKS UNROLL
+#endif
 
 // Shared: [item][group_rows][PART_STRIDE] floats, where an item is one unit of one matrix.
-EAGER_KERNEL(mat_mul_narrow, MAX_THREADS, TILES == 1 ? 2 : 1) {
+EAGER_KERNEL(mat_mul_narrow, MAX_THREADS, 2) {
   const int warp = __shfl_sync(~0u, SUBGROUP, 0);  // so that the compiler sees that no warp diverges
   const Share share = find_share(args, GROUP_X, 1);
   const int n_units = args.n_units, n_items = args.epilogue == SWIGLU ? 2 * n_units : n_units;
@@ -30,9 +36,13 @@ EAGER_KERNEL(mat_mul_narrow, MAX_THREADS, TILES == 1 ? 2 : 1) {
   if (n_live <= 0) return;
 
   const int output = 16 * share.first_panel + THREAD % 16;
-  const bool has_output = THREAD < 16 * n_live && output < share.matrix.n_outputs;
-  const u64 at = (u64)(first_row + THREAD / 16) * share.matrix.n_outputs + output;
-  float other = has_output && reads_output(args) ? share.matrix.out[at] : 0.0f;
+  const auto summed_row = [&](int i) { return THREAD / 16 + 2 * N_SUBGROUPS * i; };
+  const auto has_output = [&](int i) { return summed_row(i) < n_live && output < share.matrix.n_outputs; };
+  const auto out = [&](int i) {
+    return share.matrix.out + (u64)(first_row + summed_row(i)) * share.matrix.n_outputs + output;
+  };
+  float others[TILES];
+  UNROLL for (int i = 0; i < TILES; ++i) others[i] = has_output(i) && reads_output(args) ? *out(i) : 0.0f;
 
   // A lane of a dead row reads row 0, which keeps the others out of L1.
   const uint4* first_tile =
@@ -47,7 +57,7 @@ EAGER_KERNEL(mat_mul_narrow, MAX_THREADS, TILES == 1 ? 2 : 1) {
     item += index ? 0 : N_SUBGROUPS;
     Piece piece = next;
     if (item < n_items) next = load_piece(weights_of(item) + index * PIECE_WORDS);
-    UNROLL for (int i = 0; i < PIECE_BLOCKS; ++i) {
+    UNROLL_BLOCKS for (int i = 0; i < PIECE_BLOCKS; ++i) {
       const Block block = take_block(piece, i);
       UNROLL for (int tile = 0; tile < TILES; ++tile) {
         const int offset = i * STAGE_QUADS + tile * TILE_QUADS;
@@ -64,10 +74,12 @@ EAGER_KERNEL(mat_mul_narrow, MAX_THREADS, TILES == 1 ? 2 : 1) {
   release_next_kernel();
   BARRIER();
 
-  if (!has_output) return;
-  const float* own = parts + THREAD / 16 * PART_STRIDE + THREAD % 16;
-  float total = 0.0f;
-  UNROLL_8 for (int item = 0; item < n_units; ++item) total += own[item * args.group_rows * PART_STRIDE];
-  UNROLL_8 for (int item = n_units; item < n_items; ++item) other += own[item * args.group_rows * PART_STRIDE];
-  share.matrix.out[at] = finish_output(args, share.matrix, output, total, other);
+  UNROLL for (int i = 0; i < TILES; ++i) {
+    if (!has_output(i)) return;
+    const float* own = parts + summed_row(i) * PART_STRIDE + THREAD % 16;
+    float total = 0.0f, other = others[i];
+    UNROLL_8 for (int item = 0; item < n_units; ++item) total += own[item * args.group_rows * PART_STRIDE];
+    UNROLL_8 for (int item = n_units; item < n_items; ++item) other += own[item * args.group_rows * PART_STRIDE];
+    *out(i) = finish_output(args, share.matrix, output, total, other);
+  }
 }

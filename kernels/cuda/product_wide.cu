@@ -1,11 +1,14 @@
 // Products for many rows, which are bound by arithmetic.
 //
 // A warp takes PANELS panels and the group's 64 rows, so it decodes a weight once for 8 instructions.
-// The group copies activations three blocks ahead into a ring of four, with one barrier a block. A piece of
-// weights is asked into L2 a piece ahead, and loads into the registers of the last as that one ends.
+// The group copies activations into a ring of STAGES blocks, all but one ahead, with one barrier a block. A piece
+// of weights is asked into L2 a piece ahead, and loads into the registers of the last as that one ends.
 // Under SWIGLU the second half of the warps take the second matrix.
 
 #define THREADS 128
+// Three groups of the medium kernel fit a multiprocessor's registers, and with three stages its shared memory too.
+#define RESIDENT_GROUPS (PANELS == 1 && GROUP_SIZE == 128 ? 3 : 2)
+#define STAGES (RESIDENT_GROUPS == 3 ? 3 : 4)
 #define TILES 8
 #define ROWS (8 * TILES)
 #define GROUP_PANELS (THREADS / 32 * PANELS)
@@ -48,11 +51,11 @@ DEVICE void store_totals(const Arguments& args, Share share, int n_outputs, int 
   }
 }
 
-// Shared: 4 STAGE_QUADS quads, which also hold the ROWS * TOTALS_STRIDE floats of the result.
+// Shared: STAGES * STAGE_QUADS quads, which also hold the ROWS * TOTALS_STRIDE floats of the result.
 #if PANELS == 2
-EAGER_KERNEL(mat_mul_wide, THREADS, 2)
+EAGER_KERNEL(mat_mul_wide, THREADS, RESIDENT_GROUPS)
 #else
-EAGER_KERNEL(mat_mul_medium, THREADS, GROUP_SIZE == 128 ? 3 : 2)
+EAGER_KERNEL(mat_mul_medium, THREADS, RESIDENT_GROUPS)
 #endif
 {
   const int n_panels = args.epilogue == SWIGLU ? GROUP_PANELS / 2 : GROUP_PANELS, n_blocks = 4 * args.n_units;
@@ -71,11 +74,12 @@ EAGER_KERNEL(mat_mul_medium, THREADS, GROUP_SIZE == 128 ? 3 : 2)
 
   const uint4* x = (const uint4*)args.x + (u64)GROUP_X * n_blocks * STAGE_QUADS + THREAD;
   uint4* ring = SHARED(uint4);
-  UNROLL for (int block = 0; block < 3; ++block, x += STAGE_QUADS) {
+  UNROLL for (int block = 0; block < STAGES - 1; ++block, x += STAGE_QUADS) {
     stage_block(ring + block * STAGE_QUADS + THREAD, x, true);
   }
 
   float totals[TILES][PANELS][4] = {};
+  u32 next_stage = 0;
   NO_UNROLL for (int n_left = n_blocks - 1; n_left > 0;) {  // blocks after this one
     float sums[TILES][PANELS][4] = {};
     // Unrolled, this loop spills: the compiler decodes the later blocks early.
@@ -88,10 +92,12 @@ EAGER_KERNEL(mat_mul_medium, THREADS, GROUP_SIZE == 128 ? 3 : 2)
           if (n_left > PIECE_BLOCKS) prefetch_l2(weights[i] + PIECE_WORDS + PIECE_WORDS / 32 * LANE);
         }
       }
-      await_copies<2>();
+      const u32 stage = STAGES == 4 ? index : next_stage;  // a ring of one unit needs no register of its own
+      next_stage = stage == STAGES - 1 ? 0 : stage + 1;
+      await_copies<STAGES - 2>();
       BARRIER();
-      stage_block(ring + (index + 3) % 4 * STAGE_QUADS + THREAD, x, n_left >= 3);
-      const uint4 *codes = ring + index * STAGE_QUADS + LANE, *terms = ring + index * STAGE_QUADS + 64 + LANE % 4;
+      stage_block(ring + (stage + STAGES - 1) % STAGES * STAGE_QUADS + THREAD, x, n_left >= STAGES - 1);
+      const uint4 *codes = ring + stage * STAGE_QUADS + LANE, *terms = ring + stage * STAGE_QUADS + 64 + LANE % 4;
       UNROLL for (int tile = 0; tile < TILES; ++tile) {
         // This also keeps the assembler from loading for every tile at once, which spills.
         if (tile > 0 && tile % 2 == 0 && 8 * tile >= n_live) break;

@@ -1,5 +1,6 @@
 """Every kernel through the real CUDA compiler, which needs no GPU."""
 
+import itertools
 import re
 from functools import cache
 from importlib import resources
@@ -8,8 +9,11 @@ import pytest
 from gpu import ReadArguments
 from support.backends import card, flagship, flagship_launches, require_cuda_test_extra
 from support.disassembly import count, disassemble, loops_around
+from support.flagship import write_flagship_header
+from support.occupancy import count_resident
 
 from ggtool import system
+from ggtool.backends.gpu.backend import GpuBackend
 from ggtool.backends.gpu.device import DeviceError, Source
 from ggtool.backends.gpu.layouts import weight_layout
 from ggtool.backends.gpu.lowering.delta_net import DeltaNetArguments
@@ -17,21 +21,26 @@ from ggtool.backends.gpu.lowering.products import ProductArguments, to_fragments
 from ggtool.backends.gpu.lowering.rows import BlockConvArguments, MapArguments
 from ggtool.backends.gpu.lowering.walk import WalkArguments
 from ggtool.backends.ops import Embed
-from ggtool.formats.tensors import BF16, F32, Q2_0, Q4_0, Q4_K, Q5_1, Q6_K
+from ggtool.engine.assembly import assemble, lay_out
+from ggtool.formats.gguf_read import read_gguf
+from ggtool.formats.tensors import BF16, F32, Q2_0, Q4_0, Q4_K, Q5_1, Q6_K, Q8_0
+from ggtool.recipe.files import resolve_settings
 
 require_cuda_test_extra()
 compiler = pytest.importorskip("ggtool.backends.cuda.compiler")
 
 INSTRUCTIONS = {"mat_mul_narrow": "IMMA", "mat_mul_medium": "IMMA", "mat_mul_wide": "IMMA", "attention": "HMMA"}
+# Each recipe with the type of its head. Bonsai 2.5's gates are F32, and Bonsai 2's BF16.
+SERVED = [("12gb-262k", Q4_0, F32), ("12gb-262k-q3", Q4_0, F32), ("12gb-262k-q8", Q8_0, F32), ("16gb-262k", Q8_0, BF16)]
 READ_MEMORY = Source(("read_memory.cl",), ReadArguments)
 TABLE = next(op for op in flagship("cuda").programs[0].ops if isinstance(op, Embed)).table.handle
 compiled = cache(compiler.compile_source)
 
 
 @cache
-def hot(arch, recipe="12gb-262k"):
+def hot(arch):
     """What the 27B and its Q8_0 head run."""
-    return list(dict.fromkeys(launch.source for launch in flagship_launches(arch, recipe)))
+    return list(dict.fromkeys(launch.source for launch in flagship_launches(arch)))
 
 
 def cold():
@@ -67,11 +76,40 @@ def test_no_kernel_file_is_left_out():
     assert {name for name in files if name.endswith((".cl", ".cu"))} == compiled_files
 
 
-@pytest.mark.parametrize("arch", [75, 86, 89, 90, 120])
+@pytest.mark.parametrize("arch", [75, 90])
 def test_hot_kernels_compile_without_spills(arch):
     for source in hot(arch):
-        if arch != 86 or source.files[-1].endswith(".cu"):  # the others are far from any limit, and as for sm_89
-            assert_no_spills(source, arch)
+        assert_no_spills(source, arch)
+
+
+def intended_groups(launch):
+    if launch.kernel == "attention":
+        return {1: 4, 3: 3, 6: 2}[launch.macros["TILES"]]
+    return 3 if launch.kernel == "mat_mul_medium" and launch.macros["GROUP_SIZE"] == 128 else 2
+
+
+@pytest.mark.parametrize("arch", [86, 89, 120])
+def test_hot_kernels_of_the_12_and_16_gb_recipes_fill_the_multiprocessor_without_spills(arch, tmp_path):
+    launches = {}
+    for recipe, head_type, gate_type in SERVED:
+        file = read_gguf(write_flagship_header(tmp_path / "27b.gguf", head_type, gate_type), header_only=True)
+        assemble(file, backend := GpuBackend("cuda"), lay_out(file, resolve_settings(recipe, {}).engine(), is_gpu=True))
+        for program in backend.programs:
+            # The other options of a narrow product change its warps, and its groups are largest at these widths.
+            others = (program.steps_at(card(arch), width, option=option) for width in (8, 16) for option in (1, 2))
+            for step in itertools.chain(program.launches(card(arch)), *others):
+                launches[step.source, step.kernel, step.n_threads, step.shared_bytes] = step
+    for launch in launches.values():
+        assert_no_spills(launch.source, arch)
+        n_resident = count_resident(launch, arch, compiled(launch.source, arch).log)
+        assert n_resident >= intended_groups(launch), (launch.kernel, launch.macros, launch.n_threads)
+
+
+def test_attention_on_an_f16_cache_keeps_two_groups_resident_up_to_three_tiles():
+    launches = {each.macros["TILES"]: each for each in flagship_launches(89, "24gb-262k") if each.kernel == "attention"}
+    for n_tiles, n_groups in ((1, 2), (3, 2), (6, 1)):
+        assert_no_spills(source := launches[n_tiles].source, 89)
+        assert count_resident(launches[n_tiles], 89, compiled(source, 89).log) == n_groups
 
 
 @pytest.mark.parametrize("arch", [75, 90])
@@ -82,13 +120,6 @@ def test_hot_kernels_use_the_intended_instructions(arch):
         assert count(lines, instruction) and bool(count(lines, "ACQBULK")) == (arch >= 90), kernel
         # The assembler may move a load of constant memory ahead of the wait. Only weights may be read so.
         assert all(".NA." in line for line in lines if line.startswith("LDG") and ".CONSTANT" in line), kernel
-
-
-@pytest.mark.parametrize("recipe", ["12gb-262k-q3", "16gb-262k", "24gb-262k"])
-def test_attention_on_the_other_caches_does_not_spill(recipe):
-    for source in hot(89, recipe):
-        if source.files[-1] == "cuda/attention.cu":
-            assert_no_spills(source, 89)
 
 
 def test_q4_0_attention_at_four_rows_takes_at_most_80_instructions_for_a_position():

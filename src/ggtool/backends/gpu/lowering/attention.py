@@ -7,14 +7,14 @@ from functools import lru_cache
 from ggtool.backends import ops
 from ggtool.backends.gpu.arguments import Floats, Ints, OutFloats, OutInts, Structure
 from ggtool.backends.gpu.device import Api, DeviceInfo, Launch
-from ggtool.backends.gpu.layouts import head_bytes, padded_head_size
+from ggtool.backends.gpu.layouts import padded_head_size
+from ggtool.backends.gpu.lowering.attention_memory import QUERY_BYTES, attention_memory
 from ggtool.backends.gpu.lowering.context import Context
 from ggtool.backends.gpu.lowering.kv_cache import Cache, cache_macros
 from ggtool.formats.tensors import F32
-from ggtool.rounding import ceil_div, round_up
+from ggtool.rounding import ceil_div
 
 _THREADS = 128
-_QUERY_BYTES = 20
 MATRIX_UNIT_HEADS = (64, 128, 256)
 MAX_ROWS_TO_SPLIT = 128  # more rows fill the device by themselves
 ROWS_OF_PARTS = 8  # scratch holds this many rows' parts at the greatest depth. More rows take turns
@@ -97,26 +97,17 @@ def scratch(op: ops.Attention, api: Api) -> dict[str, int]:
     return {"large": 4 * family.max_parts(max_rows) * n_heads * part_floats, "counters": 4 * max_rows * n_heads}
 
 
-def _staged_bytes(shape: ops.KvShape, n_tiles: int, device: DeviceInfo) -> int:
-    """The size of `Staged` in `kernels/cuda/attention.cu`."""
-    strides = [round_up(head_bytes(kind, shape), 16) | 16 for kind in (shape.key_type, shape.value_type)]
-    query_bytes = 2 * shape.head_size + 16 + 4 * 36 + _QUERY_BYTES
-    return 64 * (sum(strides) if device.arch >= 80 else max(strides)) + 8 * n_tiles * query_bytes
-
-
 def _kernels(family: _Family, n_queries: int, device: DeviceInfo, arguments: Structure) -> tuple[int, Launch, Launch]:
     """The most queries that a group holds, the kernel, and the one that finishes. Their groups are left open."""
     shape, macros, headers, groups = family.shape, family.macros, ("kv_cache.h", "attention.h"), (0, 0, 0)
     if family.on_matrix_units:
-        fitting = [1, *(n for n in (3, 6) if _staged_bytes(shape, n, device) <= device.shared_bytes)]
-        n_tiles = next((n for n in fitting if 8 * n >= n_queries), fitting[-1])
-        files, n_bytes = (*headers, "cuda/kv_decode.h", "cuda/attention.cu"), _staged_bytes(shape, n_tiles, device)
-        attend = Launch(files, macros | {"TILES": n_tiles}, "attention", groups, _THREADS, n_bytes, arguments)
+        memory, files = attention_memory(shape, n_queries, device), (*headers, "cuda/kv_decode.h", "cuda/attention.cu")
+        attend = Launch(files, macros | memory.macros, "attention", groups, _THREADS, memory.n_bytes, arguments)
         finish = Launch((*headers, "cuda/attention_finish.cu"), macros, "attention_finish", groups, 32, 0, arguments)
-        return 8 * n_tiles, attend, finish
+        return 8 * memory.n_tiles, attend, finish
     size = padded_head_size(shape)
     n_held = 8 if n_queries <= 8 or size > 256 else 16
-    macros, n_bytes = macros | {"QUERIES": n_held}, n_held * (4 * (size + _THREADS + 1 + 3) + _QUERY_BYTES)
+    macros, n_bytes = macros | {"QUERIES": n_held}, n_held * (4 * (size + _THREADS + 1 + 3) + QUERY_BYTES)
     attend = Launch((*headers, "attention.cl"), macros, "attention", groups, _THREADS, n_bytes, arguments)
     return n_held, attend, replace(attend, kernel="attention_finish", shared_bytes=4 * size)
 

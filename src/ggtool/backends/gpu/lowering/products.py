@@ -14,7 +14,7 @@ from ggtool.rounding import ceil_div
 MAX_NARROW_ROWS = 16
 _MAX_MERGED = 3
 _ROUND_UNITS = 16
-_MAX_NARROW_WARPS = 10
+_MAX_NARROW_WARPS = {1: 10, 2: 8}  # by tiles of 8 rows, so that two groups fit the registers
 _WIDE_ROWS = 64
 _MAX_MEDIUM_ROWS = 256
 
@@ -85,17 +85,18 @@ def _narrow(context: Context, layout: WeightLayout, width: int, arguments: Produ
     row_bytes, n_rows = n_items * 20 * 4, min(width, MAX_NARROW_ROWS)
     if n_rows * row_bytes > context.device.shared_bytes:
         n_rows = min(n_rows, 8)
-    # Each warp should get as many items as any other. The sums need a thread for each output.
-    least_rounds = ceil_div(n_items, _MAX_NARROW_WARPS)
+    # Each warp should get as many items as any other. The sums need a half warp for each row of a tile.
+    n_tiles = ceil_div(n_rows, 8)
+    least_rounds, least_warps = ceil_div(n_items, _MAX_NARROW_WARPS[n_tiles]), ceil_div(n_rows, 2 * n_tiles)
     even_shares = (ceil_div(n_items, least_rounds + extra) for extra in (1, 0, 3))
-    warps = context.variants.pick(f"warps for {shape}", list(dict.fromkeys(even_shares)))
+    warps = context.variants.pick(f"warps for {8 * n_tiles} rows of {shape}", list(dict.fromkeys(even_shares)))
     releases_early = context.device.overlaps_launches and context.variants.pick("early release", (False, True))
     return Launch(
         ("weights.h", "cuda/product.h", "cuda/product_narrow.cu"),
-        layout.macros | {"TILES": ceil_div(n_rows, 8)},
+        layout.macros | {"TILES": n_tiles},
         "mat_mul_narrow",
         (arguments.count_groups(1), ceil_div(width, n_rows), 1),
-        32 * max(warps, ceil_div(n_rows, 2)),
+        32 * max(warps, least_warps),
         n_rows * row_bytes,
         replace(arguments, group_rows=n_rows, releases_early=releases_early),
     )
@@ -103,13 +104,14 @@ def _narrow(context: Context, layout: WeightLayout, width: int, arguments: Produ
 
 def _wide(layout: WeightLayout, width: int, arguments: ProductArguments, warp_panels: int) -> Launch:
     n_panels = 4 * warp_panels // (2 if arguments.epilogue == Epilogue.SWIGLU else 1)
+    n_stages = 3 if warp_panels == 1 and layout.group_size == 128 else 4  # as in the kernel
     return Launch(
         ("weights.h", "cuda/product.h", "cuda/product_wide.cu"),
         layout.macros | {"PANELS": warp_panels},
         "mat_mul_wide" if warp_panels == 2 else "mat_mul_medium",
         (ceil_div(width, _WIDE_ROWS), arguments.count_groups(n_panels), 1),
         128,
-        4 * _WIDE_ROWS * (128 + 16 * 128 // layout.group_size),
+        n_stages * _WIDE_ROWS * (128 + 16 * 128 // layout.group_size),
         arguments,
     )
 
