@@ -35,6 +35,7 @@ typedef ulong u64;
 #define GROUP_Z ((int)get_group_id(2))
 #define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #define INCREMENT(counter) atomic_inc(counter)
+#define ATOMIC_ADD atomic_add
 #define quick_silu silu
 
 DEVICE float half_to_float(u32 bits) {

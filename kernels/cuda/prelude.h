@@ -20,6 +20,7 @@
 #define GROUP_Z ((int)blockIdx.z)
 #define BARRIER() __syncthreads()
 #define INCREMENT(counter) atomicAdd(counter, 1)
+#define ATOMIC_ADD atomicAdd
 
 #define as_float __uint_as_float
 #define as_uint __float_as_uint

@@ -1,11 +1,14 @@
 """Token choice, on every back end."""
 
+import itertools
+
 import numpy as np
 import pytest
 from support.backends import BACKENDS, count, every_fast_backend, on_every_kernel_set, open_backend
 from support.products import random_matrix, run
 
 from ggtool.backends import ops
+from ggtool.backends.reference.choose import cut
 from ggtool.formats.tensors import F16
 from ggtool.weights.codecs import read_floats
 
@@ -24,7 +27,7 @@ def choose(backend, logits, adjustments=(), masks=None, proposed=None, queued=()
         count(b, n_rows),
         *map(b.constant, (logits, records, np.array(list(adjustments), ops.ADJUSTMENT))),
         b.constant(np.array([(token, 0, 0) for token in [0] * n_rows + list(queued)], ops.CHOICE)),
-        b.buffer((n_rows, 5), ops.CANDIDATE),
+        b.buffer((n_rows, max(5, records["n_top"].max())), ops.CANDIDATE),
         b.constant(np.zeros((1, 1), np.uint32) if masks is None else masks),
         b.constant(np.zeros((n_rows, 1), ops.PROPOSED) if proposed is None else proposed),
     )
@@ -63,6 +66,29 @@ def test_kernels_choose_what_the_reference_does(name, n, n_vocab):
     np.testing.assert_array_equal(found[["token", "logit"]], expected[["token", "logit"]])
     np.testing.assert_allclose(found["log_sum_exp"], expected["log_sum_exp"], rtol=3e-7 * np.sqrt(n_vocab / 1001))
     np.testing.assert_array_equal(choose(name, logits, adjustments, **settings)[1], expected_top)
+
+
+@every_fast_backend
+def test_wide_cuts_fall_at_the_token_where_the_reference_puts_them(name):
+    """A proposal with almost no chance is kept exactly if the cuts keep it. Rows propose the tokens beside each cut."""
+    rng, n_vocab = np.random.default_rng(0), 20_001
+    falling = -1.1 * np.log(np.arange(1, n_vocab + 1))
+    shapes = [rng.permutation(falling), falling, rng.standard_normal(n_vocab).round(), np.zeros(n_vocab)]
+    cuts = [(0, 0.7, 0), (0, 0.95, 0), (0, 0.95, 1e-3), (0, 1, 1e-4), (300, 1, 0), (9000, 0.9, 0)]
+    rows = []
+    for logits, settings in itertools.product(np.float32(shapes), cuts):
+        order, n_kept = np.argsort(-logits, kind="stable"), len(cut(logits, *settings)[0])
+        rows += [
+            (logits, *settings, token, rank < n_kept) for rank, token in enumerate(order) if -2 < rank - n_kept < 1
+        ]
+    logits, top_k, top_p, min_p, tokens, is_kept = map(np.array, zip(*rows, strict=True))
+    proposed = np.array([[(token, 1e-20)] for token in tokens], ops.PROPOSED)
+    settings = {"temperature": 1, "top_k": top_k, "top_p": top_p, "min_p": min_p, "n_proposed": 1}
+    choices, top = choose(
+        name, logits, proposed=proposed, n_top=[1024 * (i % 4 == 0) for i in range(len(rows))], **settings
+    )
+    np.testing.assert_array_equal(choices["token"] == tokens, is_kept)
+    np.testing.assert_array_equal(top["token"][::4], np.argsort(-logits[::4], kind="stable")[:, :1024])
 
 
 @every_backend

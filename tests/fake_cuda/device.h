@@ -60,7 +60,10 @@ DEVICE float __uint_as_float(u32 bits) { return __builtin_bit_cast(float, bits);
 DEVICE u32 __float_as_uint(float x) { return __builtin_bit_cast(u32, x); }
 DEVICE float half_to_float(u32 bits) { return __builtin_bit_cast(_Float16, u16(bits)); }
 DEVICE u32 float_to_half(float x) { return __builtin_bit_cast(u16, _Float16(x)); }
-DEVICE int atomicAdd(int* counter, int n) { return (*counter += n) - n; }
+template <class T>
+DEVICE T atomicAdd(T* counter, T n) {
+  return (*counter += n) - n;
+}
 
 DEVICE void __threadfence() {}
 DEVICE void prefetch_l2(const void* address) { *(const volatile char*)address; }

@@ -10,10 +10,11 @@ from ggtool.backends.gpu.device import Launch
 from ggtool.backends.gpu.lowering.context import Context
 from ggtool.rounding import ceil_div
 
-SLICE_TOKENS = 512
 _SLICE_BYTES = 24
 _SURVEY_THREADS = 64
 _THREADS = 256
+_WORKSPACE_BYTES = 8 * (4 * _THREADS + 21)  # see `kernels/candidates.h`
+SLICE_TOKENS = 2 * _THREADS  # as `gather` reads them
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,8 @@ def choose(op: ops.Choose, context: Context) -> Iterator[Launch]:
         max_top=op.top.shape[1],
         max_proposed=op.proposed.shape[1],
     )
-    files, macros = ("sampling.h", "choose.cl"), {"SLICE_TOKENS": SLICE_TOKENS}
+    files, macros = ("sampling.h", "candidates.h", "choose.cl"), {"SLICE_TOKENS": SLICE_TOKENS}
     survey_bytes = 8 * (_SURVEY_THREADS + 16) + 4 * SLICE_TOKENS
     yield Launch(files, macros, "survey", (n_slices, width, 1), _SURVEY_THREADS, survey_bytes, arguments)
-    yield Launch(files, macros, "choose", (width, 1, 1), _THREADS, 8 * (_THREADS + 17) + 4 * n_slices, arguments)
+    choose_bytes = _WORKSPACE_BYTES + max(4 * n_slices, 8 * op.top.shape[1])
+    yield Launch(files, macros, "choose", (width, 1, 1), _THREADS, choose_bytes, arguments)
