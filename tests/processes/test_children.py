@@ -8,6 +8,8 @@ from functools import partial
 from multiprocessing.connection import Pipe
 
 import pytest
+from support.platforms import KILLED
+from support.processes import wait_until
 
 from ggtool.errors import GgtoolError, RequestError
 from ggtool.processes import parent as parents
@@ -15,40 +17,54 @@ from ggtool.processes.workers import Workers
 from ggtool.prompting import notices
 
 
-@pytest.fixture(scope="module")
-def workers():
-    """Each task's first argument is its process's id."""
-    yield (workers := Workers(os.getpid, "label: "))
-    workers.close("closed")
+@pytest.fixture
+def new_workers():
+    made = []
+    yield lambda *arguments: made.append(Workers(*arguments)) or made[-1]
+    for workers in made:
+        workers.close("closed")
 
 
-def test_a_worker_that_dies_fails_only_its_task_and_is_replaced(workers):
-    doomed, other = workers.take(), workers.take()
+def test_a_worker_that_dies_fails_only_its_task_and_is_replaced(new_workers):
+    doomed, other = new_workers(os.getpid), new_workers(os.getpid)  # so each task is given its process's id
     first, others = (each.submit("a", int).result() for each in (doomed, other))
     with pytest.raises(RequestError, match=r"^a: it takes more than the limit"):
         doomed.submit("a", os.kill, signal.SIGABRT).result()
     assert other.submit("a", int).result() == others
     assert doomed.submit("a", int).result() not in (first, others, os.getpid())
-    workers.give_back(doomed), workers.give_back(other)
 
 
-def test_a_fault_in_a_task_is_logged_by_the_parent_and_hidden_from_the_client(workers, caplog):
+def test_a_long_task_ends_when_it_is_cancelled_or_its_workers_close(new_workers, monkeypatch):
+    monkeypatch.setattr("ggtool.processes.workers.MAX_SECONDS", 1000)
+    workers = new_workers(partial(range, 1 << 60))
+
+    def start_endless_task():
+        assert workers.submit("a", len).result() == 1 << 60
+        (child,), outcome = workers._idle, workers.submit("a", sum)
+        wait_until(lambda: not workers._idle)
+        return child.process, outcome
+
+    process, outcome = start_endless_task()
+    assert outcome.cancel() and process.wait(120) == KILLED
+    process, outcome = start_endless_task()
+    workers.close("closed")
+    assert str(outcome.exception(120)) == str(workers.submit("a", len).exception(120)) == "closed"
+    assert process.poll() == KILLED
+
+
+def test_a_fault_in_a_task_is_logged_by_the_parent_and_hidden_from_the_client(new_workers, caplog):
     with pytest.raises(GgtoolError, match="the server's log has the details"):
-        workers.submit("a", operator.truediv, 0).result()
+        new_workers(int, 1, "label: ").submit("a", operator.truediv, 0).result()
     (record,) = caplog.records
     assert record.levelno == logging.ERROR and record.getMessage().startswith("label: an internal error\nTraceback")
     assert "ZeroDivisionError" in record.getMessage()
 
 
-def test_a_notice_is_logged_once_however_many_processes_give_it(caplog):
-    workers = Workers(partial(str, "100% %s"))
+def test_a_notice_is_logged_once_however_many_processes_give_it(new_workers, caplog):
     with caplog.at_level(logging.INFO, "ggtool"):
-        for worker in (workers.take(), workers.take()):
-            worker.submit("a", notices.notice).result()
-    workers.close("closed")
+        for _ in range(2):
+            new_workers(partial(str, "100% %s")).submit("a", notices.notice).result()
     assert caplog.messages == ["100% %s"]
-    with pytest.raises(GgtoolError, match="closed"):
-        workers.submit("a", int).result()
 
 
 def test_a_child_never_waits_for_a_parent_that_does_not_read(monkeypatch):

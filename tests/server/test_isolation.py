@@ -15,7 +15,7 @@ from support.scripted import scripted_server
 from ggtool.engine.request import Done, MaskPendingError, Request
 from ggtool.errors import RequestError
 from ggtool.processes import workers
-from ggtool.server.http.intake import _Census
+from ggtool.server.apis import bodies
 
 YES = {"prompt": "a", "grammar": 'root ::= "yes"'}
 OBJECTS = [{"properties": {f"{i} {j}": {} for j in range(1000)}} for i in range(50)]
@@ -50,14 +50,14 @@ def test_a_task_past_its_time_is_ended_and_the_next_gets_a_new_process(http, mon
 
 
 def test_a_worker_that_dies_fails_only_its_request(http):
-    preparing = http.router.only_model.process.workers
+    idle = http.router.only_model.process.workers._idle
     with ThreadPoolExecutor(2) as pool:
         http.holds = lambda: True
         neighbour = pool.submit(post, http, "/completion", **YES)
         wait_until(lambda: not http.engine.is_idle)
-        doomed = pool.submit(http.post, "/completion", json=COSTLY)
-        (worker,) = wait_until(lambda: [each for each in preparing._all if each._running])
-        worker._child.process.kill()
+        worker, doomed = idle[-1], pool.submit(http.post, "/completion", json=COSTLY)
+        wait_until(lambda: worker not in idle)
+        worker.process.kill()
         assert refusal(doomed.result()).endswith("the limit of 64 MiB of stack")
         http.holds = lambda: False
         assert neighbour.result()["content"] == "yes"
@@ -73,12 +73,12 @@ def test_a_grammars_worker_that_dies_between_two_masks_is_replaced_in_mid_reply(
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(post, http, "/completion", prompt="a", grammar='root ::= "yes" "!"{60} "."')
         assert has_stopped.wait(120)
-        (worker,) = [each for each in http.host._workers._all if each not in http.host._workers._idle]
+        (worker,) = [each for each in http.host._workers[:-1] if each not in http.host._free_workers]
         worker.submit("grammar", bool).result()  # whatever it was last asked is done
-        (killed := worker._child).kill()
+        (killed := worker._idle[0]).kill()
         http.holds = lambda: False
         assert reply.result()["content"] == "yes" + "!" * 60 + "."
-    assert worker._child is not killed
+    assert wait_until(lambda: worker._idle) != [killed]
 
 
 @pytest.mark.parametrize(
@@ -95,12 +95,14 @@ def test_a_refusal_names_its_limit(http, path, body, limit):
     assert f"limit of {limit}" in refusal(http.post(path, content=body))
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 1000])
-def test_the_count_of_a_bodys_values_skips_strings_however_it_is_cut(size):
-    text, census = json.dumps({"a,[": ['\\",{', "\\", '"'], "b": [[], 1]}).encode(), _Census()
-    for start in range(0, len(text), size):
-        census.add(text[start : start + size])
-    assert (census._n_commas, census._n_containers) == (4, 4)
+@pytest.mark.parametrize(("limit", "count"), [("MAX_VALUES", 5), ("MAX_CONTAINERS", 4)])
+def test_the_count_of_a_bodys_values_skips_strings(monkeypatch, limit, count):
+    text = json.dumps({"a,[": ['\\",{', "\\", '"'], "b": [[], 1]}).encode()
+    monkeypatch.setattr(bodies, limit, count)
+    bodies.parse_body(text, bodies.Body)
+    monkeypatch.setattr(bodies, limit, count - 1)
+    with pytest.raises(RequestError, match=f"limit of {count - 1} "):
+        bodies.parse_body(text, bodies.Body)
 
 
 def test_a_large_reply_comes_whole_in_pieces(http):

@@ -14,7 +14,7 @@ from support.processes import server, wait_until
 from support.scripted import scripted_server
 
 from ggtool.engine.request import Request
-from ggtool.server.page.routes import MAX_MARKDOWN_BYTES
+from ggtool.server.http.page import MAX_MARKDOWN_BYTES
 
 HTML = '<img src=x onerror="document.title=1"><script>document.title=2</script> <b>é</b>'
 

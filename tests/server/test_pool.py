@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from functools import partial
 
 import pytest
 
@@ -16,19 +17,22 @@ from ggtool.server.pool.protocol import Launch
 class Process:
     facts = exit_code = None
     status = AT_REST
-    is_ready = is_stopping = False
+    is_ready = is_stopping = is_leaving = False
+    last_used = idle_seconds = 0
     problem = "it broke"
 
     def __init__(self, label, launch, changed):
-        self.changed = changed
+        self.changed, self.has_exited = changed, asyncio.Event()
 
     def stop(self):
-        self.is_stopping = True
+        self.is_stopping = self.is_leaving = True
 
     def advance(self, exit_code=None):
         """Ends a load or a stop, or crashes."""
         self.exit_code = 0 if self.is_stopping else exit_code
         self.is_ready |= self.exit_code is None
+        if self.exit_code is not None:
+            self.has_exited.set()
         self.changed()
 
 
@@ -70,6 +74,26 @@ def test_a_claim_holds_back_later_requests_until_its_client_leaves(monkeypatch):
         assert later.result() is first.result() and not a.process.is_stopping
 
     run(test, monkeypatch, "ab", models_max=1, max_queue=0)
+
+
+def test_a_model_sleeps_only_when_nothing_has_used_it_for_its_time(monkeypatch):
+    async def test(pool, settle, a):
+        alarms = []
+        monkeypatch.setattr(Process, "idle_seconds", 5)
+        monkeypatch.setattr(asyncio.get_running_loop(), "call_later", lambda _, *call: alarms.append(partial(*call)))
+        with pool.lease(a):
+            settle()
+            alarms.pop()()
+        with pool.lease(a):
+            pass
+        overtaken, latest = alarms
+        overtaken()
+        assert not a.process.is_stopping
+        latest()
+        settle()
+        assert pool.state_of(a) == "sleeping"
+
+    run(test, monkeypatch, "a")
 
 
 def test_unloading_waits_for_the_reply_and_the_exit(monkeypatch):

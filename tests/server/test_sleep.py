@@ -55,9 +55,9 @@ def test_it_sleeps_through_status_routes_and_refusals_and_wakes_as_it_was(http):
         http.post("/completion", json={"prompt": "a"}, headers={"x-api-key": "wrong"}),
         http.post("/completion", json={"prompt": "a"}, headers={"origin": "https://other.example"}),
         http.post(http.base_url.join("/completion"), json={"prompt": "a"}),
-        http.post("/completion", content=b"[" + b"0," * (1 << 21)),
+        http.post("/completion", content=bytes(33 << 20)),
     ]
-    assert [response.status_code for response in refused] == [401, 403, 404, 400]
+    assert [response.status_code for response in refused] == [401, 403, 404, 413]
     assert not children(http)
 
     stream = http.post("/completion", json={"prompt": "abc", "n_predict": 5, "ignore_eos": True, "stream": True})

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import math
-import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -26,7 +25,6 @@ MAX_TOTAL_PIXELS = 1_000_000_000
 MAX_DECODED_BYTES = 64 << 20  # of pixels that one prompt carries to the engine
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
 _N_REMEMBERED = 4096
-_decoding = threading.Lock()  # the largest image takes 0.8 GB, from a file of kilobytes
 
 
 @dataclass(frozen=True)
@@ -49,6 +47,11 @@ class Picture:
         if self.decoded is not None:
             return self.decoded
         return _resized(_upright_on_white(_open(self.file)), self.grid, self.cell_size)
+
+
+def pixels_of(_: object, picture: Picture) -> NDArray[np.uint8]:
+    """Decode a picture, as the task of a worker process."""
+    return picture.pixels()
 
 
 def _open(file: bytes) -> "Image":
@@ -149,7 +152,7 @@ class ImageReader:
         _check_limits(files)
         pictures, n_bytes = {}, 0
         for name, file in files.items():
-            with _decoding, _blaming(name):
+            with _blaming(name):
                 picture = self._picture(file)
             n_bytes += 0 if picture.decoded is None else picture.decoded.nbytes
             pictures[name] = picture if n_bytes <= MAX_DECODED_BYTES else replace(picture, decoded=None)

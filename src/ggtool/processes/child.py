@@ -38,18 +38,16 @@ class Child:
         with suppress(OSError):
             self._connection.send(message)
 
-    def receive(self) -> list[Any]:
-        """Wait for the child's next messages, and log its log records. Raises EOFError once it has exited."""
-        while True:
-            try:
-                batch = self._connection.recv()
-            except OSError:
-                raise EOFError from None
-            for record in (each for each in batch if isinstance(each, logging.LogRecord)):
-                record.msg = self._label + record.msg
-                logging.getLogger(record.name).handle(record)
-            if messages := [each for each in batch if not isinstance(each, logging.LogRecord)]:
-                return messages
+    def receive(self, timeout: float | None = None) -> list[Any]:
+        """Return the child's next messages, if any come, and log its records. Raises EOFError once it has exited."""
+        try:
+            batch = self._connection.recv() if timeout is None or self._connection.poll(timeout) else []
+        except OSError:
+            raise EOFError("it has exited") from None
+        for record in (each for each in batch if isinstance(each, logging.LogRecord)):
+            record.msg = self._label + record.msg
+            logging.getLogger(record.name).handle(record)
+        return [each for each in batch if not isinstance(each, logging.LogRecord)]
 
     def kill(self) -> None:
         self.process.kill()

@@ -32,6 +32,8 @@ from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.tools import without_lone_surrogates
 
 MAX_DEPTH = 200  # where pydantic's parser stops
+MAX_VALUES = 1 << 21
+MAX_CONTAINERS = 1 << 18
 MAX_CHOICES = 128
 MAX_BIASES = 1 << 17
 TopCount = Annotated[int, Interval(ge=0, le=MAX_TOP)]
@@ -80,7 +82,18 @@ def _whole_if_it_can_be(written: str) -> int | float:
     return int(number) if (number := float(written)).is_integer() and abs(number) <= 2**64 else number
 
 
+def _check_size(data: bytes) -> None:
+    """Refuse JSON with too many values, which would take seconds and gigabytes to parse."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    outside_strings = b"".join(unescaped.split(b'"', 4 * MAX_VALUES)[::2])  # a key and its value have four quotes
+    if outside_strings.count(b",") >= MAX_VALUES:
+        raise RequestError("body", f"it has more than the limit of {MAX_VALUES} values")
+    if outside_strings.count(b"{") + outside_strings.count(b"[") > MAX_CONTAINERS:
+        raise RequestError("body", f"it has more than the limit of {MAX_CONTAINERS} objects and arrays")
+
+
 def parse_body(data: bytes, kind: type[B]) -> B:
+    _check_size(data)
     data = data.removeprefix(b"\xef\xbb\xbf")
     data = without_lone_surrogates(data) if b"\\ud" in data or b"\\uD" in data else data
     try:

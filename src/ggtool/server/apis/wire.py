@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -67,6 +68,10 @@ def framed(data: Iterable[bytes], name: str | None) -> Iterator[bytes]:
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(16)
+
+
+def openai_header(id_prefix: str, alias: str) -> Json:
+    return {"id": new_id(id_prefix), "created": int(time.time()), "model": alias, "system_fingerprint": BUILD}
 
 
 def top_of(token: Token) -> list[tuple[int, float]]:

@@ -22,13 +22,12 @@ from ggtool.server.apis.openai.completions import TextCompletionBody, TextComple
 from ggtool.server.apis.openai.responses import ResponsesReply
 from ggtool.server.apis.openai.responses_request import ResponsesBody
 from ggtool.server.errors import SHUTTING_DOWN
-from ggtool.server.http import status
+from ggtool.server.http import page, status
 from ggtool.server.http.exchange import Exchange, Handler
 from ggtool.server.http.generation import act_on_slot, answer, generate
 from ggtool.server.http.guard import KeyGuard, SiteGuard
 from ggtool.server.http.responses import error_response
 from ggtool.server.http.router import Router
-from ggtool.server.page import routes as page
 
 _HEALTH = {"/health": status.health, "/v1/health": status.health}
 _GETS = {
@@ -96,22 +95,18 @@ def create_app(router: Router, keys: Sequence[str]) -> ASGIApp:
     guarded = SiteGuard(shared, settings, has_keys=bool(keys))
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-        await _saying_goodbye(guarded, scope, receive, send)
+        """Answer 503 to a request that the server's stop cancels, such as one whose client is still sending."""
+        has_started = False
+
+        async def note(message: Message) -> None:
+            nonlocal has_started
+            has_started = True
+            await send(message)
+
+        try:
+            await guarded(scope, receive, note)
+        except asyncio.CancelledError:
+            if not has_started:
+                await error_response(Request(scope), GgtoolError(SHUTTING_DOWN))(scope, receive, send)
 
     return serve
-
-
-async def _saying_goodbye(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-    """Answer 503 to a request that the server's stop cancels, such as one whose client is still sending."""
-    has_started = False
-
-    async def note(message: Message) -> None:
-        nonlocal has_started
-        has_started = True
-        await send(message)
-
-    try:
-        await app(scope, receive, note)
-    except asyncio.CancelledError:
-        if not has_started:
-            await error_response(Request(scope), GgtoolError(SHUTTING_DOWN))(scope, receive, send)

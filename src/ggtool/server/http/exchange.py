@@ -1,6 +1,7 @@
 """One POST to a model, from the wait for that model to the last byte of the reply."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -11,16 +12,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ggtool.errors import GgtoolError, RequestError
+from ggtool.errors import GgtoolError
 from ggtool.resolve.text_model import TextModel
 from ggtool.server.apis.bodies import B, parse_and_work, parse_body
 from ggtool.server.apis.errors import StreamedRefusal, refusal_events
 from ggtool.server.apis.wire import KEEP_ALIVE, encode_in_pieces
 from ggtool.server.errors import StatusError
-from ggtool.server.http.intake import read_body
-from ggtool.server.http.responses import log_refusal
+from ggtool.server.http.responses import log_refusal, read_body
 from ggtool.server.http.router import Router
-from ggtool.server.pool.model import Model
 from ggtool.server.pool.process import ModelProcess
 
 T = TypeVar("T")
@@ -43,11 +42,11 @@ class Exchange(Response):
 
     def __init__(self, router: Router, http: Request, handler: Handler, can_stream: bool) -> None:
         self.http, self.is_stream = http, False
+        self.ping: Callable[[], Iterable[bytes]] = lambda: [KEEP_ALIVE]
         self.last_events: Callable[[Exception], Iterable[bytes]] = partial(refusal_events, http.scope["path"])
         self._router, self._handler, self._can_stream = router, handler, can_stream
-        self._block, self._has_started = bytearray(), False
-        self._loop = asyncio.get_running_loop()
-        self._last_sent = self._loop.time()
+        self._block, self._last_sent = bytearray(), time.monotonic()
+        self._is_waiting, self._has_started, self._is_writing = True, False, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def disconnected() -> None:
@@ -56,22 +55,27 @@ class Exchange(Response):
 
         self._router.check_open()
         self._send, self._chunks = send, await read_body(self.http)
-        answering, leaving = asyncio.create_task(self._answer()), asyncio.create_task(disconnected())
+        tasks = [asyncio.create_task(self._answer()), asyncio.create_task(disconnected())]
+        if self._can_stream and (seconds := self._router.settings.sse_ping_interval) > 0:
+            tasks.append(asyncio.create_task(self._fill_silences(seconds)))
         try:
-            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            if not answering.cancel():
-                answering.result()
-
-    async def _answer(self) -> None:
-        model = await self._router.named_by(self.http, self._chunks)
-        if self._router.pool.state_of(model) == "unloaded":
-            self._router.check_may_load(self.http)
-        try:
-            await self._serve(model)
+            for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
+                task.result()
         except TimeoutError:
             log_refusal(self.http, StatusError(408, f"the client took none of its reply for {STALL_SECONDS} s"))
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _answer(self) -> None:
+        try:
+            model = await self._router.named_by(self.http, self._chunks)
+            if self._router.pool.state_of(model) == "unloaded":
+                self._router.check_may_load(self.http)
+            with self._router.pool.lease(model) as lease:
+                self.process = await lease
+                self._is_waiting, self.http.scope["label"] = False, self.process.label
+                await self._handler(self)
         except GgtoolError as error:
             if not (self._has_started or isinstance(error, StreamedRefusal)):
                 raise
@@ -79,33 +83,23 @@ class Exchange(Response):
             self.is_stream = True
             await self.write(self.last_events(error), is_last=True)
 
-    async def _serve(self, model: Model) -> None:
-        """Wait for the model, and run the handler. A stream that waits long starts early, with pings."""
-        with self._router.pool.lease(model) as lease:
-            while self._can_stream and (deadline := self.next_ping) and not lease.done():
-                await asyncio.wait([lease], timeout=deadline - self._loop.time())
-                if not (lease.done() or self.is_stream):
-                    with suppress(RequestError):  # which the handler will meet too
-                        self.is_stream = (await self._router.address(self._chunks))[1]
-                    self._can_stream = self.is_stream
-                if self.is_stream and not lease.done():
-                    await self.write([KEEP_ALIVE])
-            self.process = await lease
-            self.http.scope["label"] = self.process.label
-            await self._handler(self)
-
-    @property
-    def next_ping(self) -> float | None:
-        """When, by the event loop's clock, a stream will have been silent for too long."""
-        seconds = self._router.settings.sse_ping_interval
-        return self._last_sent + seconds if seconds > 0 else None
+    async def _fill_silences(self, seconds: float) -> None:
+        """Ping a stream through a queue, a long prompt or a held-back call. One that waits for a load starts early."""
+        await asyncio.sleep(seconds)
+        with suppress(GgtoolError):  # which the handler will meet too
+            if self._is_waiting and (await self._router.address(self._chunks))[1]:
+                self.is_stream |= self._is_waiting
+        while True:
+            if self.is_stream and not self._is_writing and time.monotonic() - self._last_sent >= seconds:
+                await self.write(self.ping())
+            await asyncio.sleep(seconds - (time.monotonic() - self._last_sent) % seconds)
 
     async def prepare(self, kind: type[B], work: Callable[[B, TextModel], T]) -> T:
         """Parse the body and run `work` on it: on a thread if that is sure to be quick, or else in a worker."""
         model, chunks, self._chunks = self.process.text, self._chunks, []
         if sum(map(len, chunks)) <= _SMALL_BYTES and not (body := parse_body(b"".join(chunks), kind)).is_costly(model):
             return await run_in_threadpool(work, body, model)
-        return await self.process.workers.run(parse_and_work, chunks, kind, work)
+        return await asyncio.wrap_future(self.process.workers.submit("body", parse_and_work, chunks, kind, work))
 
     async def _flush(self, is_last: bool) -> None:
         body, self._block = bytes(self._block), bytearray()
@@ -115,16 +109,19 @@ class Exchange(Response):
                 headers = (_STREAM_HEADERS if self.is_stream else _JSON_HEADERS) + length
                 await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
-        self._last_sent = self._loop.time()
+        self._last_sent = time.monotonic()
 
-    async def write(self, pieces: Iterable[bytes], is_last: bool = False) -> None:
+    async def write(self, pieces: Iterable[bytes], is_last: bool = False, has_more: bool = False) -> None:
+        """Send the pieces. If the caller `has_more` at hand, a part of a block waits for that."""
+        self._is_writing = True
         for piece in pieces:
             self._block += piece
             if len(self._block) >= _BLOCK_BYTES:
                 await self._flush(is_last=False)
                 await asyncio.sleep(0)
-        if self._block or is_last or not self._has_started:
+        if is_last or not self._has_started or (self._block and not has_more):
             await self._flush(is_last)
+        self._is_writing = is_last
 
     async def write_json(self, value: object) -> None:
         await self.write(encode_in_pieces(value, self.process.text.tokenizer), is_last=True)

@@ -1,59 +1,41 @@
 """The handlers of POST routes: they carry a request to its model's process, and the events back to the client."""
 
-import asyncio
 import logging
 from collections.abc import Callable, Iterable, Iterator
 
-from ggtool.engine.request import Done, Timings
+from ggtool.engine.request import Done
 from ggtool.errors import GgtoolError
 from ggtool.resolve.text_model import TextModel
 from ggtool.server.apis.bodies import B
 from ggtool.server.apis.llama.slots import RESULT_KEYS, FileBody, slot_action, slot_path
-from ggtool.server.apis.reply import Reply, Update
+from ggtool.server.apis.reply import Reply
 from ggtool.server.apis.wire import KEEP_ALIVE, Json, Late, encode_in_pieces, framed
 from ggtool.server.http.exchange import Exchange
-from ggtool.server.pool.process import Answers
+from ggtool.server.pool.process import next_answer
 
 log = logging.getLogger(__name__)
 
 
-def _take(exchange: Exchange, reply: Reply, event: Update, timings: Timings) -> list[Json]:
-    if isinstance(event, Done):
-        log.info("%s%s", exchange.process.label, event.timings)
-    messages = reply.take(event)
-    return [{"timings": timings.report()} | message for message in messages] if reply.adds_timings else messages
-
-
-async def _stream(exchange: Exchange, reply: Reply, answers: Answers) -> None:
-    """Write each event. A ping fills each silence: a queue, a long prompt, or a call that is held back."""
-
+async def generate(kind: type[B], make_reply: Callable[[B, TextModel], Reply], exchange: Exchange) -> None:
     def lines(messages: Iterable[Json]) -> Iterator[bytes]:
         for message in messages:
-            yield from framed(encode_in_pieces(message, exchange.process.text.tokenizer), message.get("type"))
+            yield from framed(encode_in_pieces(message, process.text.tokenizer), message.get("type"))
 
-    def news() -> Iterator[bytes]:
-        while answers and not reply.is_complete:
-            yield from lines(_take(exchange, reply, *answers.take()))
-
-    exchange.is_stream, exchange.last_events = True, lambda error: lines([reply.failure(error)])
-    await exchange.write(lines(reply.start()))
-    while not reply.is_complete:
-        if (deadline := exchange.next_ping) and deadline <= asyncio.get_running_loop().time():
-            await exchange.write(lines([ping]) if (ping := reply.ping()) else [KEEP_ALIVE])
-        await answers.wait(exchange.next_ping)
-        await exchange.write(news())
-    await exchange.write([reply.last_line], is_last=True)
-
-
-async def generate(kind: type[B], make_reply: Callable[[B, TextModel], Reply], exchange: Exchange) -> None:
-    reply = await exchange.prepare(kind, make_reply)
-    async with exchange.process.calling("generate", reply.requests) as answers:
-        await answers.next()  # so that a refusal comes before any stream
+    process, reply = exchange.process, await exchange.prepare(kind, make_reply)
+    async with process.calling("generate", reply.requests) as answers:
+        await next_answer(answers)  # so that a refusal comes before any stream
         if reply.is_stream:
-            return await _stream(exchange, reply, answers)
+            exchange.is_stream, exchange.last_events = True, lambda error: lines([reply.failure(error)])
+            exchange.ping = lambda: lines([ping]) if (ping := reply.ping()) else [KEEP_ALIVE]
+            await exchange.write(lines(reply.start()))
         while not reply.is_complete:
-            _take(exchange, reply, *await answers.next())
-    await exchange.write_json(reply.whole())
+            event, timings = await next_answer(answers)
+            if isinstance(event, Done):
+                log.info("%s%s", process.label, event.timings)
+            messages, live = reply.take(event), {"timings": timings.report()} if reply.adds_timings else {}
+            if reply.is_stream:
+                await exchange.write(lines(live | message for message in messages), has_more=not answers.empty())
+    await (exchange.write([reply.last_line], is_last=True) if reply.is_stream else exchange.write_json(reply.whole()))
 
 
 async def answer(kind: type[B], work: Callable[[B, TextModel], Late], exchange: Exchange) -> None:

@@ -1,11 +1,13 @@
 """Finds the model that a request is for: the server's only one, or one of `--models-dir`."""
 
+import asyncio
 import time
 from collections.abc import Collection
 from typing import Any
 
 from starlette.requests import Request
 
+from ggtool.processes.workers import Workers
 from ggtool.recipe.schema import Settings
 from ggtool.resolve.text_model import with_files_read
 from ggtool.server.apis.bodies import Body, parse_body
@@ -13,7 +15,7 @@ from ggtool.server.errors import StatusError
 from ggtool.server.pool.folder import Folder
 from ggtool.server.pool.model import Model
 from ggtool.server.pool.pool import Pool
-from ggtool.server.pool.process import BodyWorkers
+from ggtool.server.pool.process import MAX_PREPARING
 from ggtool.server.pool.protocol import Launch
 
 _SMALL_BYTES = 256 << 10  # a body of this size holds the event loop for 10 ms at worst
@@ -39,7 +41,7 @@ class Router:
         # A file such as `<(...)` can be read only once, and only by this process.
         self.settings = read = with_files_read(settings)
         flags = {key: value for key, value in vars(read).items() if key in given or value != getattr(settings, key)}
-        self.pool, self.workers, self.started = Pool(read), BodyWorkers(dict), int(time.time())
+        self.pool, self.workers, self.started = Pool(read), Workers(dict, MAX_PREPARING), int(time.time())
         self._first_launch, self._folder = Launch(read, flags if is_auto else None), Folder(read, flags, is_auto)
         self.only_model = None if settings.models_dir else Model("", self._launch)
 
@@ -65,7 +67,7 @@ class Router:
         """Return the model that a body names, and whether it asks for a stream."""
         if sum(map(len, chunks)) <= _SMALL_BYTES:
             return _read_address(None, chunks)
-        return await self.workers.run(_read_address, chunks)
+        return await asyncio.wrap_future(self.workers.submit("body", _read_address, chunks))
 
     async def named_by(self, http: Request, chunks: list[bytes]) -> Model:
         name = None if self.only_model else (await self.address(chunks))[0]

@@ -19,14 +19,13 @@ from ggtool.engine.engine import Engine
 from ggtool.engine.request import Done, Event, Failed, Request, Token
 from ggtool.engine.status import Status
 from ggtool.errors import GgtoolError, RequestError
-from ggtool.formats.images import Picture
+from ggtool.formats.images import pixels_of
 from ggtool.processes.parent import Parent
 from ggtool.processes.workers import Workers
 from ggtool.progress import format_gib
 from ggtool.prompting.prepared import PreparedRequest, answer_grammar
 from ggtool.resolve.loaded_model import LoadedModel, load_model
 from ggtool.resolve.resolved import resolve
-from ggtool.resolve.text_model import TextModel
 from ggtool.server.errors import SHUTTING_DOWN
 from ggtool.server.pool.matcher import WorkerMatcher
 from ggtool.server.pool.protocol import Facts, Launch
@@ -72,10 +71,6 @@ class _Generation:
                     self._answer(error)
 
 
-def _pixels_of(_: TextModel, picture: Picture) -> object:
-    return picture.pixels()
-
-
 def _facts(model: LoadedModel) -> Facts:
     engine, tokenizer, tensors = model.engine, model.tokenizer, model.file.tensors.values()
     return Facts(
@@ -107,11 +102,11 @@ class Host:
     """Loads a model and serves it. Each method that the protocol names takes the call's id first."""
 
     _model: LoadedModel
-    _workers: Workers
 
     def __init__(self, parent: Parent) -> None:
         self._parent, self._is_ready, self._is_stopping = parent, False, False
         self._generations: dict[int, _Generation] = {}
+        self._workers: list[Workers] = []  # one for each slot's grammar, and one for images
 
     def _answer(self, call_id: int, answer: object, can_wait: bool = False) -> None:
         self._parent.put_nowait((call_id, answer), can_wait)
@@ -120,7 +115,7 @@ class Host:
         self._model.engine.check(prepared.request)
         if not prepared.answer.grammar:
             return prepared.constrained(self._model.masks)
-        matcher = WorkerMatcher(self._workers, prepared.answer.grammar)
+        matcher = WorkerMatcher(self._free_workers, prepared.answer.grammar)
         return replace(prepared.constrained(self._model.masks, matcher), release=matcher.release)
 
     def generate(self, call_id: int, choices: list[PreparedRequest]) -> None:
@@ -185,9 +180,10 @@ class Host:
         self._model = model = load_model(resolved)
         if grammar := answer_grammar(model):
             matcher_for(model.masks, grammar)  # the server's own, which every request would meet
-        self._workers = Workers(model.bare().with_tokenizer)
+        self._free_workers = [Workers(model.bare().with_tokenizer) for _ in range(model.n_slots)]
+        self._workers = [*self._free_workers, decoder := Workers(dict)]
         if model.engine.images:
-            model.engine.images.decode = partial(self._workers.submit, "prompt", _pixels_of)
+            model.engine.images.decode = partial(decoder.submit, "prompt", pixels_of)
         gc.freeze()  # or each full collection would walk all that has been loaded, with every thread waiting
         log.info("%s", _memory_line(model))
 
@@ -202,7 +198,8 @@ class Host:
             raise
         finally:
             engine.abort(farewell)
-            self._workers.close(farewell)
+            for workers in self._workers:
+                workers.close(farewell)
             engine.flush()
             self._parent.put_nowait(self._status())
 

@@ -9,7 +9,7 @@ import numpy as np
 from ggtool.engine.request import MaskPendingError
 from ggtool.errors import GgtoolError
 from ggtool.models.chooser import Mask
-from ggtool.processes.workers import Worker, Workers
+from ggtool.processes.workers import Workers
 from ggtool.resolve.text_model import TextModel
 from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.grammars.matcher import Matcher, matcher_for
@@ -34,9 +34,10 @@ def _advance(model: TextModel, new: Grammar | None, tokens: list[int], draft: li
 class WorkerMatcher:
     """A matcher for the engine's thread, which it never makes wait. The worker is sent each accepted token once."""
 
-    def __init__(self, workers: Workers, grammar: Grammar) -> None:
-        self._workers, self._grammar = workers, grammar
-        self._worker: Worker | None = None
+    def __init__(self, free: list[Workers], grammar: Grammar) -> None:
+        """`free` has a worker for each slot that follows no grammar. This keeps one from its first mask on."""
+        self._free, self._grammar = free, grammar
+        self._worker: Workers | None = None
         self._n_sent: int | None = None  # None while the worker does not have the grammar
         self._draft: list[int] = []  # of the last question
         self._answer: Future[list[bytes]] | None = None
@@ -62,7 +63,7 @@ class WorkerMatcher:
         if self._answer and (found := self._collect(self._answer, len(tokens), draft)):
             arrays = {id(bits): np.frombuffer(bits, np.uint32) for bits in found}
             return [arrays[id(bits)] for bits in found]
-        self._worker = self._worker or self._workers.take()
+        self._worker = self._worker or self._free.pop()
         new, unsent = self._grammar if self._n_sent is None else None, list(tokens[self._n_sent or 0 :])
         self._answer = self._worker.submit(self._grammar.field, _advance, new, unsent, draft)
         self._n_sent, self._draft = len(tokens), draft
@@ -73,6 +74,7 @@ class WorkerMatcher:
             self.masks([], [])
 
     def release(self) -> None:
-        if self._worker:
-            self._workers.give_back(self._worker)
+        if self._worker and self._answer:
+            self._answer.cancel()
+            self._free.append(self._worker)
             self._worker = None

@@ -1,6 +1,5 @@
 """What the server knows of a model, from one of its processes to the next."""
 
-import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -28,11 +27,7 @@ class Model:
     process: ModelProcess | None = None
     facts: Facts | None = None  # of its latest load
     is_asleep: bool = False
-    is_leaving: bool = False  # it takes no more requests, and stops after those that it has
     failed_with: int | None = None  # an exit code, until the next load
-    last_used: float = 0  # by `perf_counter`: on Windows `monotonic` ticks only every 16 ms
-    idle_seconds: float = 0  # before it sleeps, if positive
-    alarm: asyncio.TimerHandle | None = None  # for that
     _earlier: Status = AT_REST  # the totals of the processes that have exited
 
     @property
@@ -53,10 +48,4 @@ class Model:
     def forget_process(self) -> None:
         assert self.process
         self._earlier = _continued(self._earlier, self.process.status)
-        self.process, self.is_leaving = None, False
-        self.cancel_alarm()
-
-    def cancel_alarm(self) -> None:
-        if self.alarm:
-            self.alarm.cancel()
-        self.alarm = None
+        self.process = None

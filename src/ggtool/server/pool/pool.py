@@ -43,7 +43,6 @@ class Pool:
         self._n_places = settings.models_max if settings.models_max > 0 else math.inf
         self._running: dict[Model, ModelProcess] = {}
         self._leases: dict[Lease, Model] = {}  # in order of arrival. One that is done is being served
-        self._exited = asyncio.Event()
 
     @property
     def is_idle(self) -> bool:
@@ -78,8 +77,8 @@ class Pool:
     def leave(self, lease: Lease) -> None:
         model = self._leases.pop(lease)
         lease.cancel()
-        if not (lease.cancelled() or lease.exception() or self._is_busy(model)):
-            model.last_used = time.perf_counter()
+        if not (lease.cancelled() or lease.exception()):
+            self._note_use(model, lease.result())
         self._schedule()
 
     @contextmanager
@@ -96,36 +95,25 @@ class Pool:
         Claims are worked out anew each time, so one lapses with its request, or moves to a model that falls idle.
         """
         running = self._running
-        leaving = {model for model, process in running.items() if model.is_leaving or process.is_stopping}
+        leaving = {model for model, process in running.items() if process.is_leaving}
         n_free, staying, coming = self._n_places - len(running) + len(leaving), set(), []
         for model in dict.fromkeys(model for lease, model in self._leases.items() if not lease.done()):
             if model in running and model not in leaving:
                 staying.add(model)
-                self._admit(model, running[model])
+                for lease in self.waiting(model) if model.is_loaded else ():
+                    lease.set_result(running[model])
             elif n_free > 0:
                 n_free -= 1
                 coming.append(model)
             elif others := [other for other in running if other not in leaving and other not in staying]:
-                leaving.add(min(others, key=lambda other: (self._is_busy(other), other.last_used)))
+                leaving.add(min(others, key=lambda other: (self._is_busy(other), running[other].last_used)))
                 coming.append(model)
-        for model, process in running.items():
-            if self._is_busy(model):
-                continue
-            if model in leaving:
-                process.stop()
-            elif process.is_ready and model.idle_seconds > 0 and not model.alarm:
-                model.alarm = asyncio.get_running_loop().call_later(model.idle_seconds, self._sleep, model)
+        for model in (model for model in leaving if not self._is_busy(model)):
+            running[model].stop()
         # One change at a time, since a load plans from the memory that is free.
         is_settled = all(process.is_ready and not process.is_stopping for process in running.values())
         if is_settled and len(running) < self._n_places and (absent := [m for m in coming if m not in running]):
             self._start(absent[0])
-
-    def _admit(self, model: Model, process: ModelProcess) -> None:
-        if process.is_ready:
-            model.cancel_alarm()
-            model.last_used = time.perf_counter()
-            for lease in self.waiting(model):
-                lease.set_result(process)
 
     def _refuse(self, model: Model, error: Exception) -> None:
         for lease in self.waiting(model):
@@ -141,22 +129,29 @@ class Pool:
             model.failed_with = 1
             return self._refuse(model, LoadError(model, str(error), []))
         model.process = self._running[model] = process
-        model.failed_with, model.idle_seconds = None, launch.settings.sleep_idle_seconds
+        model.failed_with = None
 
-    def _sleep(self, model: Model) -> None:
-        model.is_asleep = not self._running[model].is_stopping
-        model.is_leaving = True
-        self._schedule()
+    def _note_use(self, model: Model, process: ModelProcess) -> None:
+        process.last_used = time.perf_counter()
+        if process.idle_seconds > 0:
+            asyncio.get_running_loop().call_later(process.idle_seconds, self._sleep, model, process.last_used)
+
+    def _sleep(self, model: Model, last_used: float) -> None:
+        """Put a model to sleep, unless it has been used since the alarm was set."""
+        process = model.process
+        if process and process.last_used == last_used and not (process.is_leaving or self._is_busy(model)):
+            model.is_asleep = process.is_leaving = True
+            self._schedule()
 
     def _note_change(self, model: Model) -> None:
         process = self._running[model]
         if process.exit_code is None:
             model.is_asleep, model.facts = False, process.facts
+            self._note_use(model, process)
         else:
             del self._running[model]
             model.forget_process()
             self._note_exit(model, process)
-            self._exited.set()
         self._schedule()
 
     def _note_exit(self, model: Model, process: ModelProcess) -> None:
@@ -172,17 +167,14 @@ class Pool:
         elif not self.is_stopping:
             log.info("%s is %s", model.title, "asleep" if model.is_asleep else "unloaded")
 
-    async def _exit_of(self, process: ModelProcess | None) -> None:
-        while process and process.exit_code is None:
-            self._exited.clear()
-            await self._exited.wait()
-
     async def unload(self, model: Model) -> None:
         """Unload a model after the replies that it has begun, and wait for that."""
         self._refuse(model, StatusError(503, f"{model.title} has been unloaded"))
-        model.is_asleep, model.is_leaving = False, model in self._running
-        self._schedule()
-        await self._exit_of(model.process)
+        model.is_asleep = False
+        if process := model.process:
+            process.is_leaving = True
+            self._schedule()
+            await process.has_exited.wait()
 
     async def close(self) -> None:
         """Fail the requests that are left, and wait for every process to exit."""
@@ -192,4 +184,4 @@ class Pool:
         for process in (processes := list(self._running.values())):
             process.stop()
         for process in processes:
-            await self._exit_of(process)
+            await process.has_exited.wait()

@@ -3,11 +3,10 @@
 import asyncio
 import itertools
 import threading
-from collections import deque
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from ggtool.engine.request import Timings
 from ggtool.engine.status import RoundCounts, Status
@@ -18,59 +17,16 @@ from ggtool.resolve.text_model import TextModel
 from ggtool.server.errors import SHUTTING_DOWN
 from ggtool.server.pool.protocol import Call, Facts, Launch, Method
 
-T = TypeVar("T")
 MAX_PREPARING = 2  # requests in workers at once: a slow one leaves room for the others
 STOP_SECONDS = 120  # to exit before it is killed. It may have gigabytes of prompt cache to write first
 STOP_LOADING_SECONDS = 2
 AT_REST = Status([], Timings(), 0, 0, 0, RoundCounts())
 
 
-class BodyWorkers(Workers):
-    """Workers that take request bodies from the event loop."""
-
-    def __init__(self, make_context: Callable[[], object], label: str = "") -> None:
-        super().__init__(make_context, label)
-        self._places = asyncio.Semaphore(MAX_PREPARING)
-
-    async def run(self, work: Callable[..., T], *arguments: object) -> T:
-        async with self._places:
-            worker = self.take()
-            try:
-                return await asyncio.wrap_future(worker.submit("body", work, *arguments))
-            finally:
-                self.give_back(worker)
-
-
-class Answers:
-    """The answers to one call that have arrived and are not yet taken."""
-
-    def __init__(self) -> None:
-        self._queue: deque[object] = deque()
-        self._has_news = asyncio.Event()
-
-    def __len__(self) -> int:
-        return len(self._queue)
-
-    def put(self, answer: object) -> None:
-        self._queue.append(answer)
-        self._has_news.set()
-
-    async def wait(self, deadline: float | None = None) -> None:
-        self._has_news.clear()
-        with suppress(TimeoutError):
-            async with asyncio.timeout_at(deadline):
-                while not self._queue:
-                    await self._has_news.wait()
-
-    def take(self) -> Any:
-        """Return the oldest, or raise it if it is an error."""
-        if isinstance(answer := self._queue.popleft(), BaseException):
-            raise answer
-        return answer
-
-    async def next(self) -> Any:
-        await self.wait()
-        return self.take()
+async def next_answer(answers: asyncio.Queue[Any]) -> Any:
+    if isinstance(answer := await answers.get(), BaseException):
+        raise answer
+    return answer
 
 
 class ModelProcess:
@@ -80,15 +36,17 @@ class ModelProcess:
 
     def __init__(self, label: str, launch: Launch, changed: Callable[[], None]) -> None:
         """`label` starts each of its lines in the log. `changed` is called once it is ready, and once it has exited."""
-        self.label, self.is_stopping = label, False
+        self.label, self.is_stopping, self.has_exited = label, False, asyncio.Event()
+        self.is_leaving = False  # it takes no more requests, and stops after those that it has
+        self.last_used = 0.0  # by `perf_counter`: on Windows `monotonic` ticks only every 16 ms
+        self.idle_seconds = launch.settings.sleep_idle_seconds
         self.facts: Facts | None = None
         self.status = AT_REST  # when it was last asked for
         self.exit_code: int | None = None
         self.problem = ""  # why it exited unasked
-        self.workers = BodyWorkers(dict)
+        self.workers = Workers(dict)  # which prepare its requests, once they have its tokenizer
         self._changed, self._loop = changed, asyncio.get_running_loop()
-        self._ids, self._calls = itertools.count(), dict[int, Answers]()
-        self._deadline: asyncio.TimerHandle | None = None
+        self._ids, self._calls = itertools.count(), dict[int, asyncio.Queue[Any]]()
         self._child, self._writer = Child("ggtool.server.pool.host:host_model", label), ThreadPoolExecutor(1, "calls")
         self._writer.submit(self._child.send, launch)
         threading.Thread(target=self._read, name="answers", daemon=True).start()
@@ -100,9 +58,10 @@ class ModelProcess:
     def _read(self) -> None:
         with suppress(RuntimeError):  # the loop has closed
             with suppress(EOFError):
-                while messages := self._child.receive():
+                while True:
+                    messages = self._child.receive()
                     for text in (each for each in messages if isinstance(each, TextModel)):
-                        self.text, self.workers = text, BodyWorkers(text.bare().with_tokenizer, self.label)
+                        self.text, self.workers = text, Workers(text.bare().with_tokenizer, MAX_PREPARING, self.label)
                         with suppress(GgtoolError):  # which the load will report
                             text.with_tokenizer()  # while the weights load
                     self._loop.call_soon_threadsafe(self._take, messages)
@@ -112,7 +71,7 @@ class ModelProcess:
         for message in messages:
             match message:
                 case (int(call_id), answer) if call_id in self._calls:
-                    self._calls[call_id].put(answer)
+                    self._calls[call_id].put_nowait(answer)
                 case Facts():
                     self.facts = message
                     self._changed()
@@ -128,20 +87,19 @@ class ModelProcess:
 
     def _end(self, exit_code: int) -> None:
         self.exit_code, self.problem = exit_code, self.problem or f"its process ended with exit code {exit_code}"
-        if self._deadline:
-            self._deadline.cancel()
         for answers in self._calls.values():
-            answers.put(GgtoolError(self._farewell))
+            answers.put_nowait(GgtoolError(self._farewell))
         self.workers.close(self._farewell)
+        self.has_exited.set()
         self._changed()
 
     @asynccontextmanager
-    async def calling(self, method: Method, *arguments: object) -> AsyncIterator[Answers]:
+    async def calling(self, method: Method, *arguments: object) -> AsyncIterator[asyncio.Queue[Any]]:
         """Call a method of the child's `Host`, and yield its answers. To leave the block cancels a generation."""
         if self.exit_code is not None:
             raise GgtoolError(self._farewell)
         call = Call(next(self._ids), method, arguments)
-        answers = self._calls[call.id] = Answers()
+        answers = self._calls[call.id] = asyncio.Queue()
         try:
             await self._loop.run_in_executor(self._writer, self._child.send, call)
             yield answers
@@ -152,11 +110,11 @@ class ModelProcess:
 
     async def ask(self, method: Method, *arguments: object) -> Any:
         async with self.calling(method, *arguments) as answers:
-            return await answers.next()
+            return await next_answer(answers)
 
     def stop(self) -> None:
         if not self.is_stopping:
-            self.is_stopping = True
+            self.is_stopping = self.is_leaving = True
             self._writer.submit(self._child.send, Call(-1, "stop"))
             seconds = STOP_SECONDS if self.is_ready else STOP_LOADING_SECONDS
-            self._deadline = self._loop.call_later(seconds, self._child.process.kill)
+            self._loop.call_later(seconds, self._child.process.kill)

@@ -1,6 +1,5 @@
 """OpenAI's `/v1/chat/completions`, and `/apply-template`, which takes the same request."""
 
-import time
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
@@ -16,7 +15,7 @@ from ggtool.server.apis.bodies import Body, Many, TopCount, needed, refuse_unsup
 from ggtool.server.apis.chat_bodies import MESSAGE_COUNT, ChatBody, ContentPart, OutputFormat, Verbosity, parts_of
 from ggtool.server.apis.openai.tools import Definition, ToolChoice, toolbox_of
 from ggtool.server.apis.reply import Reply, Update
-from ggtool.server.apis.wire import BUILD, Json, Late, encoded, logprob_entry, new_id, prompt_progress
+from ggtool.server.apis.wire import Json, Late, encoded, logprob_entry, openai_header, prompt_progress
 from ggtool.text import image_marks
 from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.tools import RAW_INPUT, Tool, past_call
@@ -152,12 +151,7 @@ class ChatCompletionReply(Reply):
         prepared, new_parser = body.prepare(model)
         super().__init__(model, body, [prepared])
         self._transcripts, self._wants_logprobs = [Transcript(new_parser()) for _ in self.requests], body.logprobs
-        self._header = {
-            "id": new_id("chatcmpl-"),
-            "created": int(time.time()),
-            "model": model.alias,
-            "system_fingerprint": BUILD,
-        }
+        self._header = openai_header("chatcmpl-", model.alias)
 
     @property
     def _transcript(self) -> Transcript:

@@ -1,6 +1,5 @@
 """OpenAI's `/v1/completions`."""
 
-import time
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
@@ -11,7 +10,7 @@ from ggtool.resolve.text_model import TextModel
 from ggtool.server.apis.bodies import TopCount, refuse_unsupported
 from ggtool.server.apis.llama.completion import PromptBody
 from ggtool.server.apis.reply import Reply, Update
-from ggtool.server.apis.wire import BUILD, Json, Late, encode, logprob_entry, new_id, prompt_progress, top_of
+from ggtool.server.apis.wire import Json, Late, encode, logprob_entry, openai_header, prompt_progress, top_of
 from ggtool.text import image_marks
 from ggtool.text.tokenizer import Tokenizer
 
@@ -44,13 +43,7 @@ class TextCompletionReply(Reply):
         self._echoes = self.for_each_choice(texts)
         self._wants_logprobs = body.logprobs is not None
         self._n_characters = 0  # of this choice so far
-        self._header = {
-            "id": new_id("cmpl-"),
-            "object": "text_completion",
-            "created": int(time.time()),
-            "model": model.alias,
-            "system_fingerprint": BUILD,
-        }
+        self._header = openai_header("cmpl-", model.alias) | {"object": "text_completion"}
 
     def _logprobs(self, tokens: Sequence[Token], offset: int) -> Json:
         """Return llama-server's `content`, beside OpenAI's four lists."""

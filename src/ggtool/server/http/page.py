@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from ggtool.recipe.schema import Settings
-from ggtool.server.errors import StatusError
+from ggtool.server.http.responses import read_body
 
 Routes = dict[str, Callable[[Request], Awaitable[Response]]]
 MAX_MARKDOWN_BYTES = 1 << 18
@@ -50,11 +50,7 @@ def _render(text: str) -> Response:
 
 
 async def _markdown(http: Request) -> Response:
-    body = bytearray()
-    async for chunk in http.stream():
-        body += chunk
-        if len(body) > MAX_MARKDOWN_BYTES:
-            raise StatusError(413, f"body: it is larger than the limit of {MAX_MARKDOWN_BYTES >> 10} KiB")
+    body = b"".join(await read_body(http, MAX_MARKDOWN_BYTES))
     return await asyncio.wrap_future(_RENDERER.submit(_render, body.decode(errors="replace")))
 
 
