@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ggtool.backends.reference.choose import cut
+from ggtool.backends.sampling import cut
 from ggtool.engine.request import Request
 from ggtool.engine.settings import Sampling
 from ggtool.measure.workloads import WORKLOADS

@@ -15,9 +15,9 @@ from ggtool.backends.gpu.backend import GpuBackend
 from ggtool.backends.gpu.device import MAX_QUEUED_UPLOAD, Device, DeviceInfo, Launch, Recording, Source, Step, Tiers
 from ggtool.backends.select import Target
 from ggtool.backends.stopwatch import Stopwatch
-from ggtool.engine.assembly import assemble
+from ggtool.engine.build.assembly import assemble
+from ggtool.engine.build.plan import plan_memory
 from ggtool.engine.engine import Engine
-from ggtool.engine.plan import plan_memory
 from ggtool.engine.request import Request
 from ggtool.engine.settings import Sampling
 from ggtool.formats.gguf_read import read_gguf
@@ -93,7 +93,6 @@ def counting_engine(folder: Path, recipe: str, n_layers: int, spec_type: str = "
     plan, backend = plan_memory(file, settings, Target("cuda", device)), _WithoutWeights("cuda", device)
     models = assemble(file, backend, plan.layout)
     backend.load()
-    backend.record_graphs()
     engine = Engine(models, Tokenizer(file.metadata), plan, settings)
     path.unlink()
     return engine

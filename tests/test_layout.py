@@ -5,7 +5,7 @@ from pathlib import Path
 import ggtool
 
 MAX_MODULES = 12
-EXEMPT = {"cli", "engine"}  # cli has one module for each command
+EXEMPT = {"cli"}  # cli has one module for each command
 
 
 def test_no_package_has_more_than_a_dozen_modules_at_one_level():

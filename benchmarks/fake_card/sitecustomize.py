@@ -13,13 +13,14 @@ from unittest import mock
 import fake_cuda
 
 from ggtool.backends.cuda.device import CudaDevice
-from ggtool.engine import loading
+from ggtool.backends.gpu import tuning
+from ggtool.backends.gpu.backend import GpuBackend
 
 folder = fake_cuda.folder = Path(os.environ["FAKE_CARD"])
 driver = fake_cuda.install()
 driver.set(hollow=1, total_bytes=int((folder / "size").read_text()))
 # On the processor, the 27B's kernels would take hours.
-for owner, name in ((loading, "_check_kernels"), (loading, "tune"), (CudaDevice, "run_once")):
+for owner, name in ((GpuBackend, "check_kernels"), (tuning, "tune"), (CudaDevice, "run_once")):
     mock.patch.object(owner, name).start()
 
 

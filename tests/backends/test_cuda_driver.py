@@ -26,8 +26,8 @@ from ggtool.backends.gpu.lowering import staging
 from ggtool.backends.select import open_target
 from ggtool.cli.plan import describe_plan
 from ggtool.engine import loading
-from ggtool.engine.assembly import assemble
-from ggtool.engine.plan import plan_memory
+from ggtool.engine.build.assembly import assemble
+from ggtool.engine.build.plan import plan_memory
 from ggtool.engine.request import Request
 from ggtool.engine.settings import EngineSettings, Sampling
 from ggtool.errors import GgtoolError

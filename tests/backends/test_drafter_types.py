@@ -9,7 +9,7 @@ from support.flagship import write_flagship_header
 
 from ggtool.backends.gpu.backend import GpuBackend
 from ggtool.backends.gpu.drafter_types import for_matrix_units
-from ggtool.engine.assembly import assemble, lay_out
+from ggtool.engine.build.assembly import assemble, lay_out
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import Q4_0, Q4_K, Q8_0
 from ggtool.recipe.files import resolve_settings

@@ -13,7 +13,8 @@ from support.backends import Model, same_bits
 from support.files import TRUNK, split
 
 from ggtool import _native
-from ggtool.backends.panels import CPU_PANELS, GPU_PANELS, PanelLayout
+from ggtool.backends.gpu.panels import GPU_PANELS
+from ggtool.backends.panels import CPU_PANELS, PanelLayout
 from ggtool.backends.repack_cache import is_repacked, repacked_bytes, write_repacked
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import StoredTensor, type_by_id

@@ -11,8 +11,7 @@ from support.products import int8_exact, multiply, product, random_matrix, run
 from ggtool import system
 from ggtool.backends import ops
 from ggtool.backends.gpu import tuning
-from ggtool.backends.gpu.device import DeviceError
-from ggtool.engine import loading
+from ggtool.backends.gpu.device import FailedCheckError
 from ggtool.formats.tensors import PTQ1_0, Q2_0, Q4_0, Q8_0
 
 pytestmark = pytest.mark.gpu
@@ -44,7 +43,7 @@ def test_every_variant_of_a_product_gives_the_same_bits_at_every_width(kind, tmp
 def tuned(grafted, monkeypatch, tmp_path):
     """Starts an engine, by whose clock one option is the fastest. Returns it, and the passes that were timed."""
     monkeypatch.setenv("GGTOOL_CACHE", str(tmp_path))
-    monkeypatch.setattr(loading, "MIN_TUNED_BYTES", 0)
+    monkeypatch.setattr("ggtool.backends.gpu.backend.MIN_TUNED_BYTES", 0)
 
     def start():
         timed = []
@@ -76,8 +75,9 @@ def test_variants_are_timed_at_the_first_start_only(tuned, grafted):
     assert generate(mended, SHORT[:5], max_tokens=4)[0] == expected
 
 
-def test_variants_that_disagree_are_refused(monkeypatch, tmp_path):
+def test_variants_that_disagree_fail_the_start_up_check(monkeypatch, tmp_path):
     monkeypatch.setenv("GGTOOL_CACHE", str(tmp_path))
+    monkeypatch.setattr("ggtool.backends.gpu.backend.MIN_TUNED_BYTES", 0)
     backend = open_backend("cuda")
-    with pytest.raises(DeviceError, match=r"computes wrongly: two variants of a kernel disagree \(tile\)"):
-        tuning.tune(backend, [lambda: backend.variants.pick("tile", [b"right", b"wrong"])])
+    with pytest.raises(FailedCheckError, match=r"computes wrongly: two variants of a kernel disagree \(tile\)"):
+        backend.warm_up([lambda: backend.variants.pick("tile", [b"right", b"wrong"])])

@@ -9,7 +9,7 @@ from support.files import TRUNK
 from support.processes import ggtool, ggtool_json
 
 from ggtool.cli.draft_bench import print_comparison, read_prompts
-from ggtool.engine import round as rounds
+from ggtool.engine.run import round as rounds
 from ggtool.errors import GgtoolError
 from ggtool.recipe.files import resolve_settings
 from ggtool.recipe.schema import Settings

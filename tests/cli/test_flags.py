@@ -14,7 +14,7 @@ from support.processes import ggtool, post, server
 from typer.testing import CliRunner
 
 from ggtool.cli.options import LlamaCommand, takes_settings
-from ggtool.engine.assembly import lay_out
+from ggtool.engine.build.assembly import lay_out
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.measure.tune import recipe_text

@@ -13,7 +13,7 @@ from support.files import ENCODER, TRUNK, float_tensor, rewrite
 from support.images import noise, read_image, saved
 
 from ggtool.engine.cache.disk import identity, resuming, transfers
-from ggtool.engine.cache.prefix import PrefixKeys, shared_length
+from ggtool.engine.prefix import PrefixKeys, shared_length
 from ggtool.engine.request import Request
 from ggtool.engine.settings import ImageSettings
 from ggtool.formats.gguf_read import read_gguf

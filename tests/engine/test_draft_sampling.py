@@ -8,8 +8,8 @@ import pytest
 from support.engines import SHORT, engine_for, generate, ids
 from support.files import TRUNK
 
-from ggtool.engine import round as rounds
 from ggtool.engine.request import Request
+from ggtool.engine.run import round as rounds
 from ggtool.engine.settings import Sampling
 
 SAMPLING = Sampling(temperature=1.5, top_k=3, top_p=1, min_p=0)

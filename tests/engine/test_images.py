@@ -9,7 +9,7 @@ from support.engines import DFLASH2, GREEDY, SAMPLED, SHORT, engine_for, generat
 from support.files import DATA, ENCODER, TRUNK, float_tensor, rewrite
 from support.images import FILES, GOLDEN, noise, read_image, saved
 
-from ggtool.engine.plan import plan_memory
+from ggtool.engine.build.plan import plan_memory
 from ggtool.engine.request import Request
 from ggtool.engine.settings import EngineSettings, ImageSettings
 from ggtool.errors import RequestError
@@ -78,7 +78,7 @@ def test_text_has_the_same_bits_with_an_encoder_loaded(grafted):
 
 def test_a_cancelled_image_leaves_the_next_whole(monkeypatch):
     expected, engine = generate(seeing(TRUNK), TWO_SMALL, images=[A, B])[0], seeing(TRUNK)
-    monkeypatch.setattr("ggtool.engine.images._TURN_SECONDS", 0)
+    monkeypatch.setattr("ggtool.engine.run.images._TURN_SECONDS", 0)
     job = engine.submit(Request(PROMPT, images=PICTURES), lambda _: None)
     for _ in range(3):
         engine.step()

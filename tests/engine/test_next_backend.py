@@ -7,7 +7,7 @@ from support.files import TRUNK
 
 from ggtool.backends import check, select
 from ggtool.backends.gpu.backend import GpuBackend
-from ggtool.backends.gpu.device import DeviceError
+from ggtool.backends.gpu.device import DeviceError, FailedCheckError
 from ggtool.backends.opencl import device as opencl
 from ggtool.engine.loading import load_engine
 from ggtool.engine.settings import EngineSettings
@@ -51,6 +51,15 @@ def test_a_gpu_that_computes_wrongly_is_passed_over(monkeypatch, errors, name):
     monkeypatch.setattr(GpuBackend, "build_every_kernel", lambda _: None)
     monkeypatch.setattr(check, "kernel_errors", lambda *_: {"product": next(left)})
     assert load("auto").backend.name == name and not list(left)
+
+
+def test_a_gpu_that_fails_once_it_is_loaded_is_passed_over_too(monkeypatch):
+    def disagree(backend, passes):
+        raise FailedCheckError("two variants of a kernel disagree")
+
+    monkeypatch.setattr(GpuBackend, "check_kernels", lambda _: None)
+    monkeypatch.setattr(GpuBackend, "warm_up", disagree)
+    assert load("auto").backend.name == "cpu"
 
 
 def test_a_resolved_model_is_planned_again_for_the_next_back_end(monkeypatch):

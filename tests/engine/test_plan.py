@@ -12,8 +12,8 @@ from support.processes import ggtool, ggtool_json
 
 from ggtool import system
 from ggtool.backends.select import Target
+from ggtool.engine.build.plan import plan_memory
 from ggtool.engine.loading import load_engine
-from ggtool.engine.plan import plan_memory
 from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf

@@ -16,7 +16,7 @@ from ggtool.backends import check, select
 from ggtool.backends.gpu.backend import GpuBackend
 from ggtool.backends.gpu.device import DeviceError
 from ggtool.backends.opencl import device as opencl
-from ggtool.engine.plan import DoesNotFitError
+from ggtool.engine.build.plan import DoesNotFitError
 from ggtool.formats.gguf_write import encode_header, pad, place
 from ggtool.formats.metadata import Value, ValueType
 from ggtool.formats.tensors import Q4_0, Q8_0

@@ -11,7 +11,7 @@ from support.backends import Model
 from support.checkpoints import CONFIGS, TOKENS, layer_shapes, random_weights, trunk_weights, write_checkpoint
 from support.files import DATA, TRUNK, write_safetensors
 
-from ggtool.engine.draft_files import check_draft_file
+from ggtool.engine.build.draft_files import check_draft_file
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.measure.summary import summarize

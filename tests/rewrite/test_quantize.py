@@ -8,7 +8,8 @@ from support.backends import Model, relative_error, same_bits
 from support.files import DATA, HEAD, TRUNK, float_tensor, raw_tensor, rewrite, sha256, tied_variant
 from support.processes import ggtool, ggtool_json
 
-from ggtool.backends.panels import CPU_PANELS, GPU_PANELS
+from ggtool.backends.gpu.panels import GPU_PANELS
+from ggtool.backends.panels import CPU_PANELS
 from ggtool.backends.repack_cache import is_repacked
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf

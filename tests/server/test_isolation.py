@@ -178,7 +178,7 @@ def test_a_reply_that_waits_for_its_grammar_sits_out_and_then_goes_on(engine, ex
 
 @pytest.mark.parametrize("error", [RequestError("grammar", "too deep"), None], ids=["fails", "is late"])
 def test_a_mask_past_a_draft_that_does_not_come_only_costs_the_draft(engine, expected, error, monkeypatch):
-    monkeypatch.setattr("ggtool.engine.turns.MAX_CREDIT", 0.02)
+    monkeypatch.setattr("ggtool.engine.run.fairness.MAX_CREDIT", 0.02)
     constraint = Stalling(lambda n_accepted, draft: len(draft) > 1 and n_accepted < 8, error)
     tokens, done = generate(engine, SHORT, max_tokens=24, constraint=constraint)
     assert ids(tokens) == expected and done.timings.n_accepted > 0

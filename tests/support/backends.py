@@ -19,7 +19,7 @@ from ggtool.backends.cpu.backend import CpuBackend
 from ggtool.backends.gpu.backend import GpuBackend
 from ggtool.backends.gpu.device import DeviceError, DeviceInfo
 from ggtool.backends.select import Target, open_opencl
-from ggtool.engine.assembly import assemble, lay_out
+from ggtool.engine.build.assembly import assemble, lay_out
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import F32
 from ggtool.models.batch import Capacity, Span

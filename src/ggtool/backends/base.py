@@ -1,4 +1,4 @@
-"""What a back end provides."""
+"""The interface of a back end."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -15,16 +15,22 @@ from ggtool.backends.extents import Extent
 from ggtool.backends.ops import Activations, Buffer, KvCache, KvShape, Matrix, Op, RecurrentState
 from ggtool.backends.panels import row_runs
 from ggtool.backends.stopwatch import Stopwatch
+from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.tensors import StoredTensor, TensorType
 from ggtool.progress import byte_progress
 from ggtool.weights.architecture import DeltaNetShape
 
 Program = Callable[[], None]
+Pass = Callable[[], bytes]  # runs a model to its end, and returns what it computed
 # What memory is for. All of it is in the back end's fast memory, except the last two.
 Item = Literal["weights", "head", "kv", "recurrent", "scratch", "graphs", "vision", "slow_kv", "slow_tables"]
 # Memory that buffers take turns in. `Choose` may overwrite both rooms, and `Attention` the large one.
 Room = Literal["large", "small"]
+
+
+class DiskFullError(GgtoolError):
+    """The KV cache's file cannot grow. It fails the request that needed the room, and no other."""
 
 
 @dataclass(frozen=True)
@@ -51,16 +57,31 @@ class Backend(ABC):
 
     @property
     def layout_name(self) -> str:
-        """Changes whenever this back end lays out a cache or a state differently, or computes other bits into one."""
+        """A name that changes whenever a cache or a state is laid out differently here, or gets other bits."""
         return self.name
 
     @property
     def arithmetic(self) -> str:
-        """Equal where the same program gives the same bits."""
+        """A name that is equal wherever the same program gives the same bits."""
         return self.layout_name
 
+    @property
+    def device_description(self) -> str:
+        """Names the device where two of them may compute different bits. All CPUs agree, so theirs is empty."""
+        return ""
+
+    @property
+    def driver(self) -> str | None:
+        """Names the device's driver, if it has one."""
+        return None
+
+    @property
+    def largest_region_bytes(self) -> int:
+        """The size of the largest allocation that `load` will ask a driver for."""
+        return 0
+
     def fast_head_size(self, head_size: int) -> int:
-        """What to pad a head to, for a model that is free to choose."""
+        """Return the size to pad a head to, for a model that is free to choose."""
         return head_size
 
     def drafter_types(self, drafter: Gguf) -> Gguf:
@@ -69,7 +90,7 @@ class Backend(ABC):
 
     @contextmanager
     def counting_as(self, item: Item) -> Iterator[None]:
-        """All that is asked for within, whatever it is for."""
+        """Count all the memory that is asked for within as `item`."""
         before = self.ledger.copy()
         yield
         self.ledger = before + Counter({item: self.ledger.total() - before.total()})
@@ -85,20 +106,28 @@ class Backend(ABC):
         """Give the programs that are compiled so far graphs for up to that many rows, if the back end has graphs."""
         return
 
-    def record_graphs(self) -> None:
-        """Record all those graphs after `load`, so that no request waits for one."""
+    def check_kernels(self) -> None:
+        """Make sure, before `load`, that the compiled programs will compute correctly here. See `FailedCheckError`."""
         return
 
+    def warm_up(self, typical_passes: Sequence[Pass]) -> None:
+        """Do, after `load`, whatever would otherwise keep the first requests waiting."""
+        return
+
+    def tier_boundary(self, n_cells: int) -> int | None:
+        """Return the most cells up to `n_cells` that the fast tier can hold, or None if there are no tiers."""
+        return n_cells
+
     def reserve_disk(self, slot: int, n_positions: int) -> None:
-        """Call before the slot's first `n_positions` are touched. Raises DiskFullError if they lie in a file."""
+        """Take the disk space for a slot's first positions before they are touched, or raise DiskFullError."""
         return
 
     @abstractmethod
     def buffer(self, shape: tuple[int, ...], dtype: DTypeLike = np.float32, item: Item = "scratch") -> Buffer:
-        """Zeros."""
+        """Return a buffer of zeros."""
 
     def buffer_in(self, room: Room, shape: tuple[int, ...]) -> Buffer:
-        """Floats that last until anything else in the room is written."""
+        """Return floats that last until anything else in the room is written."""
         return self.buffer(shape)
 
     @abstractmethod
@@ -107,7 +136,7 @@ class Backend(ABC):
 
     @abstractmethod
     def read(self, buffer: Buffer, n_rows: int) -> NDArray[Any]:
-        """A copy of the first rows."""
+        """Return a copy of the first rows."""
 
     def read_later(self, buffer: Buffer, n_rows: int) -> Callable[[], NDArray[Any]]:
         """Start to read a few rows that a program wrote. The call that it returns waits for no later program.
@@ -119,7 +148,7 @@ class Backend(ABC):
 
     @abstractmethod
     def activation_form(self, weight_type: TensorType) -> Hashable:
-        """Weight types with equal forms can read the same activations."""
+        """Return a key that is equal for weight types that can read the same activations."""
 
     @abstractmethod
     def activations(self, weight_type: TensorType, max_rows: int, n_columns: int) -> Activations: ...
@@ -139,15 +168,15 @@ class Backend(ABC):
 
     @abstractmethod
     def cache_extents(self, cache: KvCache, slot: int, positions: range) -> list[Extent]:
-        """They may reach out to multiples of 16 positions. Their bytes do not depend on the tiers."""
+        """Return where those positions lie, perhaps widened to multiples of 16. The tiers do not change the bytes."""
 
     @abstractmethod
     def state_extents(self, state: RecurrentState, slot: int, n_logged: int) -> list[Extent]:
-        """What is committed, and the first rows of the log."""
+        """Return where the committed state lies, and the first rows of the log."""
 
     @abstractmethod
     def compile(self, ops: Sequence[Op], /) -> Program:
-        """The program can run once `load` has been called."""
+        """Compile ops into a program, which can run once `load` has been called."""
 
     @abstractmethod
     def _matrix_storage(self, tensor: StoredTensor, item: Item) -> Any: ...
@@ -162,13 +191,13 @@ class Backend(ABC):
         return Matrix(tensor, storage)
 
     def table(self, tensor: StoredTensor, item: Item = "weights") -> Matrix:
-        """A matrix that only `Embed` reads, a few rows at a time. So it may lie in slow memory."""
+        """Return a matrix that only `Embed` reads, a few rows at a time. So it may lie in slow memory."""
         return self.matrix(tensor, item)
 
     def deferred(
         self, shape: tuple[int, ...], dtype: DTypeLike, item: Item, read: Callable[[], NDArray[Any]]
     ) -> Buffer:
-        """A buffer that `load` fills with what `read` returns."""
+        """Return a buffer that `load` fills with what `read` returns."""
         buffer = self.buffer(shape, dtype, item)
         self._unread.append(_Unread(0, lambda: self.write(buffer, read())))
         return buffer

@@ -1,14 +1,12 @@
-"""The two orders in which kernels read a matrix. Both are panels of 16 rows; `native/repack/repack.h` fills them."""
+"""Repacks a matrix into the panels of 16 rows that kernels read. `native/repack/repack.h` fills them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggtool import _native
-from ggtool.backends.gpu import drafter_types
-from ggtool.backends.gpu.layouts import weight_layout
 from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.tensors import StoredTensor, TensorSpec
 from ggtool.rounding import ceil_div
@@ -18,7 +16,7 @@ PANEL_ROWS = _native.PANEL_ROWS
 
 
 def row_runs(tensor: TensorSpec) -> list[range]:
-    """Whole panels, few enough to hold in memory."""
+    """Split the rows into runs of whole panels, each few enough to hold in memory."""
     return list(tensor.row_ranges(n_weights=1 << 24, multiple=PANEL_ROWS))
 
 
@@ -40,7 +38,7 @@ class PanelLayout:
     def repack(
         self, executor: _native.Executor, tensor: StoredTensor, rows: range, zeros: Panels | None = None
     ) -> Panels:
-        """One of `row_runs`, written into `zeros` or into new memory."""
+        """Repack one of `row_runs`, into `zeros` or into new memory."""
         panels = np.zeros(self.shape(tensor, rows), np.uint8) if zeros is None else zeros
         self.native_repack(executor, tensor.type.ggml_id, tensor.read_rows(rows), len(rows), tensor.n_columns, panels)
         return panels
@@ -51,16 +49,4 @@ CPU_PANELS = PanelLayout(
     f"{_native.CPU_LAYOUT_VERSION} {_native.instruction_sets()[0]}",
     lambda tensor: _native.panel_bytes(tensor.type.ggml_id, tensor.n_columns),
     _native.Executor.repack_for_cpu,
-)
-GPU_PANELS = PanelLayout(
-    "gpu",
-    str(_native.GPU_LAYOUT_VERSION),
-    lambda tensor: weight_layout(tensor.type).panel_bytes(tensor.n_columns),
-    _native.Executor.repack_for_gpu,
-)
-CUDA_DRAFTER_PANELS = replace(
-    GPU_PANELS,
-    name="matrix units",
-    version=f"{GPU_PANELS.version} {drafter_types.VERSION}",
-    retyped=drafter_types.for_matrix_units,
 )

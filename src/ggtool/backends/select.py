@@ -1,20 +1,25 @@
-"""From the name of a back end to the hardware that it will run on."""
+"""Opens the hardware that a back end's name stands for, and passes over a GPU that fails its check."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from typing import TypeVar
 
 from ggtool import system
 from ggtool.backends.base import Backend
-from ggtool.backends.gpu.device import Device, DeviceError
+from ggtool.backends.gpu.device import Device, DeviceError, FailedCheckError
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 GPU_APIS = ("cuda", "opencl")
 
 
 @dataclass(frozen=True)
 class Target:
-    """A GPU back end without its device can only count."""
+    """A back end's name and its open device. A GPU back end without a device can only count memory."""
 
     name: str
     device: Device | None = None
@@ -22,7 +27,7 @@ class Target:
 
     @property
     def reason(self) -> str:
-        """Why `auto` came to this, if it did."""
+        """The reason why `auto` came to this target, if it did."""
         found = [f"found {self.device.info.name}"] if self.device else []
         return "" if self.passed_over is None else "; ".join([*self.passed_over, *found])
 
@@ -34,6 +39,17 @@ class Target:
     @property
     def is_gpu(self) -> bool:
         return self.name in GPU_APIS
+
+    @property
+    def reports_free_memory(self) -> bool:
+        """Whether the driver leaves out what other programs hold. OpenCL reports only the card's size."""
+        return self.name != "opencl"
+
+    def offered_bytes(self, host_bytes: int) -> int | None:
+        """Return the memory that its device offers. CUDA can use all of a unified device's, whatever it reports."""
+        if self.device is None:
+            return None
+        return host_bytes if self.device.info.is_unified and self.name == "cuda" else self.device.info.memory_bytes
 
     def backend(self, n_threads: int | None = None, only_count: bool = False) -> Backend:
         if self.name == "reference":
@@ -62,7 +78,7 @@ def open_cuda() -> Device:
 
 
 def open_opencl(gpu: int | None = None) -> Device:
-    """The best device of any kind, or else the GPU of that rank."""
+    """Open the best device of any kind, or else the GPU of that rank."""
     from ggtool.backends.opencl.device import OpenClDevice, is_gpu, list_devices
 
     devices = [device for device in list_devices() if is_gpu(device) or gpu is None]
@@ -72,7 +88,7 @@ def open_opencl(gpu: int | None = None) -> Device:
 
 
 def _gpus() -> Iterator[tuple[str, Callable[[], Device]]]:
-    """In the order of `auto`. OpenCL is not loaded unless CUDA is passed over."""
+    """Yield the GPUs in the order of `auto`. OpenCL is not loaded unless CUDA is passed over."""
     yield "cuda", open_cuda
     from ggtool.backends.opencl.device import is_gpu, list_devices
 
@@ -90,7 +106,7 @@ def _first_after(passed_over: tuple[str, ...]) -> Target:
 
 
 def open_target(name: str) -> Target:
-    """`auto` is CUDA, or else an OpenCL GPU, or else the CPU."""
+    """Open a back end's device. `auto` is CUDA, or else an OpenCL GPU, or else the CPU."""
     if name == "auto":
         return _first_after(())
     try:
@@ -100,6 +116,22 @@ def open_target(name: str) -> Target:
 
 
 def next_target(failed: Target) -> Target:
-    """Closes a GPU that `auto` came to and that failed its check, and opens what comes after it."""
+    """Close a GPU that `auto` came to and that failed its check, and open what comes after it."""
     failed.close()
     return _first_after((*(failed.passed_over or ()), f"not {failed.name}: it failed its start-up check"))
+
+
+def on_sound_device(target: Target, attempt: Callable[[Target], T]) -> T:
+    """Call `attempt` on the target, and under `auto` on the next one for as long as a GPU fails its check.
+
+    A target whose attempt fails in any way is closed.
+    """
+    while True:
+        try:
+            return attempt(target)
+        except BaseException as error:
+            if not isinstance(error, FailedCheckError) or target.passed_over is None:
+                target.close()
+                raise
+            log.warning("%s failed its start-up check, so the next back end is tried: %s", target.name, error)
+        target = next_target(target)

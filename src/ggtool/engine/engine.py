@@ -11,17 +11,16 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ggtool.backends.cpu.disk_tier import DiskFullError
-from ggtool.engine.assembly import Models
+from ggtool.backends.base import DiskFullError
+from ggtool.engine.build.assembly import Models
+from ggtool.engine.build.plan import Plan
 from ggtool.engine.cache.disk.disk_cache import DiskCache
 from ggtool.engine.cache.disk.identity import Stamps, folder_for, state_identity
 from ggtool.engine.cache.disk.store import Store
 from ggtool.engine.cache.prompt_cache import PromptCache
 from ggtool.engine.cache.slot_file import SlotFiles
 from ggtool.engine.drafting.chain import Chain
-from ggtool.engine.images import Images, place_images
 from ggtool.engine.job import Job
-from ggtool.engine.plan import Plan
 from ggtool.engine.request import (
     ContextExceededError,
     Done,
@@ -33,11 +32,12 @@ from ggtool.engine.request import (
     Token,
     check_tokens,
 )
-from ggtool.engine.round import Rounds
+from ggtool.engine.run.fairness import take_turn
+from ggtool.engine.run.images import Images, place_images
+from ggtool.engine.run.round import Rounds
 from ggtool.engine.settings import EngineSettings
 from ggtool.engine.slot import Slot
 from ggtool.engine.status import RoundCounts, SlotStatus, Status, added
-from ggtool.engine.turns import take_turn
 from ggtool.errors import GgtoolError, RequestError
 from ggtool.models.image_rows import FIRST_IMAGE_ID
 from ggtool.text.image_marks import IMAGE_ROW

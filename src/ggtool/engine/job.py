@@ -8,7 +8,7 @@ from concurrent import futures
 from typing import Any
 
 from ggtool.backends.extents import Bytes
-from ggtool.engine.cache.prefix import shared_length
+from ggtool.engine.prefix import shared_length
 from ggtool.engine.request import Done, Event, Failed, MaskPendingError, Progress, Request, StopReason, Timings, Token
 from ggtool.engine.sampler import Sampler, sampled_distribution
 from ggtool.errors import GgtoolError, RequestError
@@ -17,7 +17,7 @@ from ggtool.models.image_rows import PlacedImage
 from ggtool.text.stream import TextStream
 from ggtool.text.tokenizer import Tokenizer
 
-MAX_CREDIT = 0.1  # seconds: see `turns`
+MAX_CREDIT = 0.1  # seconds: see `run/fairness.py`
 _TOP_SECONDS = 1e-6  # about what a pass spends on ranking and reading one log-probability
 _ids = itertools.count()
 

@@ -1,18 +1,15 @@
-"""From a model file and settings to an engine."""
+"""Loads a model file into an engine."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
 
-from ggtool.backends.gpu.backend import GpuBackend
-from ggtool.backends.gpu.device import DeviceError
-from ggtool.backends.gpu.tuning import Pass, tune
-from ggtool.backends.select import Target, next_target, open_target
-from ggtool.engine.assembly import Layout, Models, assemble
+from ggtool.backends.base import Pass
+from ggtool.backends.select import Target, on_sound_device, open_target
+from ggtool.engine.build.assembly import Layout, Models, assemble
+from ggtool.engine.build.plan import Plan, plan_memory
 from ggtool.engine.engine import Engine
-from ggtool.engine.plan import Plan, plan_memory
 from ggtool.engine.settings import EngineSettings
 from ggtool.formats.gguf_read import Gguf
 from ggtool.models.batch import Span
@@ -24,52 +21,12 @@ from ggtool.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-MIN_TUNED_BYTES = 1 << 30  # of weights. A smaller model is bound by launches, which no variant changes
-
-
-class FailedCheckError(DeviceError):
-    """A GPU cannot build or run the model's kernels, or they compute wrongly."""
-
-
-def _check_kernels(backend: GpuBackend, target: Target) -> None:
-    """Compare the model's kernels with the reference, and free the check's memory before the model takes its own."""
-    from ggtool.backends.check import Coverage, disagreement, kernel_errors
-
-    coverage = Coverage.of(op for program in backend.programs for op in program.ops)
-    try:
-        backend.build_every_kernel()
-        problem = disagreement(kernel_errors(target.backend(), coverage))
-    except DeviceError as error:
-        raise FailedCheckError(str(error)) from None
-    if problem:
-        raise FailedCheckError(
-            f"{backend.description} computes wrongly: {problem}; update its driver, or use --backend cpu"
-        )
-    backend.device.release()
-
 
 def check_device(file: Gguf, layout: Layout, target: Target) -> None:
     """Run the start-up check by itself. It needs only the file's header."""
-    if target.device and isinstance(backend := target.backend(), GpuBackend):
-        assemble(file, backend, layout)
-        _check_kernels(backend, target)
-
-
-def on_sound_device(target: Target, attempt: Callable[[Target], T]) -> T:
-    """Call `attempt` on the target, and under `auto` on the next one for as long as a GPU fails its check.
-
-    A target whose attempt fails in any way is closed.
-    """
-    while True:
-        try:
-            return attempt(target)
-        except BaseException as error:
-            if not isinstance(error, FailedCheckError) or target.passed_over is None:
-                target.close()
-                raise
-            log.warning("%s failed its start-up check, so the next back end is tried: %s", target.name, error)
-        target = next_target(target)
+    if target.device:
+        assemble(file, backend := target.backend(), layout)
+        backend.check_kernels()
 
 
 def _typical_passes(models: Models) -> Iterator[Pass]:
@@ -103,12 +60,9 @@ def load_planned(file: Gguf, settings: EngineSettings, target: Target, plan: Pla
         log.warning(
             "a context of %d is longer than the %d that the model was trained for", n_positions, arch.n_ctx_train
         )
-    if isinstance(backend, GpuBackend):
-        _check_kernels(backend, target)
+    backend.check_kernels()
     backend.load()
-    if isinstance(backend, GpuBackend) and backend.name == "cuda" and plan.items["weights"] >= MIN_TUNED_BYTES:
-        tune(backend, list(_typical_passes(models)))
-    backend.record_graphs()
+    backend.warm_up(list(_typical_passes(models)))
     if layout.encoder and layout.encoder.is_apart:
         log.info("images are encoded on the CPU, so that the GPU's memory is left to the KV cache")
         host = Target("cpu").backend(settings.n_threads)

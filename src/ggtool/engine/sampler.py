@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ggtool.backends import ops
-from ggtool.backends.reference import choose
+from ggtool.backends.sampling import Floats, adjust, cut, is_allowed
 from ggtool.engine.settings import Sampling
 from ggtool.models.chooser import Adjustment, Choice, Mask, Rule
 from ggtool.models.image_rows import FIRST_IMAGE_ID
@@ -20,13 +21,13 @@ _MAX_PENALTY = 1e30
 
 
 def _recent(tokens: Sequence[int], draft: Sequence[int], n_positions: int) -> list[int]:
-    """The text in the last positions, or with -1 in all."""
+    """Return the text tokens of the last positions, or with -1 of all."""
     start = 0 if n_positions < 0 else -n_positions
     return [token for token in [*tokens[start:], *draft][start:] if token < FIRST_IMAGE_ID]
 
 
 def _dry_penalties(recent: list[int], s: Sampling, tokenizer: Tokenizer) -> dict[int, float]:
-    """DRY: a token that would lengthen a repeat pays for how long that is already. A breaker ends a repeat."""
+    """Return DRY's penalties. A token that would lengthen a repeat pays by its length, and a breaker ends a repeat."""
     breakers, text = [each.encode() for each in s.dry_sequence_breakers if each], np.array(recent, np.int32)
     followers = np.arange(1, len(text))  # of each earlier place that matches the last `length` tokens
     lengths = np.zeros(len(text), np.int32)
@@ -55,18 +56,23 @@ def _dry_penalties(recent: list[int], s: Sampling, tokenizer: Tokenizer) -> dict
     }
 
 
+def adjusted(rule: Rule, tokens: NDArray[np.integer], scores: Floats) -> Floats:
+    """Apply a rule's biases, penalties and mask to the scores of a few tokens."""
+    if rule.adjustments:
+        places = {token: place for place, token in enumerate(tokens.tolist())}
+        changes = [change._replace(token=places[change.token]) for change in rule.adjustments if change.token in places]
+        scores = adjust(scores, np.array(changes, ops.ADJUSTMENT))
+    return scores if rule.mask is None else np.where(is_allowed(rule.mask, tokens), scores, -np.inf)
+
+
 def sampled_distribution(rule: Rule, choice: Choice, n_top: int) -> Choice:
-    """The choice with the log-probabilities of its draw, worked out over the tokens that it lists."""
+    """Return the choice with the log-probabilities of its draw, worked out over the tokens that it lists."""
     assert choice.token is not None
     listed = {choice.token: choice.logprob} | dict(choice.top)
-    tokens, places = np.array(list(listed)), {token: place for place, token in enumerate(listed)}
-    changes = [change._replace(token=places[change.token]) for change in rule.adjustments if change.token in places]
-    scores = choose.adjust(np.array(list(listed.values())), np.array(changes, ops.ADJUSTMENT))
-    if rule.mask is not None:
-        scores[~choose.is_allowed(rule.mask, tokens)] = -np.inf
+    scores = adjusted(rule, tokens := np.array(list(listed)), np.array(list(listed.values())))
     if rule.temperature <= 0:
         return replace(choice, logprob=0.0, top=[(choice.token, 0.0)])
-    kept, gaps = choose.cut(scores, rule.top_k, rule.top_p, rule.min_p)
+    kept, gaps = cut(scores, rule.top_k, rule.top_p, rule.min_p)
     total = np.logaddexp.reduce(gaps / rule.temperature)
     top = zip(tokens[kept][:n_top].tolist(), (gaps / rule.temperature - total).tolist(), strict=False)
     logprob = float((scores[0] - scores.max()) / rule.temperature - total)

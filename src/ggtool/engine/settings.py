@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from ggtool.formats.gguf_read import Gguf
 
 MAX_DRAFT = 32
+KEPT_ROWS_BYTES = 256 << 20  # of recent images, for a prompt that must be read again
 _INT_MAX = 2**31 - 1
 
 Temperature = Annotated[float, Interval(ge=0, le=100)]

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ggtool.engine.draft_files import draft_lengths
+from ggtool.engine.build.draft_files import draft_lengths
 from ggtool.engine.engine import Engine
 from ggtool.engine.request import Done, Request, Timings, Token
 from ggtool.errors import GgtoolError

@@ -12,7 +12,7 @@ import tomli_w
 
 from ggtool import system
 from ggtool.backends.select import open_target
-from ggtool.engine.plan import plan_memory
+from ggtool.engine.build.plan import plan_memory
 from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
 from ggtool.hub import sources

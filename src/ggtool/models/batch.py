@@ -1,14 +1,15 @@
-"""What a pass is given: which tokens, of which sequences, at which positions."""
+"""The inputs of a pass: which tokens, of which sequences, at which positions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ggtool.backends import ops
 from ggtool.backends.base import Backend
-from ggtool.backends.ops import SPAN
+from ggtool.backends.ops import SPAN, Buffer
 from ggtool.formats.tensors import F16, TensorType
-from ggtool.models.image_rows import FIRST_IMAGE_ID, ImageInputs, PlacedImage
+from ggtool.models.image_rows import FIRST_IMAGE_ID, PlacedImage, rope_places
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,36 @@ class Span:
         return range(self.position, self.position + len(self.tokens))
 
 
+class ImageInputs:
+    """The further input buffers of a model that reads images."""
+
+    def __init__(self, backend: Backend, max_rows: int, width: int) -> None:
+        self._backend = backend
+        self.places = backend.buffer((max_rows, ops.N_AXES), np.int32)
+        self._count, self._targets = backend.buffer((1,), np.int32), backend.buffer((max_rows,), np.int32)
+        self._rows = backend.buffer((max_rows, width))
+
+    def copy_into(self, embedded: Buffer) -> ops.CopyRows:
+        return ops.CopyRows(self._count, self._rows, None, embedded, self._targets)
+
+    def load(self, spans: Sequence[Span]) -> None:
+        places, rows, targets, first_row = [], [], list[int](), 0
+        for span in spans:
+            start, stop = span.origin + span.position, span.origin + span.positions.stop
+            places.append(rope_places(span.images, range(start, stop)) - span.origin)
+            for image in span.images:
+                if shared := range(max(start, image.start), min(stop, image.stop)):
+                    assert image.rows is not None, "an image is read before it is encoded"
+                    rows.append(image.rows[shared.start - image.start : shared.stop - image.start])
+                    targets += range(first_row + shared.start - start, first_row + shared.stop - start)
+            first_row += len(span.tokens)
+        self._backend.write(self.places, np.concatenate(places))
+        self._backend.write(self._count, [len(targets)])
+        if rows:
+            self._backend.write(self._targets, targets)
+            self._backend.write(self._rows, np.concatenate(rows))
+
+
 class Batch:
     """The input buffers of a step program."""
 
@@ -67,7 +98,7 @@ class Batch:
         self.images = ImageInputs(backend, capacity.max_rows, width) if capacity.reads_images else None
 
     def _check(self, span: Span, queued: range) -> None:
-        """Kernels trust these values with their addresses."""
+        """Refuse a span that does not fit, since kernels make addresses from its values."""
         capacity, n_rows = self._capacity, len(span.tokens)
         if not (
             0 <= span.slot < capacity.n_slots
@@ -81,7 +112,7 @@ class Batch:
             raise ValueError(f"{span} does not fit {capacity}")
 
     def load(self, spans: Sequence[Span], queued: range = range(0)) -> None:
-        """`queued` are the negative tokens that stand for something now."""
+        """Write the spans into the buffers. `queued` are the negative tokens that stand for something now."""
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from annotated_types import Interval
 from pydantic import BeforeValidator
 
-from ggtool.engine.drafting.kinds import DRAFTERS
+from ggtool.engine.build.drafter_kinds import DRAFTERS
 from ggtool.engine.settings import MAX_DRAFT, DraftSampling, EngineSettings, Probability
 from ggtool.recipe.setting import Positions, Size, drafting_key, runtime_key, setting
 

@@ -4,8 +4,8 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from ggtool.backends.select import Target, open_target
-from ggtool.engine.loading import check_device, on_sound_device
+from ggtool.backends.select import Target, on_sound_device, open_target
+from ggtool.engine.loading import check_device
 from ggtool.progress import format_gib
 from ggtool.recipe.files import AUTO, load_recipe, with_flags
 from ggtool.recipe.schema import Settings

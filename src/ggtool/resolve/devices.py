@@ -5,9 +5,9 @@ from dataclasses import replace
 from functools import cache
 
 from ggtool.backends.gpu.device import DeviceError
-from ggtool.backends.select import GPU_APIS, Target, open_target
-from ggtool.engine.loading import check_device, on_sound_device
-from ggtool.engine.plan import DoesNotFitError, Plan, plan_memory
+from ggtool.backends.select import GPU_APIS, Target, on_sound_device, open_target
+from ggtool.engine.build.plan import DoesNotFitError, Plan, plan_memory
+from ggtool.engine.loading import check_device
 from ggtool.errors import GgtoolError
 from ggtool.recipe.files import load_recipe
 from ggtool.recipe.schema import Settings

@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ggtool.engine.drafting.kinds import uses_head
+from ggtool.engine.build.drafter_kinds import uses_head
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf, read_gguf, shard_paths
 from ggtool.formats.gguf_write import encode_header, place

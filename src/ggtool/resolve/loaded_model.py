@@ -4,10 +4,10 @@ import logging
 from dataclasses import dataclass
 from functools import cached_property
 
-from ggtool.backends.select import Target
+from ggtool.backends.select import Target, on_sound_device
 from ggtool.engine.cache.disk.identity import stamps_of
 from ggtool.engine.engine import Engine
-from ggtool.engine.loading import load_planned, on_sound_device
+from ggtool.engine.loading import load_planned
 from ggtool.formats.gguf_read import Gguf
 from ggtool.resolve.devices import plan_on
 from ggtool.resolve.resolved import Resolved

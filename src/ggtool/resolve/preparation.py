@@ -5,7 +5,8 @@ from collections import Counter
 from dataclasses import replace
 
 from ggtool import system
-from ggtool.backends.panels import CPU_PANELS, CUDA_DRAFTER_PANELS, GPU_PANELS, PanelLayout
+from ggtool.backends.gpu.panels import CUDA_DRAFTER_PANELS, GPU_PANELS
+from ggtool.backends.panels import CPU_PANELS, PanelLayout
 from ggtool.backends.repack_cache import is_repacked, repacked_bytes, write_repacked
 from ggtool.backends.select import open_target
 from ggtool.errors import GgtoolError

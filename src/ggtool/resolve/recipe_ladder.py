@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from math import ceil
 
 from ggtool.backends.select import Target
-from ggtool.engine.assembly import lay_out
-from ggtool.engine.plan import Plan, closest_plan
+from ggtool.engine.build.assembly import lay_out
+from ggtool.engine.build.plan import Plan, closest_plan
 from ggtool.errors import GgtoolError
 from ggtool.resolve.files import ModelFiles
 

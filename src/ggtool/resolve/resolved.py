@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from ggtool.backends.select import Target, open_target
-from ggtool.engine.assembly import lay_out
-from ggtool.engine.loading import on_sound_device
-from ggtool.engine.plan import Plan
+from ggtool.backends.select import Target, on_sound_device, open_target
+from ggtool.engine.build.assembly import lay_out
+from ggtool.engine.build.plan import Plan
 from ggtool.formats.images import ImageReader
 from ggtool.recipe.schema import Settings
 from ggtool.resolve.devices import plan_on

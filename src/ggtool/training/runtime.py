@@ -10,9 +10,9 @@ import torch
 
 from ggtool import system
 from ggtool.backends.select import open_target
+from ggtool.engine.build.plan import closest_plan
 from ggtool.engine.engine import Engine
 from ggtool.engine.loading import load_engine
-from ggtool.engine.plan import closest_plan
 from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf

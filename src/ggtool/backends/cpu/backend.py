@@ -14,7 +14,7 @@ from ggtool.backends.cpu.lowering import lower
 from ggtool.backends.extents import Extent, HostExtent, tier_runs
 from ggtool.backends.host import HostBackend
 from ggtool.backends.ops import Activations, KvCache, KvShape, Op, RecurrentState
-from ggtool.backends.panels import CPU_PANELS, panels_of
+from ggtool.backends.panels import CPU_PANELS, PANEL_ROWS, panels_of
 from ggtool.backends.repack_cache import RepackCache
 from ggtool.formats.tensors import StoredTensor, TensorType
 from ggtool.rounding import ceil_div
@@ -47,6 +47,9 @@ class CpuBackend(HostBackend):
         self.executor = _native.Executor(n_threads, instruction_set)
         self._repacked = RepackCache(CPU_PANELS)
         self._disk_tiers: list[DiskTier] = []
+
+    def tier_boundary(self, n_cells: int) -> int:
+        return n_cells - n_cells % PANEL_ROWS  # the cache is in tiles
 
     def _allocate(self, n_bytes: int, item: Item) -> NDArray[np.uint8]:
         return _native.allocate(n_bytes)

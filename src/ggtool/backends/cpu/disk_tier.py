@@ -8,11 +8,7 @@ import weakref
 import numpy as np
 
 from ggtool import system
-from ggtool.errors import GgtoolError
-
-
-class DiskFullError(GgtoolError):
-    """It fails the request that needed the room, and no other."""
+from ggtool.backends.base import DiskFullError
 
 
 class DiskTier:

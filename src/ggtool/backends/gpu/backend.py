@@ -9,8 +9,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ggtool import _native, system
-from ggtool.backends.base import Backend, Item, Program, Room
+from ggtool.backends.base import Backend, Item, Pass, Program, Room
 from ggtool.backends.extents import Extent, tier_runs
+from ggtool.backends.gpu import tuning
 from ggtool.backends.gpu.arguments import Region
 from ggtool.backends.gpu.device import (
     ALIGNMENT,
@@ -18,7 +19,9 @@ from ggtool.backends.gpu.device import (
     GRAPH_BYTES_PER_LAUNCH,
     Api,
     Device,
+    DeviceError,
     DeviceExtent,
+    FailedCheckError,
     Tiers,
 )
 from ggtool.backends.gpu.inputs import Array, InputArray, Inputs
@@ -36,15 +39,17 @@ from ggtool.backends.gpu.lowering.attention import MATRIX_UNIT_HEADS
 from ggtool.backends.gpu.lowering.context import MAX_GRAPH_ROWS, Variants, width_bucket
 from ggtool.backends.gpu.lowering.delta_net import record_bytes, state_bytes
 from ggtool.backends.gpu.lowering.products import to_fragments
+from ggtool.backends.gpu.panels import CUDA_DRAFTER_PANELS, GPU_PANELS
 from ggtool.backends.gpu.program import GpuProgram, scratch_needs
 from ggtool.backends.ops import INPUT_TYPES, Activations, Buffer, KvCache, KvShape, Matrix, Op, RecurrentState
-from ggtool.backends.panels import CUDA_DRAFTER_PANELS, GPU_PANELS, panels_of
+from ggtool.backends.panels import panels_of
 from ggtool.backends.repack_cache import RepackCache
 from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.tensors import StoredTensor, TensorType
 from ggtool.rounding import round_up
 from ggtool.weights.architecture import DeltaNetShape
 
+MIN_TUNED_BYTES = 1 << 30  # of weights. A smaller model is bound by launches, which no variant changes
 _LAYOUT_VERSION = 2  # see `layout_name`
 # With two staging buffers a tail is copied during the attention before it, too. A longer tail keeps the bus busy
 # for so long that this hides little, and the second buffer would push more positions off the card.
@@ -52,7 +57,7 @@ _MAX_TWICE_STAGED_BYTES = 256 << 20
 
 
 class GpuBackend(Backend):
-    """Everything is allocated by `load`, so nothing can run out later."""
+    """Runs programs on a CUDA or OpenCL device. `load` allocates everything, so nothing can run out later."""
 
     name: Api
     is_queued = True
@@ -86,6 +91,14 @@ class GpuBackend(Backend):
     def arithmetic(self) -> str:
         return f"{self.layout_name} {self.device.info.name} {self.device.info.driver}"
 
+    @property
+    def device_description(self) -> str:
+        return self.description
+
+    @property
+    def driver(self) -> str:
+        return self.device.info.driver
+
     def fast_head_size(self, head_size: int) -> int:
         return next((size for size in MATRIX_UNIT_HEADS if size >= head_size and self.name == "cuda"), head_size)
 
@@ -94,7 +107,6 @@ class GpuBackend(Backend):
 
     @property
     def largest_region_bytes(self) -> int:
-        """Of those that `load` will allocate."""
         halves = (half for pair in self._tiers for half in (pair.fast, pair.slow))
         return max((region.n_bytes for region in (*self._regions, *halves)), default=0)
 
@@ -114,7 +126,7 @@ class GpuBackend(Backend):
         return self._regions[-1]
 
     def _shared_region(self, name: str, n_bytes: int, item: Item) -> Region:
-        """One region for everything that asks by this name, as large as the largest."""
+        """Return the one region for everything that asks by this name, as large as the largest."""
         if name not in self._scratch:
             self._scratch[name] = self._region(n_bytes, item)
         region = self._scratch[name]
@@ -274,11 +286,6 @@ class GpuBackend(Backend):
             n_launches = sum(program.estimate_graph_launches(self.name) for program in self.programs)
             self.ledger["graphs"] = GRAPH_BYTES_PER_LAUNCH * n_launches
 
-    def record_graphs(self) -> None:
-        for program in self.programs:
-            for key in program.graph_keys:
-                program.graph(self.device, key)
-
     def load(self) -> None:
         regions, tiers, inputs, unordered = self._regions, self._tiers, self._inputs, self._unordered
         self._regions, self._tiers, self._inputs, self._unordered = [], [], Inputs(), []
@@ -297,6 +304,36 @@ class GpuBackend(Backend):
             program.forget()
 
     def build_every_kernel(self) -> None:
-        """So that no request waits for a compiler, or meets a kernel that does not fit."""
+        """Compile all that any batch can need, so that no request waits for that or meets a kernel too large."""
         sources = (launch.source for program in self.programs for launch in program.launches(self.device.info))
         self.device.build(list(dict.fromkeys(sources)))
+
+    def _wrong(self, problem: object) -> FailedCheckError:
+        return FailedCheckError(
+            f"{self.description} computes wrongly: {problem}; update its driver, or use --backend cpu"
+        )
+
+    def check_kernels(self) -> None:
+        """The check's memory is freed again before the model takes its own."""
+        from ggtool.backends import check
+
+        coverage = check.Coverage.of(op for program in self.programs for op in program.ops)
+        try:
+            self.build_every_kernel()
+            problem = check.disagreement(check.kernel_errors(GpuBackend(self.name, self.device), coverage))
+        except DeviceError as error:
+            raise FailedCheckError(str(error)) from None
+        if problem:
+            raise self._wrong(problem)
+        self.device.release()
+
+    def warm_up(self, typical_passes: Sequence[Pass]) -> None:
+        """Choose among the kernels' variants by timing those passes, and record every graph."""
+        if self.name == "cuda" and self.ledger["weights"] >= MIN_TUNED_BYTES:
+            try:
+                tuning.tune(self.variants, self.device.info, self.forget_recordings, typical_passes)
+            except FailedCheckError as error:
+                raise self._wrong(error) from None
+        for program in self.programs:
+            for key in program.graph_keys:
+                program.graph(self.device, key)

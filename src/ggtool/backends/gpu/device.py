@@ -24,6 +24,10 @@ class DeviceError(GgtoolError):
     """A driver call failed."""
 
 
+class FailedCheckError(DeviceError):
+    """A GPU cannot build or run the model's kernels, or they compute wrongly."""
+
+
 @dataclass(frozen=True)
 class DeviceInfo:
     api: Api

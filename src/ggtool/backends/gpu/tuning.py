@@ -11,8 +11,9 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from ggtool import __version__, system
-from ggtool.backends.gpu.backend import GpuBackend
-from ggtool.backends.gpu.device import DeviceError
+from ggtool.backends.base import Pass
+from ggtool.backends.gpu.device import DeviceInfo, FailedCheckError
+from ggtool.backends.gpu.lowering.context import Variants
 from ggtool.errors import GgtoolError
 from ggtool.formats.output import whole_or_nothing
 
@@ -22,11 +23,9 @@ _VERSION = 1  # of the file, and part of its name
 _N_REPEATS = 5
 _LEAST_GAIN = 0.005  # over the best so far, so that noise does not choose
 
-Pass = Callable[[], bytes]  # runs to its end, and returns what it computed
 
-
-def _path(backend: GpuBackend) -> Path:
-    card = repr((backend.device.info.name, backend.device.info.driver, __version__)).encode()
+def _path(device: DeviceInfo) -> Path:
+    card = repr((device.name, device.driver, __version__)).encode()
     return system.cache_folder() / "kernels" / f"variants-{_VERSION}-{hashlib.sha256(card).hexdigest()[:16]}.json"
 
 
@@ -39,40 +38,42 @@ def _seconds(run: Pass) -> float:
     return min(times)
 
 
-def _choose(backend: GpuBackend, run: Pass, name: str, expected: bytes, best_seconds: float) -> float:
-    """Returns the time of the pass with the best option."""
-    chosen, best = backend.variants.chosen, 0
-    for option in range(1, backend.variants.offered[name]):
+def _choose(
+    variants: Variants, forget: Callable[[], None], run: Pass, name: str, expected: bytes, best_seconds: float
+) -> float:
+    """Choose the fastest option of one variant, and return the time of the pass with it."""
+    chosen, best = variants.chosen, 0
+    for option in range(1, variants.offered[name]):
         chosen[name] = option
-        backend.forget_recordings()
+        forget()
         if run() != expected:
-            raise DeviceError(
-                f"{backend.description} computes wrongly: two variants of a kernel disagree ({name}); "
-                "update its driver, or use --backend cpu"
-            )
+            raise FailedCheckError(f"two variants of a kernel disagree ({name})")
         if (seconds := _seconds(run)) < best_seconds * (1 - _LEAST_GAIN):
             best, best_seconds = option, seconds
     chosen[name] = best
     return best_seconds
 
 
-def tune(backend: GpuBackend, passes: Sequence[Pass]) -> None:
-    """Make every choice that those passes meet, one at a time, unless it was made on this card before."""
-    variants, path = backend.variants, _path(backend)
+def tune(variants: Variants, device: DeviceInfo, forget: Callable[[], None], passes: Sequence[Pass]) -> None:
+    """Make every choice that those passes meet, one at a time, unless it was made on this card before.
+
+    `forget` drops the launches that were made for earlier choices.
+    """
+    path = _path(device)
     with suppress(OSError, ValueError):
         variants.chosen = TypeAdapter(dict[str, int]).validate_json(path.read_bytes())
     n_known = len(variants.chosen)
     for run in passes:
         variants.offered.clear()
-        backend.forget_recordings()
+        forget()
         expected = run()
         if names := [name for name in variants.offered if name not in variants.chosen]:
             if len(variants.chosen) == n_known:
                 log.info("timing kernel variants, once for this card and model shape")
             seconds = _seconds(run)
             for name in names:
-                seconds = _choose(backend, run, name, expected, seconds)
-    backend.forget_recordings()
+                seconds = _choose(variants, forget, run, name, expected, seconds)
+    forget()
     if len(variants.chosen) > n_known:
         data = json.dumps(variants.chosen, indent=1).encode()
         with suppress(OSError, GgtoolError):  # the cache only saves time

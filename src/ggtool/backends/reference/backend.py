@@ -41,6 +41,9 @@ class ReferenceBackend(HostBackend):
     name = "reference"
     description = "reference (NumPy)"
 
+    def tier_boundary(self, n_cells: int) -> None:
+        return None
+
     def _allocate(self, n_bytes: int, item: Item) -> NDArray[np.uint8]:
         return np.zeros(n_bytes, np.uint8)
 

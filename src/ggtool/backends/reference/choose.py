@@ -1,4 +1,4 @@
-"""Token choice."""
+"""The reference for token choice."""
 
 from typing import Any
 
@@ -7,33 +7,7 @@ from numpy.typing import NDArray
 
 from ggtool.backends import ops
 from ggtool.backends.reference.linear import Floats, live
-
-
-def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The finalizer of SplitMix64."""
-    x = (x ^ x >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ x >> 27) * np.uint64(0x94D049BB133111EB)
-    return np.asarray(x ^ x >> 31, np.uint64)
-
-
-def _uniform(seed: int, position: int, tokens: NDArray[np.integer]) -> Floats:
-    key = _mix(np.array([seed], np.uint64) + np.uint64(0x9E3779B97F4A7C15))
-    hashes = _mix(key ^ (tokens.astype(np.uint64) | np.uint64(position << 32)))
-    return ((hashes >> 32) + 0.5) / 2**32
-
-
-def draw(tokens: NDArray[np.integer], log_weights: Floats, seed: int, position: int) -> int:
-    """By Gumbel-max."""
-    return int(tokens[np.argmax(log_weights - np.log(-np.log(_uniform(seed, position, tokens))))])
-
-
-def adjust(logits: Floats, changes: NDArray[Any]) -> Floats:
-    biased = logits[changes["token"]] + changes["bias"]
-    adjusted = logits.copy()
-    adjusted[changes["token"]] = (
-        np.where(biased > 0, biased / changes["repeat"], biased * changes["repeat"]) - changes["penalty"]
-    )
-    return adjusted
+from ggtool.backends.sampling import adjust, cut, draw, is_allowed, uniform
 
 
 def _resolved(changes: NDArray[Any], chosen: NDArray[np.int32]) -> NDArray[Any]:
@@ -43,21 +17,6 @@ def _resolved(changes: NDArray[Any], chosen: NDArray[np.int32]) -> NDArray[Any]:
         if (token := int(chosen[~stand_in])) >= 0:
             entries[token] = (*entries.get(token, (token, 0))[:2], *penalties)
     return np.array(list(entries.values()), ops.ADJUSTMENT)
-
-
-def is_allowed(mask: NDArray[np.uint32], tokens: NDArray[np.integer]) -> NDArray[np.bool_]:
-    return np.asarray(mask[tokens // 32] >> tokens % 32 & 1, bool)
-
-
-def cut(logits: Floats, top_k: int, top_p: float, min_p: float) -> tuple[NDArray[np.intp], Floats]:
-    """The indices that remain, best first, and how far each is below the best. That one must be finite."""
-    order = np.argsort(-logits, kind="stable")[: top_k if top_k > 0 else None]
-    gaps = logits[order].astype(np.float64) - logits[order[0]]
-    kept = np.exp(gaps) >= min_p
-    if top_p < 1:
-        mass = np.cumsum(np.exp(gaps))
-        kept[np.searchsorted(mass, top_p * mass[-1]) + 1 :] = False
-    return order[kept], gaps[kept]
 
 
 def _pick(logits: Floats, settings: Any, proposed: NDArray[Any]) -> int:
@@ -71,7 +30,7 @@ def _pick(logits: Floats, settings: Any, proposed: NDArray[Any]) -> int:
         p, q, drafted = np.zeros(len(logits)), np.zeros(len(logits)), int(proposed["token"][0])
         p[tokens], q[proposed["token"]] = np.exp(log_weights) / np.exp(log_weights).sum(), proposed["probability"]
         # No token has this id, so its noise is free for the test.
-        if _uniform(*key, np.array([len(logits)]))[0] * q[drafted] < p[drafted]:
+        if uniform(*key, np.array([len(logits)]))[0] * q[drafted] < p[drafted]:
             return drafted
         log_weights = np.log(np.maximum(0, p - q)[tokens])
     return draw(tokens, log_weights, *key)

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ggtool.backends import ops
-from ggtool.backends.reference import choose
+from ggtool.backends import ops, sampling
 from ggtool.backends.reference.linear import Floats, live
 
 
@@ -21,14 +20,14 @@ def _scores(op: ops.Walk, row: int, previous: int, tokens: NDArray[np.integer]) 
 def _adjusted(scores: Floats, tokens: NDArray[np.integer], changes: NDArray[Any]) -> Floats:
     own = changes[np.isin(changes["token"], tokens)]
     own["token"] = [tokens.tolist().index(token) for token in own["token"]]
-    return choose.adjust(scores, own)
+    return sampling.adjust(scores, own)
 
 
 def _distribution(scores: Floats, tokens: NDArray[np.integer], settings: Any) -> tuple[NDArray[np.intp], Floats]:
     """Return the candidates that the cuts keep, and the log of their weights."""
     by_token, is_greedy = np.argsort(tokens), settings["temperature"] <= 0
     top_k = 1 if is_greedy else settings["top_k"]
-    kept, gaps = choose.cut(scores[by_token], top_k, settings["top_p"], settings["min_p"])
+    kept, gaps = sampling.cut(scores[by_token], top_k, settings["top_p"], settings["min_p"])
     return by_token[kept], gaps / (1 if is_greedy else settings["temperature"])
 
 
@@ -44,7 +43,7 @@ def _step(op: ops.Walk, row: int, previous: int, settings: Any, position: int) -
         choice["token"] = -1
         return -1
     kept, log_weights = _distribution(adjusted, tokens, settings)
-    token = choose.draw(tokens[kept], log_weights, int(settings["seed"]), position)
+    token = sampling.draw(tokens[kept], log_weights, int(settings["seed"]), position)
     proposed["token"], proposed["probability"] = tokens, 0
     proposed["probability"][kept] = np.exp(log_weights) / np.exp(log_weights).sum()
     choice["token"], choice["logit"], choice["log_sum_exp"] = token, scores[tokens == token][0], log_sum_exp

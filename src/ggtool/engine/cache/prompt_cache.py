@@ -11,10 +11,10 @@ from dataclasses import dataclass, field, replace
 
 from ggtool.backends import extents
 from ggtool.backends.extents import Bytes, Extent
-from ggtool.engine.cache.prefix import shared_length
 from ggtool.engine.cache.spacing import NEAR, checkpoint_lengths, least_useful
 from ggtool.engine.drafting.learned import LearnedDrafter
 from ggtool.engine.job import Job
+from ggtool.engine.prefix import shared_length
 from ggtool.engine.slot import Checkpoint, DrafterState, Slot
 from ggtool.models.trunk import Trunk
 from ggtool.rounding import ceil_div, round_up

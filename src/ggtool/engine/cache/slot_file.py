@@ -11,7 +11,6 @@ from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from ggtool.backends import extents
 from ggtool.backends.extents import LAYOUT_VERSION, Bytes
-from ggtool.backends.gpu.backend import GpuBackend
 from ggtool.engine.cache.prompt_cache import PAGE, Parked, PromptCache
 from ggtool.engine.slot import Checkpoint, DrafterState, Slot
 from ggtool.errors import RequestError
@@ -73,9 +72,7 @@ def _constants_digest(file: Gguf) -> str:
 
 def state_layout(trunk: Trunk) -> str:
     """Name the layout and arithmetic of a state. All CPUs compute the same bits, but two GPUs need not agree."""
-    backend = trunk.recorder.backend
-    device = backend.description if isinstance(backend, GpuBackend) else ""
-    return f"{LAYOUT_VERSION} {trunk.memory.layout} {device}".strip()
+    return f"{LAYOUT_VERSION} {trunk.memory.layout} {trunk.recorder.backend.device_description}".strip()
 
 
 def _reaches(states: Mapping[str, DrafterState]) -> Reaches:

@@ -21,7 +21,7 @@ class Draft:
 class Drafter(ABC):
     """Guesses the tokens after a slot's anchor: the last of its job, which the trunk has yet to read.
 
-    `kinds.py` lists them. Each is made from its name, its longest draft, the `Models` and the `EngineSettings`.
+    `DRAFTERS` lists them. Each is made from its name, its longest draft, the `Models` and the `EngineSettings`.
     """
 
     is_serial = False  # whether each token of a draft takes a pass of its own

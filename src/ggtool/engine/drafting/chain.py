@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
 
-from ggtool.engine.assembly import Layout, Models
+from ggtool.engine.build.assembly import Layout, Models
+from ggtool.engine.build.drafter_kinds import DRAFTERS
 from ggtool.engine.drafting.base import Draft, Drafter
-from ggtool.engine.drafting.kinds import DRAFTERS
 from ggtool.engine.drafting.learned import LearnedDrafter
 from ggtool.engine.drafting.planner import MeasuringPlanner, Offer, Planner
 from ggtool.engine.settings import EngineSettings

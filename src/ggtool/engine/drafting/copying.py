@@ -6,7 +6,7 @@ from itertools import takewhile
 
 import numpy as np
 
-from ggtool.engine.assembly import Models
+from ggtool.engine.build.assembly import Models
 from ggtool.engine.drafting.base import Draft, Drafter
 from ggtool.engine.settings import EngineSettings
 from ggtool.engine.slot import Slot

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from itertools import islice, repeat
 
-from ggtool.engine.assembly import Models
+from ggtool.engine.build.assembly import Models
 from ggtool.engine.drafting.base import Draft
 from ggtool.engine.drafting.learned import LearnedDrafter
 from ggtool.engine.settings import EngineSettings

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from ggtool.backends.extents import Extent
-from ggtool.engine.assembly import Models
+from ggtool.engine.build.assembly import Models
 from ggtool.engine.drafting.acceptance import AdaptiveLength
 from ggtool.engine.drafting.base import Draft
 from ggtool.engine.drafting.learned import SerialDrafter

@@ -1,4 +1,4 @@
-"""From a drafter's logits to a draft token, in each mode of `--spec-draft-sampling`."""
+"""Picks draft tokens from a drafter's logits, in each mode of `--spec-draft-sampling`."""
 
 import math
 from collections.abc import Iterable
@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from ggtool.backends import ops
-from ggtool.backends.reference import choose
+from ggtool.backends import sampling
 from ggtool.engine.drafting.base import Draft
 from ggtool.engine.job import Job
+from ggtool.engine.sampler import adjusted
 from ggtool.engine.settings import DraftSampling
 from ggtool.models.chooser import MAX_PROPOSED, Choice, Proposal, Rule
 
@@ -20,14 +20,6 @@ _OWN_NOISE = 0x5DEECE66D1CE4E5B  # a sampled draft must not share the noise of t
 
 def _confidence(scores: NDArray[np.floating]) -> float:
     return float(1 / np.exp(scores - scores.max()).sum())
-
-
-def _adjusted(tokens: NDArray[np.integer], scores: NDArray[np.floating], rule: Rule) -> NDArray[np.floating]:
-    if rule.adjustments:
-        places = {token: index for index, token in enumerate(tokens.tolist())}
-        changes = [change._replace(token=places[change.token]) for change in rule.adjustments if change.token in places]
-        scores = choose.adjust(scores, np.array(changes, ops.ADJUSTMENT))
-    return scores if rule.mask is None else np.where(choose.is_allowed(rule.mask, tokens), scores, -np.inf)
 
 
 def _rule_after(job: Job, draft: Draft, n_top: int = 0) -> Rule:
@@ -102,12 +94,12 @@ class Picker:
 
     def _draw(self, job: Job, draft: Draft, tokens: NDArray[np.integer], scores: NDArray[np.floating]) -> bool:
         rule = _rule_after(job, draft)
-        scores = _adjusted(tokens, scores, rule)
+        scores = adjusted(rule, tokens, scores)
         if scores.max() == -math.inf:
             return False
-        kept, gaps = choose.cut(scores, rule.top_k, rule.top_p, rule.min_p)
+        kept, gaps = sampling.cut(scores, rule.top_k, rule.top_p, rule.min_p)
         tokens, log_weights = tokens[kept], gaps / rule.temperature
-        token = choose.draw(tokens, log_weights, rule.seed ^ _OWN_NOISE, rule.position)
+        token = sampling.draw(tokens, log_weights, rule.seed ^ _OWN_NOISE, rule.position)
         q = dict(zip(tokens.tolist(), (np.exp(log_weights) / np.exp(log_weights).sum()).tolist(), strict=True))
         draft.proposals.append([(token, q.pop(token)), *q.items()])
         draft.tokens.append(token)

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from ggtool.engine.assembly import Models
-from ggtool.engine.cache.prefix import shared_length
+from ggtool.engine.build.assembly import Models
 from ggtool.engine.drafting.base import Draft
 from ggtool.engine.drafting.learned import SerialDrafter
+from ggtool.engine.prefix import shared_length
 from ggtool.engine.settings import EngineSettings
 from ggtool.engine.slot import DrafterState, Slot
 from ggtool.models.batch import Span

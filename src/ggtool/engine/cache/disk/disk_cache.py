@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from ggtool.backends.cpu.disk_tier import DiskFullError
+from ggtool.backends.base import DiskFullError
 from ggtool.engine.cache.disk.resuming import Resumer
 from ggtool.engine.cache.disk.saving import Saver
 from ggtool.engine.cache.disk.store import Store

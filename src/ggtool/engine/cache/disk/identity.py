@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from ggtool import system
-from ggtool.backends.gpu.backend import GpuBackend
 from ggtool.engine.cache.slot_file import model_digest, state_layout
 from ggtool.engine.drafting.learned import LearnedDrafter
 from ggtool.engine.settings import EngineSettings
@@ -41,11 +40,10 @@ def state_identity(
     trunk: Trunk, draft_file: Gguf | None, before: Stamps, drafters: Sequence[LearnedDrafter], settings: EngineSettings
 ) -> str:
     """Hash all that decides a state's bits. Raises GgtoolError or OSError if the files differ from `before`."""
-    backend = trunk.recorder.backend
     facts = (
         (VERSION, _FIRST_RELEASE, state_layout(trunk)),
         (np.__version__, platform.machine()),  # NumPy makes the RoPE tables
-        backend.device.info.driver if isinstance(backend, GpuBackend) else None,
+        trunk.recorder.backend.driver,
         [_file_facts(file, before) for file in (trunk.recorder.weights.file, draft_file) if file],
         [drafter.state_key for drafter in drafters],
         (settings.draft_window, settings.draft_depth_max, settings.ingest_tail) if drafters else None,

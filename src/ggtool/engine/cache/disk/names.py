@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ggtool.engine.cache.prefix import PrefixKeys
 from ggtool.engine.cache.prompt_cache import PAGE
+from ggtool.engine.prefix import PrefixKeys
 
 _POINT_NAME = re.compile(r"\w+-(\d{8})-\w+-(\d+)((?:-\d+-\d+)*)\.point", re.ASCII)
 

@@ -1,4 +1,4 @@
-"""Which slots take part in a round, so that a request that is costly on the host slows only itself.
+"""Decides which slots take part in a round, so that a request that is costly on the host slows only itself.
 
 A job pays from its credit for what it does between passes: its rules, its stop strings, and waiting for its
 grammar. Each round earns it a share of the time that the passes took. One in debt sits out while others can run.

@@ -1,4 +1,4 @@
-"""How much memory a model needs, where the KV cache's tiers meet, and what to change if it cannot fit."""
+"""Plans a model's memory: how much it needs, where the KV cache's tiers meet, and what to change if it cannot fit."""
 
 import shutil
 from bisect import bisect_left
@@ -7,11 +7,9 @@ from dataclasses import dataclass, replace
 
 from ggtool import system
 from ggtool.backends.base import Item
-from ggtool.backends.gpu.backend import GpuBackend
 from ggtool.backends.select import GPU_APIS, Target
-from ggtool.engine.assembly import Layout, assemble, lay_out
-from ggtool.engine.images import KEPT_ROWS_BYTES
-from ggtool.engine.settings import EngineSettings
+from ggtool.engine.build.assembly import Layout, assemble, lay_out
+from ggtool.engine.settings import KEPT_ROWS_BYTES, EngineSettings
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
 from ggtool.progress import format_gib
@@ -81,7 +79,7 @@ def _vram_reserve(target: Target, settings: EngineSettings) -> int:
     """Return the VRAM to leave for kernels and a growing desktop. Windows starts paging below 1 GiB free."""
     if settings.vram_reserve_bytes is not None:
         return settings.vram_reserve_bytes
-    holds_desktop = target.name == "opencl" and settings.vram_free_bytes is None  # it reports only the card's size
+    holds_desktop = not target.reports_free_memory and settings.vram_free_bytes is None
     return 1 << 30 if system.pages_vram() or holds_desktop else 256 << 20
 
 
@@ -91,9 +89,7 @@ def _budget(target: Target, settings: EngineSettings) -> Budget:
     if not target.is_gpu:
         return Budget(host_bytes, host_bytes, disk_bytes, is_unified=True)
     info = target.device.info if target.device else None
-    # CUDA can use all of a unified device's memory, whatever it reports. OpenCL drivers hold to their share of it.
-    offered = None if info is None else host_bytes if info.is_unified and info.api == "cuda" else info.memory_bytes
-    free_bytes = offered if settings.vram_free_bytes is None else settings.vram_free_bytes
+    free_bytes = target.offered_bytes(host_bytes) if settings.vram_free_bytes is None else settings.vram_free_bytes
     device_bytes = min(limit for limit in (settings.vram_bytes, free_bytes) if limit is not None)
     return Budget(
         device_bytes, host_bytes, disk_bytes, bool(info and info.is_unified), info.max_region_bytes if info else None
@@ -105,13 +101,9 @@ class _MemorySearch:
         self._file, self._draft_file, self._target, self._budget = file, draft_file, target, budget
 
     def _count(self, settings: EngineSettings, layout: Layout, vram_cells: int) -> Plan:
-        if self._target.name == "reference" or vram_cells >= layout.capacity.n_positions:
-            tiered = layout
-        else:
-            # The CPU's cache is in tiles of 16 positions.
-            vram_cells -= 0 if self._target.is_gpu else vram_cells % 16
-            tiered = replace(layout, capacity=replace(layout.capacity, vram_cells=vram_cells))
         backend = self._target.backend(only_count=True)
+        boundary = backend.tier_boundary(vram_cells) if vram_cells < layout.capacity.n_positions else None
+        tiered = replace(layout, capacity=replace(layout.capacity, vram_cells=boundary))
         assemble(self._file, backend, tiered)
         items: dict[str, int] = {item: backend.ledger[item] for item in _FAST_ITEMS}
         process_bytes = PROCESS_BYTES + (KEPT_ROWS_BYTES if layout.encoder else 0)
@@ -120,7 +112,7 @@ class _MemorySearch:
         elif layout.encoder:
             items["vision"] = backend.ledger["vision"]
         slow_bytes = backend.ledger["slow_kv"] + backend.ledger["slow_tables"]
-        if not isinstance(backend, GpuBackend):
+        if not self._target.is_gpu:
             items["reserve"] = process_bytes
             return Plan(self._target.name, tiered, self._budget, items, sum(items.values()), slow_bytes)
         items["reserve"] = _vram_reserve(self._target, settings)
@@ -128,7 +120,7 @@ class _MemorySearch:
         return Plan(self._target.name, tiered, self._budget, items, host_bytes, 0, backend.largest_region_bytes)
 
     def plan(self, settings: EngineSettings) -> Plan:
-        """The plan that comes nearest to fitting."""
+        """Return the plan that comes nearest to fitting."""
         layout = lay_out(self._file, settings, self._target.is_gpu, self._draft_file)
         if self._target.is_gpu and layout.encoder and not layout.encoder.is_apart:
             # Every step reads the KV cache, so the encoder gets only the VRAM that this leaves.
@@ -155,7 +147,7 @@ class _MemorySearch:
         return fitting
 
     def _changes(self, settings: EngineSettings, failed: Plan) -> Iterator[tuple[str, EngineSettings]]:
-        """Ever greater concessions, each on top of the last."""
+        """Yield ever greater concessions, each on top of the last."""
         if settings.kv_vram_cells is not None:
             yield "--kv-vram-cells auto", (settings := replace(settings, kv_vram_cells=None))
         for kind in ("q4_0", "q3_0") if failed.layout.capacity.n_positions > 1024 else ():
@@ -174,7 +166,7 @@ class _MemorySearch:
         return step * (1 + bisect_left(longer, True, key=lambda n: not self.plan(replace(settings, n_ctx=n)).fits))
 
     def advice(self, settings: EngineSettings, failed: Plan) -> str:
-        """The fewest concessions that keep the whole context, or else the longest context that they allow."""
+        """Name the fewest concessions that keep the whole context, or else the longest context that they allow."""
         flags: list[str] = []
         attempts = [("", settings)]
         for flag, changed in self._changes(settings, failed):
@@ -198,7 +190,7 @@ class _MemorySearch:
 
 
 def _with_ever_shorter_drafts(settings: EngineSettings) -> Iterator[EngineSettings]:
-    """Long drafts take memory. Those of `auto` give way before a model is refused."""
+    """Yield the settings with ever shorter drafts under `auto`, since those take memory."""
     yield settings
     for max_copy, max_draft in _SHORTER_DRAFTS if settings.spec_type == "auto" else ():
         asked = max_draft if settings.max_draft is None else settings.max_draft
@@ -206,12 +198,12 @@ def _with_ever_shorter_drafts(settings: EngineSettings) -> Iterator[EngineSettin
 
 
 def closest_plan(file: Gguf, settings: EngineSettings, target: Target, draft_file: Gguf | None = None) -> Plan:
-    """With no concession and no advice, so it is quick. It may not fit."""
+    """Return the plan for exactly these settings, which is quick. It may not fit."""
     return _MemorySearch(file, draft_file, target, _budget(target, settings)).plan(settings)
 
 
 def plan_memory(file: Gguf, settings: EngineSettings, target: Target, draft_file: Gguf | None = None) -> Plan:
-    """Needs only the file's header. A GPU target needs a device, or else to be told its memory."""
+    """Return a plan that fits, from the file's header alone. A GPU target with no device must be told its memory."""
     search = _MemorySearch(file, draft_file, target, _budget(target, settings))
     for attempt in _with_ever_shorter_drafts(settings):
         if (plan := search.plan(attempt)).fits:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 
 from ggtool.backends.base import Backend
-from ggtool.engine.draft_files import DraftFile, check_draft_file, draft_lengths
-from ggtool.engine.drafting.kinds import DRAFTERS, uses_head
+from ggtool.engine.build.draft_files import DraftFile, check_draft_file, draft_lengths
+from ggtool.engine.build.drafter_kinds import DRAFTERS, uses_head
 from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
@@ -36,7 +36,7 @@ class EncoderLayout:
 
 @dataclass(frozen=True)
 class Layout:
-    """The settings with nothing left open."""
+    """The sizes and the drafters that the settings come to."""
 
     capacity: Capacity
     prefill_rows: int
@@ -64,7 +64,7 @@ def _slot_context(n_ctx_train: int, settings: EngineSettings) -> int:
 
 
 def lay_out(file: Gguf, settings: EngineSettings, is_gpu: bool, draft_file: Gguf | None = None) -> Layout:
-    """With every position in the fast tier."""
+    """Fix every size that the settings leave open, with all positions in the fast tier."""
     arch, n_slots = check_model(file), settings.n_slots
     drafter = check_draft_file(draft_file, file, arch) if draft_file and settings.spec_type != "none" else None
     drafts = draft_lengths(file, drafter, settings)
@@ -108,7 +108,7 @@ def _language_models(file: Gguf, backend: Backend, layout: Layout) -> Models:
 
 
 def assemble(file: Gguf, backend: Backend, layout: Layout) -> Models:
-    """All but an encoder that runs apart."""
+    """Build the models on a back end, all but an encoder that runs apart."""
     models, encoder = _language_models(file, backend, layout), layout.encoder
     backend.reserve_graphs(layout.capacity.max_outputs)  # for decoding rounds, so not for the encoder
     return replace(models, encoder=encoder.build(backend)) if encoder and not encoder.is_apart else models

@@ -1,8 +1,8 @@
-"""Which drafters the files and settings call for, and whether a draft file belongs to its model."""
+"""Decides which drafters the files and settings call for, and whether a draft file belongs to its model."""
 
 from dataclasses import dataclass
 
-from ggtool.engine.drafting.kinds import DRAFTERS, drafter_for
+from ggtool.engine.build.drafter_kinds import DRAFTERS, drafter_for
 from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
@@ -61,7 +61,7 @@ def _chain(model: Gguf, drafter: DraftFile | None, settings: EngineSettings) -> 
 
 
 def draft_lengths(model: Gguf, drafter: DraftFile | None, settings: EngineSettings) -> dict[str, int]:
-    """The longest draft of each drafter, in the order that they are asked."""
+    """Return the longest draft of each drafter, in the order that they are asked."""
     lengths = {}
     for name in _chain(model, drafter, settings):
         if (kind := DRAFTERS[name]).source == "context":

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ggtool.engine.request import Request
+from ggtool.engine.settings import KEPT_ROWS_BYTES
 from ggtool.engine.slot import Slot
 from ggtool.errors import GgtoolError, RequestError
 from ggtool.formats.images import Picture
@@ -15,7 +16,6 @@ from ggtool.models.image_encoder import Floats, ImageEncoder
 from ggtool.models.image_rows import FIRST_IMAGE_ID, PlacedImage
 from ggtool.text.image_marks import IMAGE_ROW
 
-KEPT_ROWS_BYTES = 256 << 20  # of recent images, for a prompt that must be read again
 _TURN_SECONDS = 0.05  # of encoding, between two rounds of the other slots
 _DECODE_WAIT_SECONDS = 0.001
 _DECODER = futures.ThreadPoolExecutor(1, "decode")

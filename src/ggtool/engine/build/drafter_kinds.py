@@ -8,7 +8,7 @@ Source = Literal["context", "head", "dflash", "model"]
 
 
 class DrafterKind(NamedTuple):
-    implementation: str  # a `Drafter` in this package, as MODULE:CLASS
+    implementation: str  # a `Drafter` in `engine.drafting`, as MODULE:CLASS
     source: Source
     default_length: int = MAX_DRAFT
     measured_length: int = MAX_DRAFT  # the longest under `auto`
