@@ -42,6 +42,7 @@ def test_four_bits_stay_four_and_more_become_eight(drafter):
         assert error < (0.1 if tensor.type == Q4_0 else 0.01)
 
 
+@pytest.mark.gpu
 def test_the_conversion_is_kept_for_cuda_alone_and_a_start_repeats_none_of_it(drafter, monkeypatch):
     def steps_for(backend):
         return with_repacking(

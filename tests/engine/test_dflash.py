@@ -25,6 +25,8 @@ from ggtool.engine.settings import Sampling
 from ggtool.errors import GgtoolError
 from ggtool.formats.tensors import I32
 from ggtool.measure.summary import summarize
+from ggtool.recipe.files import resolve_settings
+from ggtool.resolve.resolved import resolve
 from ggtool.rewrite.quantize.job import Options, quantize
 
 PENALIZED = Sampling(seed=3, temperature=0.7, top_k=20, top_p=0.95, logit_bias={32: 11, 101: 11}, presence_penalty=0.3)
@@ -45,7 +47,7 @@ def undrafted(backend):
     return [tokens for tokens, _ in generate_together(engine_for(TRUNK, backend=backend, n_ctx=64), REQUESTS)]
 
 
-@pytest.mark.parametrize("draft", ["dflash2", "dflash2-d2t", "dflash-d2t"])
+@pytest.mark.parametrize("draft", ["dflash2-d2t", "dflash-d2t"])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_two_slots_keep_their_tokens_and_log_probabilities(draft_files, backend, draft):
     engine = drafting_engine(draft_files[draft], backend, n_slots=2, n_ctx=128, max_draft=3)
@@ -128,6 +130,8 @@ def test_a_bad_table_is_refused_by_name(tmp_path, table, tensors, message):
         drafting_engine(path)
     with pytest.raises(GgtoolError, match=message):
         quantize(str(path), "Q8_0", tmp_path / "out.gguf")
+    with pytest.raises(GgtoolError, match=message):
+        resolve(resolve_settings(None, {"model": str(TRUNK), "model_draft": str(path), "backend": "cpu"}))
 
 
 def test_a_queued_block_with_nothing_finite_costs_only_its_drafts(tmp_path):

@@ -18,6 +18,7 @@ from ggtool.resolve.devices import preflight
 from ggtool.resolve.files import ModelFiles, Part, find_files
 from ggtool.resolve.forms import Given, Step
 from ggtool.weights.architecture import EMBEDDING
+from ggtool.weights.dflash import DRAFT_TO_TARGET, check_dflash_alone, is_dflash
 
 log = logging.getLogger(__name__)
 
@@ -102,6 +103,8 @@ def _require_space(steps: list[Step]) -> None:
 def _finish(part: Part, must_repack: bool) -> Part:
     path = part.form.prepare()
     file = read_gguf(path) if part.steps or path not in part.file.paths else part.file
+    if DRAFT_TO_TARGET in file.tensors and is_dflash(file):
+        check_dflash_alone(file)  # no header shows a bad table, and loading would find it only after all the work
     if part.repack_as:
         try:
             write_repacked(file, part.repack_as)
