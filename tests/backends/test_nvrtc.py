@@ -6,6 +6,7 @@ from functools import cache
 from importlib import resources
 
 import pytest
+from ggtool.engine.assembly import assemble, lay_out
 from gpu import ReadArguments
 from support.backends import card, flagship, flagship_launches, require_cuda_test_extra
 from support.disassembly import count, disassemble, loops_around
@@ -21,7 +22,6 @@ from ggtool.backends.gpu.lowering.products import ProductArguments, to_fragments
 from ggtool.backends.gpu.lowering.rows import BlockConvArguments, MapArguments
 from ggtool.backends.gpu.lowering.walk import WalkArguments
 from ggtool.backends.ops import Embed
-from ggtool.engine.assembly import assemble, lay_out
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import BF16, F32, Q2_0, Q4_0, Q4_K, Q5_1, Q6_K, Q8_0
 from ggtool.recipe.files import resolve_settings
