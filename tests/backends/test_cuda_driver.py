@@ -1,5 +1,6 @@
 """The CUDA host code against the fake driver: its rules, its failures, and what is left afterwards."""
 
+import itertools
 import re
 import sys
 from contextlib import closing
@@ -20,9 +21,12 @@ from support.scripted import threaded_server
 
 from ggtool import system
 from ggtool.backends import check, extents
+from ggtool.backends.gpu import backend as gpu_backend
 from ggtool.backends.gpu import program
 from ggtool.backends.gpu.device import Arrival, Copy, DeviceError
+from ggtool.backends.gpu.layouts import weight_layout
 from ggtool.backends.gpu.lowering import staging
+from ggtool.backends.ops import Embed
 from ggtool.backends.select import open_target
 from ggtool.cli.plan import describe_plan
 from ggtool.engine import loading
@@ -130,7 +134,8 @@ def test_a_failure_at_each_allocation_is_overcome_or_a_clear_error_and_leaks_not
         except DeviceError as error:
             assert re.search(r"CUDA's cu\w+ failed with CUDA_ERROR_OUT_OF_MEMORY", str(error))
         assert driver["alive"] == alive, failing
-    assert n_overcome == 1 + has_host_pages * 2 * 6 < n_calls - 20  # the embedding, and six calls for a layer's range
+    # The embedding, six calls for each layer's range, and the event of the probe's copy.
+    assert n_overcome == 1 + has_host_pages * (2 * 6 + 1) < n_calls - 20
 
 
 @pytest.mark.parametrize(
@@ -193,7 +198,7 @@ def test_the_plan_is_what_the_driver_hands_out(driver, unchecked, grafted, vram_
 
 
 def test_decoding_past_the_boundary_stages_the_live_tail_and_reads_back_no_logits(driver, unchecked):
-    complete(TRUNK, TIERED, n_tokens=9)
+    complete(TRUNK, replace(TIERED, kv_host_memory="pinned"), n_tokens=9)  # so that no copy is a probe
     assert driver["copied_bytes"] == sum(range(1, 10)) * 2 * 1024  # cells of each pass, layers, bytes
     assert driver["downloaded_bytes"] == 9 * 12
 
@@ -236,6 +241,62 @@ def test_every_kind_of_host_memory_gives_the_bits_of_a_flat_cache(driver, unchec
         assert bits_of(grafted, TIERED) == expected and ("plain pinned memory" in caplog.text) == is_plain
     monkeypatch.setattr("ggtool.backends.gpu.backend._MAX_TWICE_STAGED_BYTES", 0)
     assert bits_of(grafted, TIERED) == expected
+
+
+def test_a_copy_that_mapped_host_pages_do_not_take_leaves_plain_pinned_memory(driver, unchecked, caplog):
+    def save_and_restore(engine):
+        past = engine.trunk.memory.past(0, range(600))  # its tail is too large for the outbox
+        saved.append(bytes(extents.save(past)))
+        extents.restore(past, noise := np.random.default_rng(0).integers(256, size=len(saved[-1]), dtype=np.uint8))
+        assert bytes(extents.save(past)) == bytes(noise)
+
+    caplog.set_level("INFO")
+    saved, copies = [], (fake_cuda.PAGEABLE_UPLOAD, fake_cuda.PINNED_UPLOAD, fake_cuda.DOWNLOAD, fake_cuda.STAGING)
+    expected = complete(TRUNK, TIERED, 1, save_and_restore)
+    assert "plain pinned" not in caplog.text
+    for knob, kind in [
+        *itertools.product(("refused_copies", "dropped_copies"), copies),
+        ("refused_copies", fake_cuda.MEMSET),
+    ]:
+        driver.reset()
+        driver.set(**{knob: kind})
+        caplog.clear()
+        assert complete(TRUNK, TIERED, 1, save_and_restore) == expected and saved[-1] == saved[0], (knob, kind)
+        assert "plain pinned memory" in caplog.text
+
+
+def test_pinned_host_memory_maps_no_page_even_for_the_start_up_check(driver, monkeypatch):
+    monkeypatch.setattr(check, "_WIDTHS", (70,))  # past the check's own boundary
+    monkeypatch.setattr("ggtool.backends.cuda.memory.map_tiers", lambda *_: pytest.fail("pages were mapped"))
+    settings = Settings(backend="cuda", ctx_size=128, kv_vram_cells=2, ubatch_size=4, kv_host_memory="pinned")
+    assert len(complete(TRUNK, settings.engine())) == 2
+
+
+def test_no_launch_reorders_a_table_in_host_memory(driver, unchecked, monkeypatch):
+    reordered, to_fragments = [], gpu_backend.to_fragments
+    monkeypatch.setattr(gpu_backend, "to_fragments", lambda matrix: reordered.append(matrix) or to_fragments(matrix))
+
+    def inspect(engine):
+        table = next(op.table for op in engine.backend.programs[0].ops if isinstance(op, Embed))
+        assert table.handle.region.on_host and weight_layout(table.spec.type, "cuda").in_fragments
+
+    complete(TRUNK, TIERED, 1, inspect)
+    assert reordered and not any(matrix.region.on_host for matrix in reordered)
+
+
+def test_variants_that_disagree_send_auto_on_and_refuse_a_named_card(driver, unchecked, monkeypatch, tmp_path, caplog):
+    def disagreeing(models):
+        yield lambda: models.trunk.recorder.backend.variants.pick("tile", [b"right", b"wrong"])
+
+    monkeypatch.setenv("GGTOOL_CACHE", str(tmp_path))
+    monkeypatch.setattr(gpu_backend, "MIN_TUNED_BYTES", 0)
+    monkeypatch.setattr(loading, "_typical_passes", disagreeing)
+    with closing(open_target("auto")) as found:  # as `--recipe auto` hands its choice on
+        settings = replace(TIERED, backend=found.name_to_reopen, n_threads=1)
+    assert loading.load_engine(read_gguf(TRUNK), settings).backend.name != "cuda"
+    assert "so the next back end is tried: cuda (Fake GPU) computes wrongly: two variants" in caplog.text
+    with pytest.raises(DeviceError, match="two variants of a kernel disagree"):
+        loading.load_engine(read_gguf(TRUNK), TIERED)
 
 
 def test_each_tail_is_copied_while_the_attention_before_it_runs(driver, unchecked):

@@ -6,7 +6,6 @@ from functools import cache
 from importlib import resources
 
 import pytest
-from ggtool.engine.assembly import assemble, lay_out
 from gpu import ReadArguments
 from support.backends import card, flagship, flagship_launches, require_cuda_test_extra
 from support.disassembly import count, disassemble, loops_around
@@ -21,7 +20,8 @@ from ggtool.backends.gpu.lowering.delta_net import DeltaNetArguments
 from ggtool.backends.gpu.lowering.products import ProductArguments, to_fragments
 from ggtool.backends.gpu.lowering.rows import BlockConvArguments, MapArguments
 from ggtool.backends.gpu.lowering.walk import WalkArguments
-from ggtool.backends.ops import Embed
+from ggtool.backends.ops import SwiGlu
+from ggtool.engine.build.assembly import assemble, lay_out
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import BF16, F32, Q2_0, Q4_0, Q4_K, Q5_1, Q6_K, Q8_0
 from ggtool.recipe.files import resolve_settings
@@ -33,7 +33,7 @@ INSTRUCTIONS = {"mat_mul_narrow": "IMMA", "mat_mul_medium": "IMMA", "mat_mul_wid
 # Each recipe with the type of its head. Bonsai 2.5's gates are F32, and Bonsai 2's BF16.
 SERVED = [("12gb-262k", Q4_0, F32), ("12gb-262k-q3", Q4_0, F32), ("12gb-262k-q8", Q8_0, F32), ("16gb-262k", Q8_0, BF16)]
 READ_MEMORY = Source(("read_memory.cl",), ReadArguments)
-TABLE = next(op for op in flagship("cuda").programs[0].ops if isinstance(op, Embed)).table.handle
+MATRIX = next(op for op in flagship("cuda").programs[0].ops if isinstance(op, SwiGlu)).up.matrix.handle
 compiled = cache(compiler.compile_source)
 
 
@@ -51,7 +51,7 @@ def cold():
         Source(("map_rows.cl",), MapArguments),
         Source(("block_conv.cl",), BlockConvArguments),
         Source(("weights.h", "sampling.h", "walk.cl"), WalkArguments, tuple(weight_layout(Q4_K).macros.items())),
-        to_fragments(TABLE).source,
+        to_fragments(MATRIX).source,
     ]
     return own + [shared[name] for name in shared.keys() - {source.files[-1] for source in hot(89)}]
 

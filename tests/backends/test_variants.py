@@ -4,14 +4,20 @@ import itertools
 
 import numpy as np
 import pytest
-from support.backends import count, open_backend, relative_error, same_bits
+from support.backends import card, count, flagship, open_backend, relative_error, same_bits
 from support.engines import SHORT, engine_for, generate
 from support.products import int8_exact, multiply, product, random_matrix, run
 
 from ggtool import system
 from ggtool.backends import ops
+from ggtool.backends.base import TIMED_WIDTHS
 from ggtool.backends.gpu import tuning
 from ggtool.backends.gpu.device import FailedCheckError
+from ggtool.backends.gpu.lowering.context import Variants
+from ggtool.engine import loading
+from ggtool.engine.build.assembly import assemble, lay_out
+from ggtool.engine.settings import EngineSettings
+from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import PTQ1_0, Q2_0, Q4_0, Q8_0
 
 pytestmark = pytest.mark.gpu
@@ -73,6 +79,27 @@ def test_variants_are_timed_at_the_first_start_only(tuned, grafted):
     assert mended.backend.variants.chosen == chosen and timed
     # The passes that were timed leave nothing behind.
     assert generate(mended, SHORT[:5], max_tokens=4)[0] == expected
+
+
+@pytest.mark.parametrize("arch", [89, 90])
+def test_the_timed_widths_meet_every_choice_of_the_27b(arch, monkeypatch):
+    def choices_at(widths):
+        names = set()
+        monkeypatch.setattr(Variants, "pick", lambda _, name, options: names.add(name) or options[0])
+        for program, width in itertools.product(flagship("cuda").programs, widths):
+            program.steps_at(card(arch), width)
+        return names
+
+    timed = choices_at(TIMED_WIDTHS)
+    assert timed >= choices_at((1, 2, 8, 16, 192, 512)) and any(name.startswith("warps for 16 rows") for name in timed)
+
+
+def test_a_timed_pass_gives_the_same_bytes_each_time(grafted):
+    backend = open_backend("cpu")
+    models = assemble(file := read_gguf(grafted), backend, lay_out(file, EngineSettings(n_ctx=128), is_gpu=True))
+    backend.load()
+    passes = list(loading._typical_passes(models))
+    assert len(passes) == 2 * len(TIMED_WIDTHS) and all(run() == run() for run in passes)
 
 
 def test_variants_that_disagree_fail_the_start_up_check(monkeypatch, tmp_path):

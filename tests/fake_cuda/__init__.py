@@ -20,8 +20,10 @@ DEFAULTS = {
     "devices": 1, "arch": 89, "driver_version": 13000, "integrated": 0, "host_vmm": 1, "numa_vmm": 1,
     "total_bytes": 12 << 30, "pin_limit": 64 << 30, "page_bytes": 2 << 20, "lost": 0, "fail_at": -1,
     "fallible_calls": 0, "violations": 0, "graphs_made": 0, "copied_bytes": 0, "downloaded_bytes": 0,
-    "waits": 0, "uploads": 0, "overlapped_launches": 0, "hollow": 0,
+    "waits": 0, "uploads": 0, "overlapped_launches": 0, "hollow": 0, "refused_copies": 0, "dropped_copies": 0,
 }  # fmt: skip
+# The bits of the last two knobs: the copies of mapped host pages that fail, and those that silently do nothing.
+PAGEABLE_UPLOAD, PINNED_UPLOAD, DOWNLOAD, STAGING, MEMSET = (1 << bit for bit in range(5))
 IS_SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
 _FLAGS = ["-std=c++20", "-fPIC", "-mavx2", "-mfma", "-mf16c", "-ffp-contract=off", "-fno-strict-aliasing", f"-I{HERE}"]
 _SANITIZED = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

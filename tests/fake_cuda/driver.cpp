@@ -128,6 +128,16 @@ bool is_accessible(CUdeviceptr address, size_t n_bytes) {
          all_mapped(address, n_bytes, [](Mapping& mapping) { return mapping.is_accessible; });
 }
 
+// A copy of pages that cuMemMap placed. cuda.h does not promise that one may span two mappings, or touch the host's.
+enum CopyKind { kPageableUpload = 1, kPinnedUpload = 2, kDownload = 4, kStaging = 8, kMemset = 16 };
+#define COPIES_PAGES(kind, address, n_bytes)                                                         \
+  if (auto* pages = covering(mappings, address, [](const Mapping& each) { return each.n_bytes; })) { \
+    REQUIRE(address + n_bytes <= pages->first + pages->second.n_bytes);                              \
+    const int on_host = pages->second.physical->on_host ? kind : 0;                                  \
+    if (knobs["refused_copies"] & on_host) return CUDA_ERROR_NOT_SUPPORTED;                          \
+    if (knobs["dropped_copies"] & on_host) return CUDA_SUCCESS;                                      \
+  }
+
 bool take(bool on_host, size_t n_bytes) {
   long long& used = knobs[on_host ? "host_bytes" : "device_bytes"];
   if (used + static_cast<long long>(n_bytes) > knobs[on_host ? "pin_limit" : "total_bytes"]) return false;
@@ -427,6 +437,7 @@ CUresult MemSetAccess(CUdeviceptr address, size_t n_bytes, const CUmemAccessDesc
 CUresult MemsetD8Async(CUdeviceptr target, unsigned char value, size_t n_bytes, CUstream stream) {
   IN_CONTEXT();
   REQUIRE(is_accessible(target, n_bytes));
+  COPIES_PAGES(kMemset, target, n_bytes);
   return enqueue(stream, [=] { return fill(pointer(target), value, n_bytes), CUDA_SUCCESS; });
 }
 
@@ -434,14 +445,17 @@ CUresult MemsetD8Async(CUdeviceptr target, unsigned char value, size_t n_bytes, 
 CUresult MemcpyHtoDAsync(CUdeviceptr target, const void* source, size_t n_bytes, CUstream stream) {
   OUTSIDE_CAPTURE();
   REQUIRE(is_accessible(target, n_bytes));
+  const bool is_pinned = is_within(pinned, reinterpret_cast<CUdeviceptr>(source), n_bytes);
+  COPIES_PAGES((is_pinned ? kPinnedUpload : kPageableUpload), target, n_bytes);
   ++knobs["uploads"];
   const CUresult status = enqueue(stream, [=] { return std::memcpy(pointer(target), source, n_bytes), CUDA_SUCCESS; });
-  return status || is_within(pinned, reinterpret_cast<CUdeviceptr>(source), n_bytes) ? status : drain();
+  return status || is_pinned ? status : drain();
 }
 
 CUresult MemcpyDtoHAsync(void* target, CUdeviceptr source, size_t n_bytes, CUstream stream) {
   OUTSIDE_CAPTURE();
   REQUIRE(is_accessible(source, n_bytes));
+  COPIES_PAGES(kDownload, source, n_bytes);
   knobs["downloaded_bytes"] += n_bytes;
   const CUresult status = enqueue(stream, [=] { return std::memcpy(target, pointer(source), n_bytes), CUDA_SUCCESS; });
   return status || is_within(pinned, reinterpret_cast<CUdeviceptr>(target), n_bytes) ? status : drain();
@@ -451,6 +465,7 @@ CUresult MemcpyAsync(CUdeviceptr target, CUdeviceptr source, size_t n_bytes, CUs
   OUTSIDE_CAPTURE();
   Stream& branch = *reinterpret_cast<Stream*>(stream);
   REQUIRE(is_accessible(target, n_bytes) && is_accessible(source, n_bytes) && alive.count(stream) && branch.fork);
+  COPIES_PAGES(kStaging, source, n_bytes);
   const auto in_flight = std::make_shared<std::vector<char>>();
   branch.fork->push_back([=] {
     in_flight->assign(static_cast<char*>(pointer(source)), static_cast<char*>(pointer(source + n_bytes)));

@@ -97,7 +97,7 @@ def test_each_card_with_a_desktop_on_it_gets_its_recipe(machine, monkeypatch, ca
     monkeypatch.setattr(system, "pages_vram", lambda: is_windows)
     settings = choose_recipe({})
     assert sizes(settings) == sizes(resolve_settings(recipe, {}))
-    assert (settings.backend, settings.model, settings.vram) == ("cuda", PUBLISHED["bonsai-2.5"].source, None)
+    assert (settings.backend, settings.model, settings.vram) == ("auto", PUBLISHED["bonsai-2.5"].source, None)
     assert f"chose {recipe} on cuda: a card has {free_gib:.2f} GiB free; it keeps " in caplog.text
     assert machine.devices[0].close.called
 

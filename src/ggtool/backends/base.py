@@ -23,6 +23,7 @@ from ggtool.weights.architecture import DeltaNetShape
 
 Program = Callable[[], None]
 Pass = Callable[[], bytes]  # runs a model to its end, and returns what it computed
+TIMED_WIDTHS = (4, 16, 32, 64, 128)  # passes of these rows meet every choice of kernel that any width has
 # What memory is for. All of it is in the back end's fast memory, except the last two.
 Item = Literal["weights", "head", "kv", "recurrent", "scratch", "graphs", "vision", "slow_kv", "slow_tables"]
 # Memory that buffers take turns in. `Choose` may overwrite both rooms, and `Attention` the large one.

@@ -31,29 +31,42 @@ class Coverage:
     has_tiers: bool = False
     has_encoder: bool = False
     walks: frozenset[tuple[TensorType, ...]] = frozenset()  # the types of a selector's two tables, or none
+    tied_types: frozenset[TensorType] = frozenset()  # of embeddings that are also multiplied, and laid out for that
+    may_share_range: bool = True
 
     @staticmethod
     def of(program: Iterable[ops.Op]) -> "Coverage":
-        types, caches, sizes, has_tiers = set[TensorType](), set(), set(), False
+        caches, sizes, has_tiers = set(), set(), False
         has_encoder, walks = False, set[tuple[TensorType, ...]]()
+        tables, multiplied, may_share_range = set[ops.Matrix](), set[ops.Matrix](), True
         for op in program:
             match op:
                 case ops.Embed():
-                    types.add(op.table.spec.type)
+                    tables.add(op.table)
                 case ops.MatMul():
-                    types.update(product.matrix.spec.type for product in op.products)
+                    multiplied.update(product.matrix for product in op.products)
                 case ops.SwiGlu():
-                    types.update(product.matrix.spec.type for product in (op.gate, op.up))
+                    multiplied.update((op.gate.matrix, op.up.matrix))
                 case ops.Attention(cache=ops.KvCache(shape)):
                     caches.add((shape.key_type, shape.value_type, shape.head_size))
                     has_tiers |= shape.vram_cells < shape.n_cells
+                    may_share_range &= shape.may_share_range
                 case ops.LayerNorm():
                     has_encoder = True
                 case ops.DeltaNet():
                     sizes.add(op.state.shape.head_size)
                 case ops.Walk(selector=s):
                     walks.add((s.predecessors.spec.type, s.successors.spec.type) if s else ())
-        return Coverage(frozenset(types), frozenset(caches), frozenset(sizes), has_tiers, has_encoder, frozenset(walks))
+        return Coverage(
+            weight_types=frozenset(matrix.spec.type for matrix in tables | multiplied),
+            caches=frozenset(caches),
+            delta_net_sizes=frozenset(sizes),
+            has_tiers=has_tiers,
+            has_encoder=has_encoder,
+            walks=frozenset(walks),
+            tied_types=frozenset(matrix.spec.type for matrix in tables & multiplied),
+            may_share_range=may_share_range,
+        )
 
 
 # Every weight type, and the heads of the 27B.
@@ -63,6 +76,7 @@ EVERYTHING = Coverage(
     frozenset([128]),
     has_encoder=True,
     walks=frozenset([(Q8_0, Q8_0)]),
+    tied_types=frozenset([Q8_0]),
 )
 
 
@@ -79,9 +93,9 @@ class _Probe:
         self._positions, self._slots = (backend.buffer((_MAX_ROWS,), np.int32) for _ in range(2))
         self._spans = backend.buffer((1,), ops.SPAN)
         for kind in sorted(coverage.weight_types, key=repr):
-            self._add_products(kind)
+            self._add_products(kind, kind in coverage.tied_types)
         for cache in sorted(coverage.caches, key=repr):
-            self._add_attention(*cache, coverage.has_tiers)
+            self._add_attention(*cache, coverage)
         for size in sorted(coverage.delta_net_sizes):
             self._add_delta_net(DeltaNetShape(1, 2, size, 4))
         if coverage.delta_net_sizes:
@@ -130,7 +144,7 @@ class _Probe:
             ops.Gelu(rows, mapped),
         ]
 
-    def _add_products(self, kind: TensorType) -> None:
+    def _add_products(self, kind: TensorType, is_tied: bool) -> None:
         b, rows, tensor = self.backend, self._n_rows, self._tensor(kind)
         rotation = ops.Rotation(256, b.constant(self._rng.choice(np.array([-1, 1], np.float32), _N_COLUMNS)))
         product = ops.Product(b.activations(kind, _MAX_ROWS, _N_COLUMNS), b.matrix(tensor))
@@ -141,12 +155,14 @@ class _Probe:
             ops.MatMul(rows, (product,), (self._output(f"{kind.name} mat_mul", _N_OUTPUTS),)),
             ops.SwiGlu(rows, product, product, self._output(f"{kind.name} swi_glu", _N_OUTPUTS)),
         ]
+        if is_tied:
+            out = self._output(f"tied {kind.name} embed", _N_COLUMNS)
+            self._ops.append(ops.Embed(rows, tokens, product.matrix, rotation, out))
 
-    def _add_attention(self, key_type: TensorType, value_type: TensorType, size: int, has_tiers: bool) -> None:
+    def _add_attention(self, key_type: TensorType, value_type: TensorType, size: int, coverage: Coverage) -> None:
         b, batch, n_cells = self.backend, (self._n_rows, self._positions, self._slots), sum(_WIDTHS)
-        cache = b.kv_cache(
-            ops.KvShape(key_type, value_type, 1, n_cells, 1, size, n_cells, 64 if has_tiers else n_cells)
-        )
+        sizes = (1, n_cells, 1, size, n_cells, 64 if coverage.has_tiers else n_cells)
+        cache = b.kv_cache(ops.KvShape(key_type, value_type, *sizes, may_share_range=coverage.may_share_range))
         q, k, v = (self._random(_MAX_ROWS, n_heads * size) for n_heads in (2 * 3, 1, 1))
         norm, queries = b.constant(np.ones(size, np.float32)), b.buffer((_MAX_ROWS, 3 * size))
         turns = b.constant(ops.as_turns(1e4 ** -np.linspace(0, 1, size // 2)))

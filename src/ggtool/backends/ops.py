@@ -84,6 +84,7 @@ class KvShape:
     n_cells: int
     vram_cells: int
     window: int = 0
+    may_share_range: bool = True  # CUDA may map both tiers in one range of addresses. Else the slow one is pinned apart
 
 
 @dataclass(frozen=True, eq=False)

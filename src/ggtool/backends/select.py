@@ -33,8 +33,14 @@ class Target:
 
     @property
     def name_to_reopen(self) -> str:
-        """`opencl` means the first such GPU, so only `auto` comes to a later one."""
-        return "auto" if self.name == "opencl" and len(self.passed_over or ()) > 1 else self.name
+        """The `--backend` that comes to this again.
+
+        `opencl` means the first such GPU, so only `auto` comes to a later one. A CUDA card stays under `auto` too,
+        since it can still fail while its variants are timed.
+        """
+        if self.passed_over is None:
+            return self.name
+        return "auto" if self.name == "cuda" or (self.name == "opencl" and len(self.passed_over) > 1) else self.name
 
     @property
     def is_gpu(self) -> bool:

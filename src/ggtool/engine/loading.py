@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from ggtool.backends.base import Pass
+from ggtool.backends.base import TIMED_WIDTHS, Pass
 from ggtool.backends.select import Target, on_sound_device, open_target
 from ggtool.engine.build.assembly import Layout, Models, assemble
 from ggtool.engine.build.plan import Plan, plan_memory
@@ -30,18 +30,19 @@ def check_device(file: Gguf, layout: Layout, target: Target) -> None:
 
 
 def _typical_passes(models: Models) -> Iterator[Pass]:
-    """Yield passes to time: a verification, the widths with a choice of kernel, and a draft. Each restarts slot 0."""
+    """Yield the trunk's and the head's passes at each width that has variants to time. Each restarts slot 0."""
     backend, capacity = models.trunk.recorder.backend, models.trunk.recorder.capacity
 
     def run(model: Trunk | MtpHead, n_rows: int) -> bytes:
-        model.run([Span(0, 0, [row % 2 for row in range(n_rows)], n_outputs=1)], [Rule()])
-        return backend.read(models.trunk.chooser.logits, 1).tobytes()
+        # The head's later rows read what its outputs leave, so only its last can have one if runs are to agree.
+        n_outputs = min(n_rows, capacity.max_outputs) if model is models.trunk else 1
+        model.run([Span(0, 0, [row % 2 for row in range(n_rows)], n_outputs)], [Rule()] * n_outputs)
+        return backend.read(models.trunk.chooser.logits, n_outputs).tobytes()
 
-    for n_rows in (4, 32, 64, 128):
-        if n_rows <= min(capacity.max_rows, capacity.n_positions):
-            yield partial(run, models.trunk, n_rows)
+    widths = [n_rows for n_rows in TIMED_WIDTHS if n_rows <= min(capacity.max_rows, capacity.n_positions)]
+    yield from (partial(run, models.trunk, n_rows) for n_rows in widths)
     if models.head:
-        yield partial(run, models.head, 1)
+        yield from (partial(run, models.head, n_rows) for n_rows in widths)
 
 
 def load_planned(file: Gguf, settings: EngineSettings, target: Target, plan: Plan) -> Engine:

@@ -22,6 +22,7 @@ DryFactor = Annotated[float, Interval(ge=0, le=100)]
 Count = Annotated[int, Interval(ge=-1, le=_INT_MAX)]  # -1 means no limit
 Seed = Annotated[int, Interval(ge=-(2**63), lt=2**64)]  # -1 draws one at random
 DraftSampling = Literal["coupled", "probabilistic", "greedy"]
+HostMemory = Literal["auto", "pinned"]
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class EngineSettings:
     cache_bytes: int | None = 8 << 30  # for the prompt cache. None is all that the host can spare
     max_checkpoints: int = 32
     kv_vram_cells: int | None = None  # for all slots together. None is as many as fit
+    kv_host_memory: HostMemory = "auto"
     vram_bytes: int | None = None
     vram_free_bytes: int | None = None  # in place of the driver's figure
     vram_reserve_bytes: int | None = None  # None is by operating system

@@ -24,6 +24,7 @@ class Capacity:
     key_type: TensorType = F16
     value_type: TensorType = F16
     vram_cells: int | None = None  # each slot's share of `kv_vram_cells`, the fast tier; None is all
+    may_share_range: bool = True  # see `KvShape`
     draft_window: int = 0  # positions that a drafter attends to; 0 is all
     draft_key_type: TensorType | None = None  # None is the trunk's
     draft_value_type: TensorType | None = None

@@ -54,7 +54,8 @@ class ImageEncoder:
 
         self._head_size = b.fast_head_size(shape.head_size)
         e, wide = shape.width, shape.n_heads * self._head_size
-        self._cache = b.kv_cache(ops.KvShape(F16, F16, 1, n_patches, shape.n_heads, self._head_size, *[n_patches] * 2))
+        heads = (shape.n_heads, self._head_size)
+        self._cache = b.kv_cache(ops.KvShape(F16, F16, 1, n_patches, *heads, n_patches, n_patches))
         self._residuals, self._all_queries = b.buffer((n_patches, e)), b.buffer((n_patches, wide))
         self._x, self._normed = b.buffer((chunk, e)), b.buffer((chunk, e))
         self._q, self._k, self._v, self._queries = (b.buffer((chunk, wide)) for _ in range(4))

@@ -24,7 +24,8 @@ def kv_cache(r: Recorder, capacity: Capacity, window: int) -> ops.KvCache:
     else:
         n_cells = capacity.n_positions
         vram_cells = n_cells if capacity.vram_cells is None else min(n_cells, capacity.vram_cells)
-    return r.backend.kv_cache(ops.KvShape(capacity.key_type, capacity.value_type, *sizes, n_cells, vram_cells, window))
+    types = (capacity.key_type, capacity.value_type)
+    return r.backend.kv_cache(ops.KvShape(*types, *sizes, n_cells, vram_cells, window, capacity.may_share_range))
 
 
 def store_kv(r: Recorder, block: str, cache: ops.KvCache, q: Buffer, k: Buffer, v: Buffer) -> Buffer:

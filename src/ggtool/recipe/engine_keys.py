@@ -7,7 +7,7 @@ from annotated_types import Interval
 from pydantic import BeforeValidator
 
 from ggtool.engine.build.drafter_kinds import DRAFTERS
-from ggtool.engine.settings import MAX_DRAFT, DraftSampling, EngineSettings, Probability
+from ggtool.engine.settings import MAX_DRAFT, DraftSampling, EngineSettings, HostMemory, Probability
 from ggtool.recipe.setting import Positions, Size, drafting_key, runtime_key, setting
 
 CacheType = Literal["f16", "q8_0", "q4_0", "q3_0", "f32"]
@@ -56,6 +56,9 @@ class EngineKeys:
     cache_type_v: CacheType = runtime_key("value_type", "Type of cached values.", "-ctv")
     kv_vram_cells: Positions | Literal["auto"] = setting(
         "auto", "Runtime", "Positions kept in VRAM, with the rest in host memory; on the CPU, in memory and on disk."
+    )
+    kv_host_memory: HostMemory = runtime_key(
+        "kv_host_memory", "CUDA's slow tier: auto maps it beside the fast one if that works; pinned is plain memory."
     )
     vram: Size | None = runtime_key("vram_bytes", "The most VRAM to count on, such as 12GiB. Default: what is free.")
     vram_free: Size | None = runtime_key("vram_free_bytes", "The VRAM to take as free. Default: ask the driver.")

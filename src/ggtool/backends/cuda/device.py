@@ -15,6 +15,7 @@ from ggtool import system
 from ggtool.backends.cuda import compiler
 from ggtool.backends.cuda.driver import attribute, call, cu
 from ggtool.backends.cuda.memory import Memory, free_bytes
+from ggtool.backends.cuda.probe import probe_copies
 from ggtool.backends.cuda.stream import CopyStream, EventStopwatch, Stream
 from ggtool.backends.gpu.arguments import Region, fields_of, values_of
 from ggtool.backends.gpu.device import Device, DeviceError, DeviceInfo, Launch, Recording, Source, Step, Tiers
@@ -92,7 +93,7 @@ class CudaDevice(Device):
             self._lifetime = undo.pop_all()
 
     def allocate(self, regions: Sequence[Region], tiers: Sequence[Tiers]) -> None:
-        self._memory.allocate(regions, tiers)
+        self._memory.allocate(regions, tiers, partial(probe_copies, self))
 
     def release(self) -> None:
         cu.cuStreamSynchronize(self._stream)

@@ -1,7 +1,7 @@
 """A card's memory, and the host memory that its kernels reach over the bus."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 
 def free_bytes(device: Any) -> int:
-    """Under Windows, CUDA reports what it would page in for this process. NVML knows what other programs hold."""
+    """Return the VRAM that is free.
+
+    Under Windows, CUDA reports what it would page in for this process. NVML knows what other programs hold.
+    """
     own = int(call(cu.cuMemGetInfo)[0])
     if not system.pages_vram():
         return own
@@ -39,6 +42,8 @@ def free_bytes(device: Any) -> int:
 
 
 class Memory:
+    """Everything that a device has allocated, until `close` frees it."""
+
     def __init__(self, device: Any, stream: Stream, pooled: bool) -> None:
         self._device, self._stream, self._pooled = device, stream, pooled
         self._undo = ExitStack()
@@ -63,11 +68,12 @@ class Memory:
         self.pinned[region] = host_bytes(address, region.n_bytes)
         self.pinned[region].fill(0)
 
-    def _map_tiers(self, tiers: Sequence[Tiers]) -> bool:
-        """Some drivers that offer host pages in a range then refuse them, so the attempt is the probe."""
+    def _map_tiers(self, tiers: Sequence[Tiers], probe: Callable[[Tiers], None]) -> bool:
+        """Put each cache in one range, and return whether the driver both maps the host pages and copies them."""
         with ExitStack() as undo:
             try:
                 map_tiers(tiers, self._device, self._stream.handle, undo)
+                probe(tiers[0])
             except DeviceError as error:
                 log.info("the KV cache's tail is in plain pinned memory, not in one range with the rest: %s", error)
                 self._stream.wait()
@@ -89,10 +95,10 @@ class Memory:
                     f"(WSL2 often allows about 1 GB); lower -c, or use -ctk q3_0 -ctv q3_0 ({error})"
                 ) from None
 
-    def allocate(self, regions: Sequence[Region], tiers: Sequence[Tiers]) -> None:
-        """The tails are pinned first, since nothing else can hold them."""
+    def allocate(self, regions: Sequence[Region], tiers: Sequence[Tiers], probe: Callable[[Tiers], None]) -> None:
+        """Give every region its address. The tails are pinned first, since nothing else can hold them."""
         self._take_vram([region for region in regions if not region.on_host])
-        if tiers and not self._map_tiers(tiers):
+        if tiers and not (all(pair.may_share_range for pair in tiers) and self._map_tiers(tiers, probe)):
             self._pin_tiers(tiers)
         for region in (region for region in regions if region.on_host):
             try:

@@ -180,7 +180,9 @@ class GpuBackend(Backend):
         return _native.Executor(system.physical_cores(), "portable")
 
     def _matrix_storage(self, tensor: StoredTensor, item: Item) -> StoredMatrix:
-        n_bytes, layout = math.prod(GPU_PANELS.shape(tensor)), weight_layout(tensor.type, self.name)
+        # Only products need fragments. Reordering a table would send all of it over the bus and back.
+        layout = weight_layout(tensor.type, None if item == "slow_tables" else self.name)
+        n_bytes = math.prod(GPU_PANELS.shape(tensor))
         matrix = StoredMatrix(self._region(n_bytes, item), layout, n_bytes // (4 * layout.unit_words))
         self._unordered += [matrix] * layout.in_fragments
         return matrix
@@ -228,13 +230,11 @@ class GpuBackend(Backend):
             return KvCache(shape, CacheRegions(self._region(fast_bytes, "kv"), None, None))
         is_cuda = self.name == "cuda"
         page = CUDA_PAGE_BYTES if is_cuda else ALIGNMENT
-        tiers = Tiers(
-            self._counted(max(1, fast_bytes), "kv", page), self._counted(slow_bytes, "slow_kv", page), fast_bytes
-        )
-        self._tiers.append(tiers)
+        fast, slow = self._counted(max(1, fast_bytes), "kv", page), self._counted(slow_bytes, "slow_kv", page)
         turn = len(self._tiers) % 2 if slow_bytes <= _MAX_TWICE_STAGED_BYTES else 0
         staging = self._shared_region(f"staged tail {turn}", slow_bytes, "kv") if is_cuda else None
-        return KvCache(shape, CacheRegions(tiers.fast, tiers.slow, staging))
+        self._tiers.append(Tiers(fast, slow, fast_bytes, staging, shape.may_share_range))
+        return KvCache(shape, CacheRegions(fast, slow, staging))
 
     def recurrent_state(self, shape: DeltaNetShape, n_slots: int, max_logged: int) -> RecurrentState:
         state = self._region(n_slots * state_bytes(shape), "recurrent")

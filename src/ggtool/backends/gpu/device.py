@@ -48,6 +48,8 @@ class Tiers:
     fast: Region
     slow: Region
     used_bytes: int
+    staging: Region | None  # where copies of `slow` go
+    may_share_range: bool  # see `KvShape`
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,7 @@ def lay_out(file: Gguf, settings: EngineSettings, is_gpu: bool, draft_file: Gguf
         max_logged=max_logged,
         key_type=_KV_TYPES[settings.key_type],
         value_type=_KV_TYPES[settings.value_type],
+        may_share_range=settings.kv_host_memory == "auto",
         draft_window=settings.draft_window,
         draft_key_type=_KV_TYPES[settings.draft_key_type or settings.key_type],
         draft_value_type=_KV_TYPES[settings.draft_value_type or settings.value_type],
