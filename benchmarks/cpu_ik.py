@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 from cpu_work import Timing, Work
-from flagship import describe, random_chunks, tokenizer_keys
+from support.flagship import describe, random_chunks, tokenizer_keys
 
 from ggtool.formats.gguf_write import PendingTensor, write_gguf
 from ggtool.formats.metadata import u32

@@ -12,8 +12,6 @@ import tempfile
 from contextlib import chdir
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
 from support.files import HEAD, TRUNK, sha256
 from support.processes import ggtool, post, server
 

@@ -16,16 +16,17 @@ import random
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 from gpu_count import N_DRAFTS, count, recipe_sampling
+from support.read_memory import ReadArguments
 from synthetic import parser_for, seconds, synthetic_file
 from traffic.cases import CASES, run_traffic
 
 from ggtool.backends.check import EVERYTHING, disagreement, kernel_errors
-from ggtool.backends.gpu.arguments import OutWords, Region, Structure, Words
+from ggtool.backends.gpu.arguments import Region
 from ggtool.backends.gpu.device import Arrival, Copy, Device, Launch, Recording, Step
 from ggtool.backends.gpu.lowering.products import ProductArguments
 from ggtool.backends.select import Target, open_target
@@ -80,12 +81,6 @@ def time_steps(device: Device, steps: Sequence[Step], n_repeats: int = 5) -> flo
     best = min(seconds(play) for _ in range(n_repeats))
     recording.discard()
     return best
-
-
-@dataclass(frozen=True)
-class ReadArguments(Structure):
-    words: Words
-    found: OutWords
 
 
 def memory_roof(device: Device, n_bytes: int = 1 << 30) -> float:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from flagship import write_flagship
 from numpy.typing import NDArray
+from support.flagship import write_flagship
 from synthetic import seconds
 
 from ggtool.backends.gpu.arguments import Region

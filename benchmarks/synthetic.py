@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from flagship import N_LAYERS, write_flagship
+from support.flagship import N_LAYERS, write_flagship
 
 
 def seconds(action: Callable[[], object]) -> float:

@@ -20,8 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from flagship import random_chunks
 from PIL import Image
+from support.flagship import random_chunks
 from synthetic import parser_for, seconds, synthetic_file
 
 from ggtool import system

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from flagship_drafter import write_drafter
 from serving import post, server
+from support.flagship_drafter import write_drafter
 
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.text.tokenizer import Tokenizer

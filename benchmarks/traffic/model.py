@@ -5,7 +5,7 @@ from itertools import islice, product
 from pathlib import Path
 from string import ascii_lowercase
 
-from flagship import N_VOCAB, describe, tokenizer_keys
+from support.flagship import N_VOCAB, describe, tokenizer_keys
 
 from ggtool.formats.gguf_write import encode_header, pad, place
 from ggtool.formats.metadata import Value, ValueType, string

@@ -1,11 +1,11 @@
 """On CUDA, a drafter's matrices are converted to the types of the matrix units, once."""
 
 import pytest
-from flagship_drafter import write_drafter
 from support.backends import card, relative_error
 from support.engines import DFLASH2, SHORT, engine_for, generate
 from support.files import TRUNK
 from support.flagship import write_flagship_header
+from support.flagship_drafter import write_drafter
 
 from ggtool.backends.gpu.backend import GpuBackend
 from ggtool.backends.gpu.drafter_types import for_matrix_units

@@ -6,11 +6,11 @@ from functools import cache
 from importlib import resources
 
 import pytest
-from gpu import ReadArguments
 from support.backends import card, flagship, flagship_launches, require_cuda_test_extra
 from support.disassembly import count, disassemble, loops_around
 from support.flagship import write_flagship_header
 from support.occupancy import count_resident
+from support.read_memory import ReadArguments
 
 from ggtool import system
 from ggtool.backends.gpu.backend import GpuBackend
@@ -26,6 +26,7 @@ from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import BF16, F32, Q2_0, Q4_0, Q4_K, Q5_1, Q6_K, Q8_0
 from ggtool.recipe.files import resolve_settings
 
+pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 require_cuda_test_extra()
 compiler = pytest.importorskip("ggtool.backends.cuda.compiler")
 

@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from flagship import N_VOCAB, random_chunks, write_flagship
-from flagship_drafter import write_drafter
+from support.flagship import N_VOCAB, random_chunks, write_flagship
+from support.flagship_drafter import write_drafter
 
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import BF16, PTQ1_0, Q8_0, TensorSpec
@@ -51,7 +51,7 @@ def test_the_header_has_the_real_files_keys_tensors_and_offsets(shared, tmp_path
 
 @pytest.mark.parametrize("kind", [PTQ1_0, Q8_0, BF16], ids=lambda kind: kind.name)
 def test_random_weights_keep_a_product_near_unit_variance(kind, monkeypatch):
-    monkeypatch.setattr("flagship._POOL_WEIGHTS", 1 << 18)
+    monkeypatch.setattr("support.flagship._POOL_WEIGHTS", 1 << 18)
     data = b"".join(random_chunks(TensorSpec("matrix", (32, 5120), kind), np.random.default_rng(0)))
     assert np.square(decode(data, kind)).reshape(32, 5120).sum(axis=1) == pytest.approx(1, abs=0.15)
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import cache
 from unittest.mock import Mock
 
-import flagship
 import pytest
+from support import flagship
 from support.backends import card
 from support.files import TRUNK, sha256
 
