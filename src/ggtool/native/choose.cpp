@@ -10,12 +10,12 @@ namespace {
 
 constexpr float kBanned = -std::numeric_limits<float>::infinity();
 constexpr double kLargestNoise = 23;  // of `gumbel`, whose uniform draw has 32 bits
+// A draw below the first has less noise than the second.
+constexpr double kRareDraw = 1 - 0x1p-10, kUsualNoise = 7;
 
 bool is_better(const Candidate& a, const Candidate& b) {
   return a.logit > b.logit || (a.logit == b.logit && a.token < b.token);
 }
-
-bool is_worse(const Candidate& a, const Candidate& b) { return is_better(b, a); }
 
 // The finalizer of SplitMix64.
 uint64_t mix(uint64_t x) {
@@ -29,7 +29,7 @@ double uniform(const ChoiceSettings& settings, int32_t token) {
   return (double(mix(key ^ (uint64_t(settings.position) << 32 | uint32_t(token))) >> 32) + 0.5) * 0x1p-32;
 }
 
-double gumbel(const ChoiceSettings& settings, int32_t token) { return -std::log(-std::log(uniform(settings, token))); }
+double gumbel(double draw) { return -std::log(-std::log(draw)); }
 
 // The k best tokens, best first. `out` is a heap with the worst on top while it fills.
 void best_tokens(const float* logits, int n_vocab, int k, Candidate* out) {
@@ -46,21 +46,47 @@ void best_tokens(const float* logits, int n_vocab, int k, Candidate* out) {
   std::sort_heap(out, out + k, is_better);
 }
 
-// Moves the fewest best candidates whose probability reaches top_p to the front, and returns their number.
-int keep_nucleus(Candidate* candidates, int n, float peak, float top_p) {
-  const auto mass = [&](const Candidate& candidate) { return std::exp(double(candidate.logit) - peak); };
-  double missing = 0;
-  for (int i = 0; i < n; ++i) missing += mass(candidates[i]);
-  missing *= top_p;
-  // A heap sorts only as far as is needed. Laid out backwards, it pops its best to the front.
-  const auto heap = std::make_reverse_iterator(candidates + n);
-  std::make_heap(heap, heap + n, is_worse);
-  int n_kept = 0;
-  do {
-    std::pop_heap(heap, heap + (n - n_kept), is_worse);
-    missing -= mass(candidates[n_kept++]);
-  } while (missing > 0 && n_kept < n);
-  return n_kept;
+double mass_of(float logit, float peak) { return std::exp(double(logit) - peak); }
+
+double total_mass(const Candidate* candidates, int n, float peak) {
+  double mass = 0;
+  for (int i = 0; i < n; ++i) mass += mass_of(candidates[i].logit, peak);
+  return mass;
+}
+
+// The lowest gap to the peak that min-p keeps.
+double min_p_gap(const ChoiceSettings& settings) {
+  return settings.min_p > 0 ? std::log(double(settings.min_p)) : kBanned;
+}
+
+// With top-k off, lists the tokens that the other cuts may keep, and returns their number.
+int list_plausible(const float* logits, int n_vocab, const ChoiceSettings& settings, float peak, Candidate* out) {
+  // The whole vocabulary at this gap would weigh half of what top-p leaves out.
+  const double top_p_gap = settings.top_p < 1 ? std::log((1.0 - settings.top_p) / (2.0 * n_vocab)) : kBanned;
+  const double least_gap = std::max(top_p_gap, min_p_gap(settings));
+  int n = 0;
+  for (int token = 0; token < n_vocab; ++token) {
+    out[n] = {token, logits[token]};
+    n += double(logits[token]) - peak >= least_gap;
+  }
+  return n;
+}
+
+// Moves the fewest best candidates whose mass reaches `missing` to the front, and returns their number.
+int keep_mass(Candidate* candidates, int n, float peak, double missing) {
+  // The first `low` candidates fall short by `missing`, and the first `high` are enough or are all.
+  int low = 0, high = n;
+  while (high - low > 1) {
+    const int middle = (low + high) / 2;
+    std::nth_element(candidates + low, candidates + middle, candidates + high, is_better);
+    const double mass = total_mass(candidates + low, middle - low, peak);
+    if (mass >= missing) {
+      high = middle;
+    } else {
+      low = middle, missing -= mass;
+    }
+  }
+  return high;
 }
 
 // The candidates that top-k and top-p have left. Min-p is applied as they are read.
@@ -69,7 +95,7 @@ struct Kept {
   int n;
   const ChoiceSettings& settings;
   float peak;
-  double floor = settings.min_p > 0 ? std::log(double(settings.min_p)) : kBanned;
+  double floor = min_p_gap(settings);
 
   double log_weight(int i) const {
     const double gap = double(candidates[i].logit) - peak;
@@ -83,7 +109,9 @@ int32_t gumbel_max(const Kept& kept, int32_t best, const LogWeight& log_weight) 
   double winning_score = kBanned;
   for (int i = 0; i < kept.n; ++i) {
     if (kept.log_weight(i) + kLargestNoise <= winning_score) continue;
-    const double score = log_weight(i) + gumbel(kept.settings, kept.candidates[i].token);
+    const double draw = uniform(kept.settings, kept.candidates[i].token);
+    if (draw < kRareDraw && kept.log_weight(i) + kUsualNoise <= winning_score) continue;
+    const double score = log_weight(i) + gumbel(draw);
     if (score > winning_score) {
       winning_score = score;
       best = kept.candidates[i].token;
@@ -115,13 +143,16 @@ int32_t draw(const float* logits, int n_vocab, const ChoiceSettings& settings, c
   const bool is_greedy = settings.temperature <= 0;
   const int k = is_greedy ? 1 : settings.top_k;
   const bool keeps_all = k <= 0 || k >= n_vocab;
-  int n = keeps_all ? n_vocab : k;
   best_tokens(logits, n_vocab, keeps_all ? 1 : k, candidates);
   const Candidate best = candidates[0];
   if (!std::isfinite(best.logit)) return -1;
   if (is_greedy) return best.token;
-  for (int token = 0; keeps_all && token < n_vocab; ++token) candidates[token] = {token, logits[token]};
-  if (settings.top_p < 1) n = keep_nucleus(candidates, n, best.logit, settings.top_p);
+  int n = keeps_all ? list_plausible(logits, n_vocab, settings, best.logit, candidates) : k;
+  if (settings.top_p < 1) {
+    double whole = keeps_all ? 0 : total_mass(candidates, k, best.logit);
+    for (int token = 0; keeps_all && token < n_vocab; ++token) whole += mass_of(logits[token], best.logit);
+    n = keep_mass(candidates, n, best.logit, whole * settings.top_p);
+  }
 
   const Kept kept{candidates, n, settings, best.logit};
   if (settings.n_proposed > 0) return judge(kept, best.token, proposed, n_vocab, spare);
@@ -197,7 +228,9 @@ Choice draw_among(const std::vector<Candidate>& scored, ChoiceSettings settings,
   if (!std::isfinite(best.logit)) return {-1, 0, 0};
   if (settings.temperature <= 0) settings.temperature = settings.top_k = 1;
   int n = settings.top_k > 0 ? std::min(k, settings.top_k) : k;
-  if (settings.top_p < 1) n = keep_nucleus(adjusted.data(), n, best.logit, settings.top_p);
+  if (settings.top_p < 1) {
+    n = keep_mass(adjusted.data(), n, best.logit, settings.top_p * total_mass(adjusted.data(), n, best.logit));
+  }
 
   const Kept kept{adjusted.data(), n, settings, best.logit};
   double total = 0;
