@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggtool.formats.gguf_read import alignment_of
+from ggtool.formats.gguf_read import Gguf, alignment_of
 from ggtool.formats.metadata import Metadata, Value, encode_string
 from ggtool.formats.output import whole_or_nothing
 from ggtool.formats.tensors import StoredTensor, TensorSpec
@@ -26,7 +26,7 @@ Writable = StoredTensor | PendingTensor
 
 
 def encode_header(values: Mapping[str, Value], table: Iterable[Placed], version: int = 3) -> bytes:
-    """Everything before the padding that precedes the data."""
+    """Encode everything before the padding that precedes the data."""
     entries = [
         encode_string(tensor.name)
         + struct.pack(f"<I{len(tensor.shape)}Q", len(tensor.shape), *reversed(tensor.shape))
@@ -51,7 +51,7 @@ def place(tensors: Iterable[TensorSpec], alignment: int, start: int = 0) -> tupl
 
 
 def padded_chunks(tensors: Iterable[Writable], alignment: int) -> Iterator[bytes]:
-    """The data that `place` describes."""
+    """Yield the data that `place` describes."""
     for tensor in tensors:
         n_bytes = 0
         for chunk in tensor.chunks():
@@ -61,11 +61,13 @@ def padded_chunks(tensors: Iterable[Writable], alignment: int) -> Iterator[bytes
         yield bytes(-n_bytes % alignment)
 
 
-def gguf_bytes(values: dict[str, Value], tensors: Sequence[TensorSpec]) -> int:
-    """The size of the file that `write_gguf` would write."""
-    alignment = alignment_of(Metadata("the output", values))
-    table, data_bytes = place(tensors, alignment)
-    return round_up(len(encode_header(values, table)), alignment) + data_bytes
+def planned_gguf(path: Path, values: dict[str, Value], specs: Sequence[TensorSpec]) -> Gguf:
+    """Return the header of the file that `write_gguf` would write, with its offsets and size."""
+    alignment = alignment_of(metadata := Metadata(path.name, values))
+    table, data_bytes = place(specs, alignment)
+    start = round_up(header_bytes := len(encode_header(values, table)), alignment)
+    tensors = {spec.name: StoredTensor(spec.name, spec.shape, spec.type, path, start + at) for spec, at in table}
+    return Gguf((path,), 3, metadata, tensors, header_bytes, start + data_bytes)
 
 
 def write_gguf(

@@ -15,14 +15,11 @@ from typing import TYPE_CHECKING
 from ggtool.engine.build.drafter_kinds import uses_head
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf, read_gguf, shard_paths
-from ggtool.formats.gguf_write import encode_header, place
-from ggtool.formats.metadata import Metadata, Value
+from ggtool.formats.gguf_write import planned_gguf
 from ggtool.formats.sniff import is_safetensors
-from ggtool.formats.tensors import StoredTensor, TensorSpec
 from ggtool.hub import sources
 from ggtool.hub.remote_file import hub_cache
 from ggtool.recipe.schema import Settings
-from ggtool.rounding import round_up
 from ggtool.store.entries import Entry
 from ggtool.weights.architecture import head_names
 from ggtool.weights.weight_types import FILE_TYPES
@@ -47,31 +44,6 @@ class Step:
     is_download: bool = False
 
 
-class Form(ABC):
-    """A GGUF file that exists, or that can be made."""
-
-    name: str  # of its file, less `.gguf`
-
-    @property
-    @abstractmethod
-    def ready(self) -> Path | None:
-        """Return the path of the file, if it exists."""
-
-    @abstractmethod
-    def predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
-        """Return the header that the file will have, and the steps that make it. Only headers are fetched."""
-
-    @abstractmethod
-    def make(self) -> Path: ...
-
-    def plan(self, header_only: bool = False) -> tuple[Gguf, list[Step]]:
-        """Return the header and the steps that remain. With `header_only`, a source may end after its header."""
-        return (read_gguf(path, header_only), []) if (path := self.ready) else self.predict(header_only)
-
-    def prepare(self) -> Path:
-        return self.ready or self.make()
-
-
 def _identity(source: str) -> str:
     """Return a source's part of a cache key: a remote one's name, or the sizes and times of a local one's files."""
     if source.startswith(sources.PREFIX):
@@ -83,14 +55,7 @@ def _identity(source: str) -> str:
     return repr((path.resolve(), sorted(files)))
 
 
-def _header(path: Path, values: dict[str, Value], specs: list[TensorSpec]) -> Gguf:
-    table, data_bytes = place(specs, 32)
-    start = round_up(header_bytes := len(encode_header(values, table)), 32)
-    tensors = {spec.name: StoredTensor(spec.name, spec.shape, spec.type, path, start + at) for spec, at in table}
-    return Gguf((path,), 3, Metadata(path.name, values), tensors, header_bytes, start + data_bytes)
-
-
-class Given(Form):
+class Given:
     """A local or remote file, used as it is."""
 
     def __init__(self, source: str) -> None:
@@ -111,14 +76,14 @@ class Given(Form):
         n_bytes = sources.bytes_to_download(self.path)
         return [Step(f"download {self.source}", n_bytes, hub_cache(), is_download=True)] if n_bytes else []
 
-    def predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
+    def plan(self, header_only: bool) -> tuple[Gguf, list[Step]]:
         return read_gguf(self.path, header_only), self.steps()
 
-    def make(self) -> Path:
-        return sources.download(self.path)
+    def prepare(self) -> Path:
+        return self.ready or sources.download(self.path)
 
 
-class _Cached(Form):
+class _Cached(ABC):
     """A file that ggtool writes once, into the cache folder."""
 
     def __init__(self, name: str, identity: str, source: str) -> None:
@@ -131,13 +96,25 @@ class _Cached(Form):
         return self._output if self._output.exists() else None
 
     @abstractmethod
+    def _predict(self, header_only: bool) -> tuple[Gguf, list[Step]]: ...
+
+    @abstractmethod
     def _write(self) -> None: ...
 
-    def make(self) -> Path:
-        with self._entry.writing(self._source):
-            if not self.ready:
-                self._write()
+    def plan(self, header_only: bool) -> tuple[Gguf, list[Step]]:
+        return (read_gguf(self._output, header_only), []) if self.ready else self._predict(header_only)
+
+    def prepare(self) -> Path:
+        if not self.ready:
+            with self._entry.writing(self._source):
+                if not self.ready:  # another process may have made it meanwhile
+                    self._write()
         return self._output
+
+
+# `plan` returns the header that the file has or will have, and the steps that remain; it fetches only headers.
+# `prepare` takes those steps, and returns the file's path.
+Form = Given | _Cached
 
 
 class Converted(_Cached):
@@ -147,10 +124,10 @@ class Converted(_Cached):
         super().__init__(f"{given.name}-{type_name}", _identity(given.source), given.source)
         self._given, self._type_name = given, type_name
 
-    def predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
+    def _predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
         from ggtool.rewrite.quantize.job import plan_output
 
-        header = _header(self._output, *plan_output(self._given.source, self._type_name))
+        header = plan_output(self._given.source, self._type_name, self._output)
         return header, [*self._given.steps(), Step(f"convert to {self._type_name}", header.file_bytes, self._output)]
 
     def _write(self) -> None:
@@ -204,7 +181,7 @@ class Grafted(_Cached):
         norms = "auto" if self.finer else self._settings.head_norms  # those of a graft are shifted already
         return self.finer or sources.locate(self._head_source), HeadForm(norms, self._settings.head_type)
 
-    def predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
+    def _predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
         from ggtool.rewrite.graft.bare_trunk import bare_trunk
         from ggtool.rewrite.graft.head_form import read_head
         from ggtool.rewrite.graft.job import head_keys
@@ -217,7 +194,7 @@ class Grafted(_Cached):
         except GgtoolError as error:
             raise HeadError(f"{error}. `--spec-type none` runs without a head") from None
         values = trunk.metadata.values | head_keys(trunk, head)
-        header = _header(self._output, values, [*trunk.tensors.values(), *head.tensors])
+        header = planned_gguf(self._output, values, [*trunk.tensors.values(), *head.tensors])
         if n_bytes := sources.bytes_to_fetch(head.stored):
             steps.append(Step(f"download the head of {self._head_source}", n_bytes, self._output, is_download=True))
         return header, [*steps, Step("graft the head", header.file_bytes, self._output)]

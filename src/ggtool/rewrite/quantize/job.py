@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ggtool.errors import GgtoolError
-from ggtool.formats.gguf_read import read_gguf
-from ggtool.formats.gguf_write import gguf_bytes, write_gguf
+from ggtool.formats.gguf_read import Gguf, read_gguf
+from ggtool.formats.gguf_write import planned_gguf, write_gguf
 from ggtool.formats.metadata import Value, u32
 from ggtool.formats.sniff import is_safetensors
-from ggtool.formats.tensors import FLOAT_TYPES, TERNARY_TYPES, TensorSpec
+from ggtool.formats.tensors import FLOAT_TYPES, TERNARY_TYPES
 from ggtool.hub import sources
 from ggtool.rewrite.encoding import Encoder, Rewrite
 from ggtool.rewrite.graft.head_norms import HeadNorms
@@ -66,7 +66,7 @@ def _open_gguf(path: Path, options: Options) -> Source:
 
 
 def open_source(source: str, options: Options = PLAIN, header_only: bool = False) -> Source:
-    """With `header_only`, a source on the hub is not downloaded."""
+    """Open a GGUF file or a checkpoint. With `header_only`, a source on the hub is not downloaded."""
     path = sources.locate(source) if header_only else sources.local_path(source)
     if not is_safetensors(path):
         return _open_gguf(path, options)
@@ -83,6 +83,9 @@ class _Plan:
     values: dict[str, Value]
     rewrites: list[Rewrite]
     inputs: tuple[Path, ...]
+
+    def header(self, output: Path) -> Gguf:
+        return planned_gguf(output, self.values, [rewrite.spec for rewrite in self.rewrites])
 
     def report(self, output: str | None, n_bytes: int, losses: dict[str, Loss] | None) -> Quantized:
         total = size_report.sum_up("total", self.rewrites, losses)
@@ -123,21 +126,20 @@ def _plan(source_name: str, type_name: str | None, options: Options, header_only
     return _Plan(source, values, rewrites, inputs)
 
 
-def plan_output(source_name: str, type_name: str) -> tuple[dict[str, Value], list[TensorSpec]]:
-    """The header that `quantize` would write."""
-    plan = _plan(source_name, type_name, PLAIN, header_only=True)
-    return plan.values, [rewrite.spec for rewrite in plan.rewrites]
+def plan_output(source_name: str, type_name: str, output: Path) -> Gguf:
+    """Return the header that `quantize` would write."""
+    return _plan(source_name, type_name, PLAIN, header_only=True).header(output)
 
 
 def dry_run(source_name: str, type_name: str | None, options: Options = PLAIN) -> Quantized:
     plan = _plan(source_name, type_name, options, header_only=True)
-    return plan.report(None, gguf_bytes(plan.values, [rewrite.spec for rewrite in plan.rewrites]), None)
+    return plan.report(None, plan.header(Path("the output")).file_bytes, None)
 
 
 def quantize(
     source_name: str, type_name: str | None, output: Path, lossy: bool = False, options: Options = PLAIN
 ) -> Quantized:
-    """Without `type_name`, only the tensors that `options` name change."""
+    """Write the model in another type. Without `type_name`, only the tensors that `options` name change."""
     plan = _plan(source_name, type_name, options, header_only=False)
     encoder = Encoder(plan.source.metadata.origin, lossy)
     n_bytes = write_gguf(output, plan.values, encoder.tensors(plan.rewrites), plan.inputs, plan.source.gguf_version)
