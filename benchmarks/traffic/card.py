@@ -158,7 +158,7 @@ class TimedCard(Device):
         return self._launch
 
     def _sleep_until(self, deadline: float) -> None:
-        """Like a driver's wait, it lets other threads run."""
+        """Sleep, and then spin for the last moments so as to return on time."""
         while (left := deadline - time.perf_counter()) > 0:
             time.sleep(left - _SPIN_SECONDS) if left > _SPIN_SECONDS else os.sched_yield()
 

@@ -13,6 +13,7 @@ import openai
 import pytest
 from support import processes
 from support.backends import fake_driver
+from support.chats import user
 from support.engines import generate_together
 from support.files import TRUNK
 from support.flagship import write_flagship_header
@@ -465,14 +466,19 @@ def test_uploads_that_fill_the_outbox_all_arrive(driver):
     target.close()
 
 
-def test_the_server_drafts_and_answers_the_openai_client(driver, grafted, monkeypatch):
+def test_the_server_drafts_through_a_tool_call_for_the_openai_client(driver, grafted, monkeypatch):
+    """The template lists no tools, since a long prompt is slow on fibers."""
     monkeypatch.setattr(processes, "COMMAND", [sys.executable, "-m", "fake_cuda", fake_cuda.folder])
-    flags = ("--backend", "cuda", "-c", 256, "--spec-type", "draft-mtp", "--temp", 0)
+    calls = '{% for c in m.tool_calls %}{"name": "{{ c.function.name }}", "parameters": {}}{% endfor %}'
+    template = f"{{% for m in messages %}}{{{{ m.content }}}}{calls}{{% endfor %}}"
+    flags = ("--backend", "cuda", "-c", 256, "--spec-type", "draft-mtp", "--temp", 0, "--chat-template", template)
     with processes.server("-m", grafted, *flags, cwd=fake_cuda.HERE.parent) as http:
         client = openai.OpenAI(base_url=str(http.base_url.join("v1")), api_key="none", max_retries=0)
-        reply = client.chat.completions.create(model="any", messages=[{"role": "user", "content": "a"}], max_tokens=8)
+        tools = [{"type": "function", "function": {"name": "f"}}]
+        reply = client.chat.completions.create(model="any", messages=[user("a")], tools=tools, tool_choice="required")
         assert http.get("/props").json()["backend"] == "cuda"
-    assert reply.usage.completion_tokens == 8 and reply.timings["draft_n"] > 0
+    (call,) = reply.choices[0].message.tool_calls
+    assert (call.function.name, call.function.arguments) == ("f", "{}") and reply.timings["draft_n"] > 20
 
 
 def test_a_kernel_that_needs_too_much_shared_memory_is_refused(driver, unchecked):

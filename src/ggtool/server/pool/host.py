@@ -27,7 +27,7 @@ from ggtool.prompting.prepared import PreparedRequest, answer_grammar
 from ggtool.resolve.loaded_model import LoadedModel, load_model
 from ggtool.resolve.resolved import resolve
 from ggtool.server.errors import SHUTTING_DOWN
-from ggtool.server.pool.matcher import WorkerMatcher
+from ggtool.server.pool.matcher import WorkerMatcher, start_early
 from ggtool.server.pool.protocol import Facts, Launch
 from ggtool.text.grammars.matcher import matcher_for
 
@@ -182,6 +182,8 @@ class Host:
             matcher_for(model.masks, grammar)  # the server's own, which every request would meet
         self._free_workers = [Workers(model.bare().with_tokenizer) for _ in range(model.n_slots)]
         self._workers = [*self._free_workers, decoder := Workers(dict)]
+        if model.engine.backend.is_queued:
+            start_early(model, self._free_workers[-1])
         if model.engine.images:
             model.engine.images.decode = partial(decoder.submit, "prompt", pixels_of)
         gc.freeze()  # or each full collection would walk all that has been loaded, with every thread waiting

@@ -13,6 +13,7 @@ from ggtool.processes.workers import Workers
 from ggtool.resolve.text_model import TextModel
 from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.grammars.matcher import Matcher, matcher_for
+from ggtool.text.reasoning import CLOSE
 
 _followed: list[Matcher] = []  # in a worker, which belongs to one reply at a time
 
@@ -29,6 +30,16 @@ def _advance(model: TextModel, new: Grammar | None, tokens: list[int], draft: li
         bits = mask.tobytes()
         found.append(found[-1] if found and found[-1] == bits else bits)
     return found
+
+
+def _build_tables(model: TextModel) -> None:
+    _ = model.masks.vocabulary
+
+
+def start_early(model: TextModel, worker: Workers) -> None:
+    """Build a model's tables for masks now, here and in a worker. A GPU would wait seconds for its first tool call."""
+    worker.submit("grammar", _build_tables)
+    model.masks.prepare(CLOSE.encode())
 
 
 class WorkerMatcher:

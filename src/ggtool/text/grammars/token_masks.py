@@ -28,12 +28,13 @@ class _Vocabulary:
 
 
 class TokenMasks:
-    """One for each model. Its tables take about a second to build, so they wait until they are needed."""
+    """Makes the masks of one model. Its tables take about a second to build, so they wait until they are needed."""
 
     def __init__(self, tokenizer: Tokenizer, n_vocab: int) -> None:
         self.tokenizer = tokenizer
         self.n_words = -(-n_vocab // 32)
         self.n_vocab = n_vocab
+        self._holding: dict[int, list[tuple[int, bytes]]] = {}
         self._completing: dict[tuple[bytes, int], list[tuple[int, bool]]] = {}
 
     def piece(self, token: int) -> bytes:
@@ -61,20 +62,25 @@ class TokenMasks:
     def all_but(self, tokens: Iterable[int]) -> Mask:
         return ~self.only([*tokens, *range(self.n_vocab, 32 * self.n_words)])
 
+    def _pieces_with(self, byte: int) -> list[tuple[int, bytes]]:
+        if byte not in self._holding:
+            self._holding[byte] = [(token, piece) for token, piece in enumerate(self._pieces) if byte in piece]
+        return self._holding[byte]
+
     def prepare(self, marker: bytes) -> None:
         """Build the tables for `completing` now, and not in the middle of a round."""
         for n_written in range(len(marker)):
             self.completing(marker[:n_written], marker, exactly_too=True)
 
     def completing(self, tail: bytes, marker: bytes, exactly_too: bool) -> list[int]:
-        """The tokens that would complete `marker` after the text `tail` and go on, or with `exactly_too` end there."""
+        """Return the tokens that would complete `marker` after `tail` and go on, or with `exactly_too` end there."""
         found = []
         for n_written in (n for n in range(len(marker)) if tail.endswith(marker[:n])):
             if (marker, n_written) not in self._completing:
                 rest = marker[n_written:]
                 self._completing[marker, n_written] = [
                     (token, piece.index(rest) + len(rest) < len(piece))
-                    for token, piece in enumerate(self._pieces)
+                    for token, piece in self._pieces_with(marker[-1])
                     if rest in piece and (n_written == 0 or piece.startswith(rest))
                 ]
             found += [token for token, goes_on in self._completing[marker, n_written] if goes_on or exactly_too]
