@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import sys
 from contextlib import closing
 from dataclasses import replace
 from types import SimpleNamespace
@@ -468,11 +467,12 @@ def test_uploads_that_fill_the_outbox_all_arrive(driver):
 
 def test_the_server_drafts_through_a_tool_call_for_the_openai_client(driver, grafted, monkeypatch):
     """The template lists no tools, since a long prompt is slow on fibers."""
-    monkeypatch.setattr(processes, "COMMAND", [sys.executable, "-m", "fake_cuda", fake_cuda.folder])
+    monkeypatch.setenv("PYTHONPATH", f"{fake_cuda.HERE / 'hook'}:{fake_cuda.HERE.parent}")
+    monkeypatch.setenv("FAKE_CUDA_FOLDER", str(fake_cuda.folder))
     calls = '{% for c in m.tool_calls %}{"name": "{{ c.function.name }}", "parameters": {}}{% endfor %}'
     template = f"{{% for m in messages %}}{{{{ m.content }}}}{calls}{{% endfor %}}"
     flags = ("--backend", "cuda", "-c", 256, "--spec-type", "draft-mtp", "--temp", 0, "--chat-template", template)
-    with processes.server("-m", grafted, *flags, cwd=fake_cuda.HERE.parent) as http:
+    with processes.server("-m", grafted, *flags) as http:
         client = openai.OpenAI(base_url=str(http.base_url.join("v1")), api_key="none", max_retries=0)
         tools = [{"type": "function", "function": {"name": "f"}}]
         reply = client.chat.completions.create(model="any", messages=[user("a")], tools=tools, tool_choice="required")
