@@ -126,7 +126,7 @@ class _Probe:
         return self.backend.matrix(self._tensor(kind, n_columns))
 
     def _add_gates(self) -> None:
-        """The products that feed DeltaNet, which a GPU fuses."""
+        """Add the products that feed DeltaNet, which a GPU fuses."""
         b, rows, x, norm = self.backend, self._n_rows, self._random(_MAX_ROWS, _N_COLUMNS), self._random(_N_COLUMNS)
         forms = {kind: b.activations(kind, _MAX_ROWS, _N_COLUMNS) for kind in (Q8_0, BF16)}
         kinds = {"channels": Q8_0, "first gate": BF16, "second gate": BF16}
@@ -260,13 +260,13 @@ class _Probe:
 
 
 def probe_results(backend: Backend, coverage: Coverage) -> dict[str, np.ndarray]:
-    """What each kernel gives at each width. `backend` must be new."""
+    """Return what each kernel gives at each width. `backend` must be new."""
     with tempfile.TemporaryDirectory() as folder:
         return dict(_Probe(backend, coverage, Path(folder)).results())
 
 
 def kernel_errors(backend: Backend, coverage: Coverage) -> dict[str, float]:
-    """The relative error of each kernel at each width. `backend` must be new."""
+    """Return the relative error of each kernel at each width. `backend` must be new."""
     found, expected = (probe_results(each, coverage) for each in (backend, ReferenceBackend()))
     with np.errstate(all="ignore"):
         return {

@@ -47,7 +47,7 @@ def as_turns(radians: NDArray[np.floating]) -> NDArray[np.uint64]:
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """`handle`, here and below, belongs to the back end that made the object."""
+    """An array on a back end. `handle`, here and below, belongs to the back end that made the object."""
 
     shape: tuple[int, ...]
     handle: Any
@@ -69,8 +69,9 @@ class Activations:
 
 @dataclass(frozen=True)
 class KvShape:
-    """Position p of a slot is in cell p % n_cells, and the first `vram_cells` cells are in the fast tier.
+    """The sizes and types of one layer's KV cache.
 
+    Position p of a slot is in cell p % n_cells, and the first `vram_cells` cells are in the fast tier.
     With a `window`, p attends to no position before p + 1 - window. Only then may there be fewer
     cells than positions, and they are a multiple of 128.
     """

@@ -27,7 +27,7 @@ HostMemory = Literal["auto", "pinned"]
 
 @dataclass(frozen=True)
 class Sampling:
-    """The defaults are llama-server's."""
+    """How a request's tokens are chosen. The defaults are llama-server's."""
 
     temperature: Temperature = 0.8
     top_k: TopK = 40

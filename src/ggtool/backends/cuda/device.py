@@ -30,7 +30,7 @@ def count_devices() -> int:
 
 
 def _target_architecture(device: Any, name: str, driver_version: int) -> int:
-    """Machine code runs on later minor versions of its own major one."""
+    """Return the architecture to compile for. Machine code runs on later minor versions of its own major one."""
     major, minor = attribute(device, "COMPUTE_CAPABILITY_MAJOR"), attribute(device, "COMPUTE_CAPABILITY_MINOR")
     usable = [arch for arch in compiler.supported_architectures() if arch // 10 == major and arch % 10 <= minor]
     if not usable:
@@ -59,10 +59,10 @@ def _launch(configuration: Any, function: Any, arguments: bytearray) -> None:
 
 
 class CudaDevice(Device):
-    """Belongs to the thread that made it. `CUDA_VISIBLE_DEVICES` picks among several cards."""
+    """An open card, for the thread that opened it. `CUDA_VISIBLE_DEVICES` picks among several cards."""
 
     def __init__(self, pooled: bool = True) -> None:
-        """Regions share one allocation, since the driver rounds each up. A memory checker needs them apart."""
+        """Open the card. Pooled regions share one allocation, which saves rounding but blinds a memory checker."""
         if count_devices() == 0:
             raise DeviceError("the NVIDIA driver sees no device")
         self._device = device = call(cu.cuDeviceGet, 0)

@@ -47,7 +47,7 @@ def _map(address: int, n_bytes: int, properties: Any, undo: ExitStack) -> None:
 
 
 def map_tiers(tiers: Sequence[Tiers], device: Any, stream: Any, undo: ExitStack) -> None:
-    """The fast cells end where their pages do, so that a slot's cells run on into the slow tier."""
+    """Reserve and map a range for each cache. The fast cells end where their pages do, and the slow ones follow."""
     on_device, on_host = _properties(_LOCATIONS.CU_MEM_LOCATION_TYPE_DEVICE, int(device)), _host_properties(device)
     _check_pages(on_device)
     _check_pages(on_host)

@@ -188,7 +188,7 @@ class GpuBackend(Backend):
         return matrix
 
     def table(self, tensor: StoredTensor, item: Item = "weights") -> Matrix:
-        """Kernels read its rows over the bus, so a token that was chosen on the device still needs no wait."""
+        """Return a matrix in host memory. Kernels read its rows over the bus, so a queued token needs no wait."""
         return self.matrix(tensor, "slow_tables")
 
     def _load_rows(self, tensor: StoredTensor, rows: range, storage: StoredMatrix) -> None:
@@ -314,7 +314,7 @@ class GpuBackend(Backend):
         )
 
     def check_kernels(self) -> None:
-        """The check's memory is freed again before the model takes its own."""
+        """Compare the kernels with the reference, and free the check's memory before the model takes its own."""
         from ggtool.backends import check
 
         coverage = check.Coverage.of(op for program in self.programs for op in program.ops)

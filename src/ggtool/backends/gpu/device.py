@@ -87,7 +87,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Copy:
-    """The same bytes of one region into another, after the steps before it and beside those that follow."""
+    """Copies a range of one region into another, after the steps before it and beside those that follow."""
 
     source: Region
     target: Region
@@ -126,11 +126,11 @@ class Device(ABC):
 
     @abstractmethod
     def upload(self, region: Region, offset: int, data: NDArray[np.uint8]) -> None:
-        """`data` may be changed as soon as this returns. Up to MAX_QUEUED_UPLOAD bytes, it does not wait."""
+        """Write `data`, which may change once this returns. Up to MAX_QUEUED_UPLOAD bytes, it does not wait."""
 
     @abstractmethod
     def download(self, region: Region, offset: int, data: NDArray[np.uint8]) -> None:
-        """Waits for everything before it."""
+        """Read into `data`, after waiting for everything before it."""
 
     def download_later(self, region: Region, data: NDArray[np.uint8]) -> Callable[[], object]:
         """Queue a small download from the region's start, and return the call that waits for it and for nothing later.

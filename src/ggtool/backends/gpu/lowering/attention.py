@@ -56,7 +56,7 @@ def _widening_splits(first_split: int, n_positions: int) -> Sequence[int]:
 
 @dataclass(frozen=True)
 class _Family:
-    """It depends only on the cache and the back end, because the two kernels round differently."""
+    """Which attention kernel a cache uses. Only the cache and the back end decide, as the two round differently."""
 
     shape: ops.KvShape
     on_matrix_units: bool
@@ -80,14 +80,14 @@ class _Family:
         return cache_macros(self.shape) | own
 
     def split_widths(self, n_positions: int) -> Sequence[int]:
-        """Of the most splits that the rows of one group can see."""
+        """Return the widths of the most splits that the rows of one group can see."""
         if window := self.shape.window:
             # A group spans up to 64 rows, each may see 64 ahead, and both ends may cut a split.
             return [2 * self.first_split] * (min(n_positions, window + 128) // (2 * self.first_split) + 2)
         return _widening_splits(self.first_split, n_positions)
 
     def max_parts(self, max_rows: int) -> int:
-        """That scratch holds for each query head."""
+        """Return how many parts the scratch holds for each query head."""
         return max(max_rows, min(max_rows, ROWS_OF_PARTS) * len(self.split_widths(self.shape.n_positions)))
 
 
@@ -98,7 +98,7 @@ def scratch(op: ops.Attention, api: Api) -> dict[str, int]:
 
 
 def _kernels(family: _Family, n_queries: int, device: DeviceInfo, arguments: Structure) -> tuple[int, Launch, Launch]:
-    """The most queries that a group holds, the kernel, and the one that finishes. Their groups are left open."""
+    """Return the most queries that a group holds, the kernel, and the one that finishes, with no grid yet."""
     shape, macros, headers, groups = family.shape, family.macros, ("kv_cache.h", "attention.h"), (0, 0, 0)
     if family.on_matrix_units:
         memory, files = attention_memory(shape, n_queries, device), (*headers, "cuda/kv_decode.h", "cuda/attention.cu")
@@ -113,7 +113,7 @@ def _kernels(family: _Family, n_queries: int, device: DeviceInfo, arguments: Str
 
 
 def _short_runs(widths: Sequence[int], max_positions: int) -> Iterator[range]:
-    """The splits, in runs of at most that many positions, or of one split."""
+    """Yield the splits in runs of at most that many positions, or of one split."""
     start = n_positions = 0
     for split, width in enumerate(widths):
         if n_positions and n_positions + width > max_positions:

@@ -51,7 +51,7 @@ class ProductArguments(Structure):
     releases_early: bool = False
 
     def count_groups(self, n_panels: int) -> int:
-        """Along the outputs, where each takes that many panels of one matrix."""
+        """Return the number of groups along the outputs, where each takes that many panels of one matrix."""
         parts = [self.first] if self.epilogue == Epilogue.SWIGLU else [self.first, self.second, self.third]
         return sum(ceil_div(part.n_outputs, 16 * n_panels) for part in parts)
 
@@ -148,7 +148,7 @@ def _launch(
 
 
 def _kind(product: ops.Product) -> tuple[ops.Activations, WeightLayout]:
-    """Products of one kind can share a launch."""
+    """Return a key that is equal for products that can share a launch."""
     return product.x, product.matrix.handle.layout
 
 
