@@ -299,17 +299,33 @@ def test_without_cache_prompt_nothing_is_written_or_read(home):
     assert n_reused(start(), cache_prompt=False) == 0
 
 
-def test_erasing_a_slot_removes_its_conversations_and_no_other(home):
-    n_reused(start(), LONG)
-    others, engine = files(home), start()
-    n_reused(engine), n_reused(engine, text(1, 300))
+def test_erasing_a_slot_leaves_only_what_other_slots_alone_have_used(home):
+    engine = start(n_slots=2)
+    n_reused(engine, LONG, slot=1)
+    others = files(home)
+    generate(start(), text(99, 260), max_tokens=1)  # as before a sleep
+    for seed in range(20):  # more than are ever parked
+        generate(engine, text(seed, 260), max_tokens=1, slot=0)
     assert set() < set(others) < set(files(home))
-    engine.erase_slot(0)
-    engine.flush()
+    engine.erase_slot(0)[1].result()
     assert files(home) == others
-    n_reused(engine)
+    n_reused(engine, slot=0)
     engine.erase_slot(0)
     assert n_reused(engine) == 0
+
+
+def test_an_erasure_that_fails_says_so(monkeypatch):
+    n_reused(engine := start())
+    monkeypatch.setattr(prompts, "_remove", lambda path: False)
+    monkeypatch.setattr(prompts, "PATIENCE_SECONDS", 0)
+    assert "cannot be removed" in str(engine.erase_slot(0)[1].exception())
+    assert n_reused(engine) == 599
+
+
+def test_owners_share_nothing_in_memory_or_on_disk():
+    engine = start()
+    assert [n_reused(engine, owner=owner) for owner in ("a", "b", "a")] == [0, 0, 599]
+    assert [n_reused(start(), owner=owner) for owner in ("b", "")] == [599, 0]
 
 
 def test_the_cache_command_lists_and_clears_it_under_a_running_engine(home):

@@ -36,7 +36,7 @@ def test_a_new_engine_goes_on_with_the_same_text_and_drafts(grafted, saved):
         before.timings.n_accepted,
     )
     assert generate(engine, LONG)[1].timings.n_prompt <= 16
-    assert engine.erase_slot(1) == len(LONG) + 47
+    assert engine.erase_slot(1) == (len(LONG) + 47, None)
     assert generate(engine, LONG)[1].timings.n_cached == 0
 
 

@@ -280,13 +280,15 @@ class Engine:
             raise RequestError("id_slot", f"slot {index} is busy")
         return slot
 
-    def save_slot(self, index: int, path: Path) -> tuple[int, int]:
+    def save_slot(self, index: int, path: Path, owner: str = "") -> tuple[int, int]:
         """Returns the tokens and bytes written."""
         slot = self._idle_slot(index)
+        if slot.consumed and slot.owner != owner:
+            raise RequestError("id_slot", f"slot {index} holds a conversation of another API key")
         self._files.save(slot, path)
         return len(slot.consumed), path.stat().st_size
 
-    def restore_slot(self, index: int, path: Path) -> tuple[int, int]:
+    def restore_slot(self, index: int, path: Path, owner: str = "") -> tuple[int, int]:
         """Returns the tokens and bytes read. A state from other settings is made again, ahead of every request.
 
         The file has no pixels, so that goes only as far as the first image.
@@ -294,19 +296,17 @@ class Engine:
         slot = self._idle_slot(index)
         if self._disk:
             self._disk.leave(slot)
-        tokens = self._files.restore(slot, path)
+        tokens, slot.owner = self._files.restore(slot, path), owner
         if not slot.consumed and (text := list(takewhile(FIRST_IMAGE_ID.__gt__, tokens))):
-            request = Request(text, max_tokens=0, slot=index)
+            request = Request(text, max_tokens=0, slot=index, owner=owner)
             job = Job(request, lambda _: None, self.tokenizer, len(tokens) + 1)
             with self._arrival:
                 self._waiting.insert(0, job)
         return len(tokens), path.stat().st_size
 
-    def erase_slot(self, index: int) -> int:
-        """Returns the tokens that it held."""
+    def erase_slot(self, index: int) -> tuple[int, Future[None] | None]:
+        """Return the tokens that it held, and with a cache on disk the future of their removal from there."""
         slot = self._idle_slot(index)
         n_tokens = len(slot.consumed)
-        erased = self.cache.erase(slot)
-        if self._disk:
-            self._disk.erase(slot, erased)
-        return n_tokens
+        self.cache.erase(slot)
+        return n_tokens, self._disk.erase(slot) if self._disk else None

@@ -59,6 +59,7 @@ class Request:
     stop: Sequence[str] = ()
     n_probs: int = 0
     cache_prompt: bool = True
+    owner: str = ""  # requests share cached prompts only with those of the same owner, such as an API key's hash
     stop_after: str = ""  # stop strings count only after this text
     slot: int | None = None  # wait for this one
     constraint: Constraint | None = None

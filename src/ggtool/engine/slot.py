@@ -29,6 +29,7 @@ class Slot:
     index: int
     job: Job | None = None
     consumed: list[int] = field(default_factory=list)  # the tokens that the trunk has read and kept
+    owner: str = ""  # of the request that brought them
     n_kept: int = 0  # the last of those: accepted drafts, which the next pass folds into the recurrent state
     n_prompt: int = 0  # of its last job
     last_used: int = 0  # counted in requests

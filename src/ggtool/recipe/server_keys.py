@@ -97,7 +97,9 @@ class ServerKeys:
     alias: Text | None = setting(None, "Server", "The model's name in replies. Default: its file name.", "-a")
     api_key: Texts | None = setting(None, "Server", "The key that clients must send, or several with commas.")
     api_key_file: Text | None = setting(None, "Server", "A file of further keys, one to a line.", is_path=True)
-    cors_origins: Texts | None = setting(None, "Server", "The sites whose pages may call the server. Default: all.")
+    cors_origins: Texts | None = setting(
+        None, "Server", "The sites whose pages may call the server, or *. Default: this machine's, or with a key all."
+    )
     allowed_hosts: Texts | None = setting(None, "Server", "Other names for a loopback server that has no key, or *.")
     api_prefix: Annotated[str, Field(pattern=r"^(/[^/\s{}]+)*$")] | None = setting(
         None, "Server", "A path before every route, such as /llm."

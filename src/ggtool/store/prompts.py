@@ -135,10 +135,11 @@ class Folder:
             with suppress(FileNotFoundError, PermissionError):
                 os.utime(self.path / name, ns=(now, now))
 
-    def remove(self, prefix: str) -> None:
-        """Remove every file whose name has this prefix, waiting for any that another process is reading."""
+    def clear(self, spared: tuple[str, ...]) -> None:
+        """Remove every file but those with the prefixes `spared`, waiting for any that another process is reading."""
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while kept := [name for name in self.names(prefix) if not _remove(self.path / name)]:
+        kept = [name for name in self.names("") if name.endswith(_SUFFIXES) and not name.startswith(spared)]
+        while kept := [name for name in kept if not _remove(self.path / name)]:
             if time.monotonic() > deadline:
                 raise PermissionError(f"{kept[0]} cannot be removed")
             time.sleep(0.05)

@@ -36,6 +36,7 @@ class Parked:
     last_used: int
     checkpoints: list[Checkpoint]
     drafters: Mapping[str, DrafterState]
+    owner: str = ""
     pages: dict[int, Bytes] = field(default_factory=dict)
 
 
@@ -141,7 +142,8 @@ class PromptCache:
         earlier = [checkpoint for checkpoint in slot.checkpoints if checkpoint.length < len(slot.consumed)]
         drafters = {drafter.state_key: drafter.save(slot, is_whole=True) for drafter in self._drafters}
         checkpoints = [*earlier, self.checkpoint(slot)]
-        return Parked(slot.index, slot.consumed.copy(), slot.n_prompt, slot.last_used, checkpoints, drafters)
+        tokens = slot.consumed.copy()
+        return Parked(slot.index, tokens, slot.n_prompt, slot.last_used, checkpoints, drafters, slot.owner)
 
     def vacate(self, slot: Slot, n_shared: int = 0) -> None:
         """Park the slot's sequence, if what follows it there would lose much of it."""
@@ -166,18 +168,18 @@ class PromptCache:
         for drafter in self._drafters:
             drafter.align(slot)
 
-    def erase(self, slot: Slot) -> list[list[int]]:
-        """Forget its sequence, and those that were parked from it. Returns their tokens."""
-        erased = [slot.consumed, *(parked.consumed for parked in self._parked if parked.index == slot.index)]
+    def erase(self, slot: Slot) -> None:
+        """Forget its sequence, and those that were parked from it."""
         self._parked = [parked for parked in self._parked if parked.index != slot.index]
         self.clear(slot)
-        return erased
 
     def clear(self, slot: Slot) -> None:
         self.thaw(slot, Parked(slot.index, [], 0, 0, [], {}), 0)
 
     def _match(self, source: Slot | Parked, job: Job) -> _Match:
         """Measure how much of the prompt `source` can supply. The last token is always read, for its logits."""
+        if source.owner != job.request.owner:
+            return _Match(source, 0, 0)
         n_shared = min(shared_length(source.consumed, job.tokens), len(job.tokens) - 1)
         if not job.request.cache_prompt:
             return _Match(source, n_shared, 0)
@@ -226,14 +228,14 @@ class PromptCache:
             self._move(best.source, best.n_shared, best.n_reusable, slot)
         elif best.n_reusable < len(slot.consumed):
             self._rewind(slot, best.n_reusable)
-        slot.n_prompt, slot.last_used = len(job.tokens), self._n_requests
+        slot.n_prompt, slot.last_used, slot.owner = len(job.tokens), self._n_requests, job.request.owner
         self._plan_cuts(slot, job)
         self.trim()
         return slot
 
     def _explain(self, slot: Slot, job: Job, nearest: _Match, n_reused: int) -> None:
         n_shared, n_known = nearest.n_shared, min(len(nearest.source.consumed), len(job.tokens) - 1)
-        if n_known - n_reused <= NEAR:
+        if n_known - n_reused <= NEAR or nearest.source.owner != job.request.owner:
             return
         reasons = [f"it differs from the nearest cached one at token {n_shared}"] if n_shared < n_known else []
         if not job.request.cache_prompt:

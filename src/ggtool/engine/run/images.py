@@ -60,7 +60,7 @@ class Images:
         prompt = list(request.prompt)
         for picture, image in zip(request.images, placed, strict=True):
             digest = self._digest.copy()
-            digest.update(picture.digest)
+            digest.update(picture.digest + request.owner.encode())  # or its kept rows would show who else sent it
             first = FIRST_IMAGE_ID + int.from_bytes(digest.digest()) % FIRST_IMAGE_ID
             prompt[image.start : image.stop] = range(first, first + picture.n_rows)
         return replace(request, prompt=prompt)

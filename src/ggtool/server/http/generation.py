@@ -11,6 +11,7 @@ from ggtool.server.apis.llama.slots import RESULT_KEYS, FileBody, slot_action, s
 from ggtool.server.apis.reply import Reply
 from ggtool.server.apis.wire import KEEP_ALIVE, Json, Late, encode_in_pieces, framed
 from ggtool.server.http.exchange import Exchange
+from ggtool.server.http.guard import key_owner
 from ggtool.server.pool.process import next_answer
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ async def generate(kind: type[B], make_reply: Callable[[B, TextModel], Reply], e
             yield from framed(encode_in_pieces(message, process.text.tokenizer), message.get("type"))
 
     process, reply = exchange.process, await exchange.prepare(kind, make_reply)
-    async with process.calling("generate", reply.requests) as answers:
+    async with process.calling("generate", reply.requests, key_owner(exchange.http)) as answers:
         await next_answer(answers)  # so that a refusal comes before any stream
         if reply.is_stream:
             exchange.is_stream, exchange.last_events = True, lambda error: lines([reply.failure(error)])
@@ -47,11 +48,15 @@ async def act_on_slot(exchange: Exchange) -> None:
     http, process = exchange.http, exchange.process
     slot, action = slot_action(process.text.settings, http.path_params["slot"], http.query_params.get("action"))
     if action == "erase":
-        return await exchange.write_json({"id_slot": slot, "n_erased": await process.ask("act_on_slot", action, slot)})
+        try:
+            n_erased = await process.ask("erase_slot", slot)
+        except OSError as error:
+            raise GgtoolError(f"the slot's conversations are still on disk: {error}") from None
+        return await exchange.write_json({"id_slot": slot, "n_erased": n_erased})
     name = await exchange.prepare(FileBody, FileBody.name)
     path = slot_path(process.text.settings, name)
     try:
-        counts = await process.ask("act_on_slot", action, slot, path)
+        counts = await process.ask("act_on_slot", action, slot, path, key_owner(http))
     except OSError as error:
         raise GgtoolError(f"{path}: {error.strerror}") from None
     await exchange.write_json({"id_slot": slot, "filename": name} | dict(zip(RESULT_KEYS[action], counts, strict=True)))

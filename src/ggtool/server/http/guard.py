@@ -5,6 +5,7 @@ import hmac
 import ipaddress
 import re
 from collections.abc import Collection, Sequence
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -15,6 +16,8 @@ from ggtool.formats.typed_text import read_typed_file
 from ggtool.recipe.schema import Settings
 from ggtool.server.errors import StatusError
 from ggtool.server.http.responses import error_response
+
+_APP_SCHEMES = ("app", "file", "tauri", "vscode-file", "vscode-webview")  # a browser sends a file's origin as `null`
 
 
 def api_keys(settings: Settings) -> list[str]:
@@ -36,6 +39,11 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
+def key_owner(http: Request) -> str:
+    """Return the hash of the key that admitted a request, which owns its cached prompts. With no keys it is empty."""
+    return str(http.scope.get("key_owner", ""))
+
+
 def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
     try:
         return ipaddress.ip_address(name.strip("[]"))
@@ -52,6 +60,14 @@ def _is_local(name: str) -> bool:
     return address.is_loopback if address else name == "localhost" or name.endswith(".localhost")
 
 
+def is_allowed_origin(settings: Settings, has_keys: bool, origin: str) -> bool:
+    """Whether the pages of another origin may use the server. No site can take an installed app's scheme."""
+    if settings.cors_origins:
+        return bool({"*", origin} & set(settings.cors_origins))
+    scheme, _, authority = origin.partition("://")
+    return has_keys or scheme in _APP_SCHEMES or (scheme in ("http", "https") and _is_local(_name_in(authority)))
+
+
 class SiteGuard:
     """Keeps out the pages of other sites, which a browser on this machine would let in.
 
@@ -60,19 +76,21 @@ class SiteGuard:
     """
 
     def __init__(self, app: ASGIApp, settings: Settings, has_keys: bool) -> None:
-        self._app, self._origins = app, settings.cors_origins or ["*"]
+        self._app, self._allows = app, partial(is_allowed_origin, settings, has_keys)
         self._hosts = {name.lower() for name in (*(settings.allowed_hosts or ()), "host.docker.internal")}
         if has_keys or not all(map(_is_local, hosts_of(settings))):
             self._hosts.add("*")
 
     def _problem(self, http: Request) -> str | None:
         host, origin = http.headers.get("host", ""), http.headers.get("origin")
+        if (http.headers.get("sec-fetch-site"), http.headers.get("sec-fetch-mode")) == ("cross-site", "no-cors"):
+            origin = origin or "null"  # the GET of an <img> names no origin, and could load a model
         name = _name_in(host)
         if name and not ({"*", name} & self._hosts or _is_local(name) or _address(name)):
             return f"the host {name!r} is not this machine; allow it with --allowed-hosts, or set --api-key"
-        if origin is None or {"*", origin} & set(self._origins) or origin.partition("://")[2] == host:
+        if origin is None or self._allows(origin) or origin.partition("://")[2] == host:
             return None
-        return f"pages of {origin!r} may not use this server; add it to --cors-origins"
+        return f"pages of {origin!r} may not use this server; start it with --cors-origins {origin}"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         problem = self._problem(http := Request(scope))
@@ -90,7 +108,9 @@ class KeyGuard:
         scheme, _, token = http.headers.get("authorization", "").partition(" ")
         offered = (token.strip() if scheme.lower() == "bearer" else "", http.headers.get("x-api-key", ""))
         digests = [_digest(key.encode("latin-1")) for key in offered]  # the header's own bytes
-        return sum(hmac.compare_digest(given, known) for given in digests for known in self._digests) > 0
+        matches = [known for given in digests for known in self._digests if hmac.compare_digest(given, known)]
+        http.scope["key_owner"] = matches[0].hex() if matches else ""
+        return bool(matches)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http, app = Request(scope), self._app

@@ -118,9 +118,9 @@ class Host:
         matcher = WorkerMatcher(self._free_workers, prepared.answer.grammar)
         return replace(prepared.constrained(self._model.masks, matcher), release=matcher.release)
 
-    def generate(self, call_id: int, choices: list[PreparedRequest]) -> None:
+    def generate(self, call_id: int, choices: list[PreparedRequest], owner: str) -> None:
         """Answer None once the first choice is queued, and then each event."""
-        requests = list(map(self._constrained, choices))
+        requests = [replace(self._constrained(choice), owner=owner) for choice in choices]
         self._generations[call_id] = _Generation(self._model.engine, requests, partial(self._answer, call_id))
 
     def cancel(self, call_id: int) -> None:
@@ -137,10 +137,24 @@ class Host:
         self._answer(call_id, self._status())
 
     def act_on_slot(self, call_id: int, action: str, *arguments: object) -> None:
-        """Save, restore or erase a slot, between two rounds."""
+        """Save or restore a slot, between two rounds."""
         engine = self._model.engine
         outcome = engine.call(partial(getattr(engine, f"{action}_slot"), *arguments))
         outcome.add_done_callback(lambda _: self._answer(call_id, outcome.exception() or outcome.result()))
+
+    def erase_slot(self, call_id: int, index: int) -> None:
+        """Erase a slot, and answer once its conversations have left the disk too."""
+
+        def erase() -> None:
+            try:
+                n_tokens, removal = self._model.engine.erase_slot(index)
+            except GgtoolError as error:
+                return self._answer(call_id, error)
+            if removal is None:
+                return self._answer(call_id, n_tokens)
+            removal.add_done_callback(lambda done: self._answer(call_id, done.exception() or n_tokens))
+
+        self._model.engine.call(erase)
 
     def stop(self, call_id: int = -1) -> None:
         """Fail what still runs, finish writing the prompt cache, and exit."""

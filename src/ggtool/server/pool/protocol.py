@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 from ggtool.recipe.schema import Settings
 from ggtool.resolve.text_model import TextModel
 
-Method = Literal["generate", "cancel", "status", "act_on_slot", "stop"]
+Method = Literal["generate", "cancel", "status", "act_on_slot", "erase_slot", "stop"]
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,9 @@
 """The prompt cache on disk, as the engine sees it. No call here but `flush` waits for the disk."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
 from concurrent import futures
 from concurrent.futures import Future
-from functools import partial
 from typing import Any
 
 from ggtool.backends.base import DiskFullError
@@ -24,6 +23,7 @@ class DiskCache:
         self._resuming: dict[Slot, Waiting[None]] = {}
         self._awaited: list[Future[Any]] = []
         self._savers: dict[Slot, Saver] = {}
+        self._families: defaultdict[Slot, set[str]] = defaultdict(set)  # of the files that each slot has used
         self._erasure: Future[None] | None = None
         self._is_trusted = True
         store.cache.on_checkpoint = self._offer
@@ -44,7 +44,7 @@ class DiskCache:
 
     def _resume(self, slot: Slot) -> Waiting[None]:
         try:
-            if self._erasure:
+            if self._erasure and not self._erasure.done():
                 yield from self._store.transfers.result(self._erasure)
             saver = yield from Resumer(self._store, slot).run()
         except (OSError, DiskFullError) as error:
@@ -55,8 +55,13 @@ class DiskCache:
             for checkpoint in slot.checkpoints[-1:]:  # from memory, where no pass will take it again
                 saver.offer(checkpoint)
 
+    def _note_family(self, slot: Slot) -> None:
+        if len(slot.consumed) >= PAGE:
+            self._families[slot].add(self._store.names(slot.consumed[:PAGE], slot.owner).family)
+
     def _offer(self, slot: Slot, checkpoint: Checkpoint) -> None:
         if saver := self._savers.get(slot):
+            self._note_family(slot)
             saver.offer(checkpoint)
             saver.advance()
 
@@ -76,6 +81,7 @@ class DiskCache:
     def end(self, slot: Slot) -> None:
         """Offer a last checkpoint when the slot's job ends, whether finished or not."""
         self._resuming.pop(slot, None)
+        self._note_family(slot)
         if (saver := self._savers.get(slot)) and saver.wants(len(slot.consumed)):
             self._offer(slot, self._store.cache.checkpoint(slot))
 
@@ -83,11 +89,16 @@ class DiskCache:
         """Stop storing the slot's sequence, because another is about to overwrite it."""
         self._savers.pop(slot, None)
 
-    def erase(self, slot: Slot, sequences: Iterable[Sequence[int]]) -> None:
-        """Remove these sequences from the disk, and any that share their first page and so need it."""
+    def erase(self, slot: Slot) -> Future[None]:
+        """Remove every sequence that may have gone through the slot. The future says when they are gone, or why not.
+
+        No file records its slot, so only those stay that other slots alone have used since this engine started.
+        """
         self.leave(slot)
-        for family in {self._store.names(tokens[:PAGE]).family for tokens in sequences if len(tokens) >= PAGE}:
-            self._erasure = self._store.transfers.write(partial(self._store.folder.remove, family))
+        own = self._families.pop(slot, set())
+        spared = tuple(set[str]().union(*self._families.values()) - own)
+        self._erasure = self._store.transfers.erase(lambda: self._store.folder.clear(spared))
+        return self._erasure
 
     def distrust(self) -> None:
         """Store nothing more. After a step that was cut short, a slot's memory may not match its tokens."""

@@ -35,7 +35,7 @@ class Resumer:
         """Load the prefix, and return the `Saver` for the rest. After OSError or DiskFullError the slot is good."""
         store, slot = self._store, self._slot
         if len(self._usable) >= PAGE:
-            names = store.names(self._usable)
+            names = store.names(self._usable, slot.owner)
             self._stored = yield from store.transfers.read(partial(store.folder.names, names.family))
             while best := self._best(names):
                 point, files = best

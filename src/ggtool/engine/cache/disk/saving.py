@@ -88,7 +88,7 @@ class Saver:
             self._waiting.clear()
             self._n_stored = store.trunk.recorder.capacity.n_positions  # so it wants no later one
             return
-        names = store.names(slot.consumed[: point.length])
+        names = store.names(slot.consumed[: point.length], slot.owner)
         pages, name = list(names.pages(point)), names.of(point)
         files = {name, *(page.name for page in pages)}
         spared = files.union(self._prompt_files) if is_reply else files

@@ -24,8 +24,9 @@ class Store:
     cache: PromptCache
     transfers: Transfers = field(default_factory=Transfers)
 
-    def names(self, tokens: Sequence[int]) -> Names:
-        return Names(tokens, self.identity, [bool(drafter.past(Slot(0), range(1))) for drafter in self.drafters])
+    def names(self, tokens: Sequence[int], owner: str) -> Names:
+        has_pages = [bool(drafter.past(Slot(0), range(1))) for drafter in self.drafters]
+        return Names(tokens, self.identity + owner, has_pages)
 
     def past(self, slot: Slot, drafter: int | None, positions: range) -> list[Extent]:
         if drafter is None:

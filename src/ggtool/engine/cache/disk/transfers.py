@@ -55,6 +55,12 @@ class Transfers:
         self._queued.append((future := self._writer.submit(self._attempt, action), n_bytes))
         return future
 
+    def erase(self, action: Callable[[], None]) -> Future[None]:
+        """Queue an action among the writes. Unlike theirs, its failure is the caller's to report."""
+        future = self._writer.submit(action)
+        self.write(lambda: None)  # so that a flush waits for it
+        return future
+
     @property
     def has_room(self) -> bool:
         while self._queued and self._queued[0][0].done():
