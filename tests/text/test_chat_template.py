@@ -64,6 +64,33 @@ def test_a_final_assistant_message_is_continued():
     assert TOKENIZER.decode(tokens).endswith("<|im_end|>\n<|im_start|>assistant\nIt is")
 
 
+@pytest.mark.parametrize("variables", [{}, {"preserve_thinking": False}])
+@pytest.mark.parametrize("later", [[user("b")], []], ids=["past", "continued"])
+@pytest.mark.parametrize(
+    ("given", "thought", "answer"),
+    [
+        ({"content": "<think>Hm.</think>\nFriday."}, "Hm.", "Friday."),
+        ({"content": "\n<think>\nHm.\n</think>\n\nSay </think>", "reasoning_content": "Hm."}, "Hm.", "Say </think>"),
+        ({"content": "<think>\nHm, "}, "Hm, ", ""),
+    ],
+)
+def test_a_thought_in_the_content_gives_the_prompt_of_reasoning_content(
+    flagship, given, thought, answer, later, variables
+):
+    apart = {"content": answer, "reasoning_content": thought}
+    found, expected = (
+        flagship.prompt([user("a"), {"role": "assistant"} | each, *later], variables) for each in (given, apart)
+    )
+    assert found == expected
+
+
+def test_a_closed_thought_that_begins_the_reply_stays_closed(flagship):
+    for thought in ("", "Hm."):
+        closed = f"<think>\n{thought}\n</think>\n\n"
+        prompt = flagship.prompt([user("a"), {"role": "assistant", "content": closed}], {})
+        assert TOKENIZER.unmarked(prompt.text).endswith(f"assistant\n{closed}") and not prompt.starts_in_thought
+
+
 @pytest.mark.parametrize("source", ["{{ messages.__class__.__mro__ }}", "{{ messages.pop() }}", "{% broken", None])
 def test_a_template_that_misbehaves_is_an_error_for_that_request(source):
     with pytest.raises(RequestError, match="messages: the chat template"):

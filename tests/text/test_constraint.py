@@ -109,6 +109,26 @@ def test_a_call_follows_its_schema(text, is_allowed):
     assert can_write(text, calls()) == can_write(f"Well.\n{text}", calls("auto")) == is_allowed
 
 
+def left_open(call):
+    return "".join(call.rsplit("</parameter>\n", 1))
+
+
+def test_a_turn_may_end_with_the_last_string_open_if_the_call_is_otherwise_valid():
+    assert can_write(left_open(PARIS), calls()) and can_write(f"So\n{PARIS}\n{left_open(PARIS)}\n", calls("auto"))
+    assert can_write(xml_call(city=f"a\n{XML.footer}\nb"), calls()) and not can_write(left_open(PARIS) + "b", calls())
+    three = {"properties": {key: {"type": "string"} for key in "abc"}, "required": ["a", "b"]}
+    rule, orders = calls(tools=[Tool("t", "f", parameters=three)]), ["a", "ab", "ba", "ac", "abc", "cab"]
+    texts = {order: left_open(xml_call("f", **dict.fromkeys(order, "x"))) for order in orders}
+    assert [order for order in orders if can_write(texts[order], rule)] == ["ab", "ba", "abc", "cab"]
+
+
+@pytest.mark.parametrize("limits", [{"maxLength": 3}, {"maxLength": 40}, {"pattern": "^a"}])
+def test_a_string_that_is_left_open_keeps_its_limits(limits):
+    rule = calls(tools=[Tool("t", "f", parameters={"properties": {"a": {"type": "string", "minLength": 2} | limits}})])
+    values = ["a", "ab", "b" * 41, "</parameter>\n<b"]
+    assert [value for value in values if can_write(left_open(xml_call("f", a=value)), rule)] == ["ab"]
+
+
 def test_the_choice_is_enforced():
     assert can_write("No `<tool_call>` is needed", calls("auto")) and not can_write("No call", calls())
     assert can_write(PARIS, calls(is_parallel=False)) and not can_write(PARIS * 2, calls("auto", is_parallel=False))
@@ -204,6 +224,7 @@ def test_random_walks_make_valid_calls_and_drafts_leave_no_trace(syntax, seed):
         plain.accept(token)
         drafted.accept(token)
         pieces += parser.push(text.push(masks.piece(token)))
+    pieces += parser.finish(is_end_of_turn=True)
     assert pieces[-1].kind == "end"
     jsonschema.validate(json.loads("".join(piece.text for piece in pieces if piece.kind == "arguments")), RICH)
 

@@ -137,6 +137,58 @@ def test_a_call_in_a_thought_obeys_the_choice():
     assert parse(PARIS + ROME, Toolbox(TOOLS.tools, is_parallel=False), in_thought=True) == CALLS["Paris"]
 
 
+LEFT_OPEN = PARIS.replace("</parameter>\n", "")
+UNTAGGED = PARIS.removeprefix("<tool_call>\n")
+BARE = UNTAGGED.removesuffix("\n</tool_call>")
+
+
+def test_a_turn_may_end_with_its_call_closed_and_the_last_value_open():
+    assert parse(LEFT_OPEN) == parse(f"{LEFT_OPEN}\n") == parse(LEFT_OPEN, in_thought=True) == CALLS["Paris"]
+    assert parse(f"{ROME}\n{LEFT_OPEN}") == CALLS["Rome"] + CALLS["Paris"]
+    assert parse(LEFT_OPEN, ends_turn=False) == [("call", "weather"), ("arguments", '{"city": "Paris')]
+    quoting = f"a\n{XML.footer}\nb"
+    assert json.loads(parse(LEFT_OPEN.replace("Paris", quoting))[1][1]) == {"city": quoting}
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (UNTAGGED, CALLS["Paris"]),
+        (f"Let me look.\n\n{BARE}\n", [("text", "Let me look."), *CALLS["Paris"]]),
+        (f"{UNTAGGED}\n{ROME}\n", CALLS["Paris"] + CALLS["Rome"]),
+        (f"{BARE}\n{BARE}\nDone.", [*CALLS["Paris"], *CALLS["Paris"], ("text", "Done.")]),
+        (LEFT_OPEN.removeprefix("<tool_call>\n"), CALLS["Paris"]),
+        (
+            f"So:\n<function=weather>\nopens one.\n{ROME}",
+            [("text", "So:\n<function=weather>\nopens one."), *CALLS["Rome"]],
+        ),
+    ],
+)
+def test_a_whole_call_at_the_start_of_a_line_needs_no_opening_tag(text, expected):
+    assert parse(text) == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        f"Write {BARE}",
+        BARE.replace("weather", "unknown"),
+        f"So\n\n{BARE[:-3]}",
+        BARE.replace("city", "days"),
+        "a\n<fun",
+    ],
+    ids=["in a line", "not offered", "not whole", "not valid", "only begun"],
+)
+def test_any_other_untagged_call_stays_text(text):
+    assert parse(text) == [("text", text)]
+
+
+def test_an_untagged_call_obeys_the_choice_and_strictness():
+    strict = Toolbox([Tool("tools", "weather", parameters=WEATHER, is_strict=True)])
+    assert parse(BARE, Toolbox(TOOLS.tools, "none")) == parse(BARE, strict) == [("text", BARE)]
+    assert parse(f"{UNTAGGED}\n{ROME}", Toolbox(TOOLS.tools, is_parallel=False)) == CALLS["Paris"]
+
+
 @pytest.mark.parametrize("syntax", [TAGGED_JSON, BARE_JSON])
 def test_a_json_call_keeps_its_arguments_as_written(syntax):
     arguments = json.dumps({"city": 'a"}\\', "more": {"b": "}\n</tool_call>"}})

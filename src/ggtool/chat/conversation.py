@@ -11,7 +11,7 @@ from ggtool.formats.images import MAX_IMAGE_BYTES, Picture
 from ggtool.prompting.chat import Chat, prepare_chat
 from ggtool.prompting.messages import ChatMessage
 from ggtool.resolve.loaded_model import LoadedModel
-from ggtool.text.reply_parser import Piece
+from ggtool.text.answer_parser import Piece
 
 _CUTS = {"limit": "the reply was cut at the limit of -n", "context": "the reply was cut, since the context is full"}
 NO_ENCODER = "for images, start the chat with --vision or --mmproj FILE"

@@ -1,4 +1,4 @@
-"""A call's arguments as JSON text, released while the model is still writing them."""
+"""Turns a call's arguments into JSON text, which is released while the model is still writing them."""
 
 import re
 
@@ -21,18 +21,39 @@ _STARTS = {
 _STARTS["number"] = _STARTS["integer"]
 
 
-class XmlArguments:
-    """Values are typed by the tool's schema. `push` returns JSON text, and sets `rest` once the call has ended."""
+def _possible_end(value: str) -> int:
+    """Return where the tags begin that may yet end an open value: its own closing tag, or the call's."""
+    if (bare := value.rstrip()).endswith(XML.footer):
+        return len(bare) - len(XML.footer)
+    return len(value) - max(partial_match(value, _VALUE_END), partial_match(value, XML.footer))
 
-    def __init__(self, tool: Tool) -> None:
+
+class XmlArguments:
+    """Reads `<parameter>` tags, and types each value by the tool's schema. `rest` is set once the call has ended."""
+
+    def __init__(self, tool: Tool, footer: str = XML.footer) -> None:
         self.rest: str | None = None
+        self._footer = footer
         self._parameters = parameters_of(tool.parameters)[0]
         self._held = ""
         self._separator = "{"
         self._types: frozenset[str] | None = None  # of the value being read
         self._in_string = False
 
-    def push(self, piece: str) -> str:
+    @property
+    def is_stuck(self) -> bool:
+        """Whether a whole line between two values is not a parameter's tag."""
+        return self.rest is None and self._types is None and "\n" in self._held
+
+    def push(self, piece: str, ends_turn: bool = False) -> str:
+        """Return the JSON text that `piece` releases. A turn may end with the call closed and its last value not."""
+        released = self._read(piece)
+        if ends_turn and self._types is not None and (bare := self._held.rstrip()).endswith(XML.footer):
+            self._held = bare.removesuffix(XML.footer)
+            released += self._read(PARAMETER_CLOSE + XML.footer)
+        return released
+
+    def _read(self, piece: str) -> str:
         self._held += piece
         released = ""
         while True:
@@ -40,8 +61,8 @@ class XmlArguments:
                 released += self._value(self._types)
                 if self._types is not None:
                     return released
-            if self._held.startswith(XML.footer):
-                self.rest = self._held.removeprefix(XML.footer)
+            if self._held.startswith(self._footer):
+                self.rest = self._held.removeprefix(self._footer)
                 return released + ("{}" if self._separator == "{" else "}")
             if not (tag := _PARAMETER.match(self._held)):
                 return released
@@ -52,7 +73,7 @@ class XmlArguments:
     def _value(self, types: frozenset[str]) -> str:
         text, end, rest = self._held.partition(_VALUE_END)
         if not end:
-            text = text[: len(text) - partial_match(text, _VALUE_END)]
+            text = text[: _possible_end(text)]
         text = text.removesuffix("\n")  # the template's own, if the tag follows
         if end:
             self._held, self._types = "<" + rest, None
@@ -76,6 +97,14 @@ def _is_json_of(text: str, types: frozenset[str]) -> bool:
         return False
 
 
+def is_json(text: str) -> bool:
+    try:
+        from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return False
+    return True
+
+
 class JsonArguments:
     """Passes one JSON object through, and then expects the footer."""
 
@@ -86,7 +115,7 @@ class JsonArguments:
         self._depth = 0
         self._in_string = self._is_escaped = False
 
-    def push(self, piece: str) -> str:
+    def push(self, piece: str, ends_turn: bool = False) -> str:
         n_inside = 0
         while self._after is None and n_inside < len(piece):
             self._read(piece[n_inside])

@@ -24,6 +24,7 @@ from ggtool.text.history import (
     alternating,
     with_one_leading_system,
     with_query,
+    with_thought_apart,
     with_tools_as_text,
     without_billing_header,
 )
@@ -236,20 +237,24 @@ class ChatTemplate:
         tools: Sequence[Tool] = (),
         ending: Ending = "auto",
     ) -> ChatPrompt:
-        """Only the template can write control tokens."""
-        history, context, thought, answer = list(messages), self._context(variables), "", ""
+        """Render a conversation. Only the template can write control tokens."""
+        history, context = list(map(with_thought_apart, messages)), self._context(variables)
+        thought, answer, has_thought_ended = "", "", False
         if ending == "none":
             text = self._render_history(history, context | {"add_generation_prompt": False}, tools)
             return ChatPrompt(text, self._tokenizer)
         if ending == "auto" and history[-1]["role"] == "assistant" and "tool_calls" not in history[-1]:
             last = history.pop()
             thought, answer = self._as_text([last.get("reasoning_content", "").lstrip(), last["content"]])
-        if thought or answer:
+            has_thought_ended = bool(answer) or CLOSE in messages[-1]["content"]
+        if thought or has_thought_ended:
             context["enable_thinking"] = bool(thought)
         text = self._render_history(history, context, tools)
         is_open = text.rstrip().endswith(OPEN)
         if thought:
-            text += f"{OPEN}\n" * (not is_open) + (thought.rstrip() + THOUGHT_END if answer else thought)
+            text += f"{OPEN}\n" * (not is_open) + (thought.rstrip() + THOUGHT_END if has_thought_ended else thought)
         elif is_open and context.get("enable_thinking") is False:  # the template has no such switch
             text += CLOSE
-        return ChatPrompt(text + answer, self._tokenizer, "answer" if answer else "thought" if thought else None)
+        if thought and not has_thought_ended:
+            return ChatPrompt(text, self._tokenizer, "thought")
+        return ChatPrompt(text + answer, self._tokenizer, "answer" if answer else None)

@@ -1,10 +1,11 @@
-"""Conversations as agents send them, reshaped into what a template accepts."""
+"""Reshapes conversations, as agents send them, into what a template accepts."""
 
 import re
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import Any
 
+from ggtool.text.reasoning import CLOSE, OPEN
 from ggtool.text.tools import TAGGED_JSON, Tool, to_json
 
 Message = dict[str, Any]  # role and content, and any of reasoning_content, tool_calls, tool_call_id and name
@@ -18,6 +19,17 @@ _HOW_TO_CALL = "To call one, write this, and its result will come in the next me
 
 def _n_leading_system(messages: Sequence[Message]) -> int:
     return len(list(takewhile(lambda message: message["role"] == "system", messages)))
+
+
+def with_thought_apart(message: Message) -> Message:
+    """Move a thought that opens an assistant's content, where some clients put it, to `reasoning_content`."""
+    if message["role"] != "assistant" or not (content := message["content"].lstrip()).startswith(OPEN):
+        return message
+    thought, _, answer = content.removeprefix(OPEN).partition(CLOSE)
+    thought = thought.strip() if CLOSE in content else thought.lstrip()
+    given = message.get("reasoning_content", "")
+    thoughts = [given] if given.strip() == thought else [given, thought]
+    return message | {"content": answer.lstrip(), "reasoning_content": "\n\n".join(filter(None, thoughts))}
 
 
 def without_billing_header(messages: Sequence[Message]) -> list[Message]:
