@@ -492,7 +492,7 @@ def test_a_lost_device_fails_the_request_and_the_server(driver, unchecked, monke
     def host_and_close(parent, host_model=host.host_model):
         """A context belongs to the thread that opened it, and here no exit frees it."""
         with closing(open_target("cuda")) as target:
-            monkeypatch.setattr("ggtool.resolve.resolved.open_target", lambda name: target)
+            monkeypatch.setattr("ggtool.resolve.resolved.open_target", lambda *_: target)
             exit_code = host_model(parent)
             driver.set(lost=0)
         return exit_code

@@ -12,7 +12,7 @@ from ggtool import system
 from ggtool.backends import ops
 from ggtool.backends.check import Coverage, disagreement, kernel_errors
 from ggtool.backends.cpu.backend import CpuBackend
-from ggtool.formats.tensors import PTQ1_0, Q8_0
+from ggtool.formats.tensors import BF16, PTQ1_0, Q8_0
 
 
 def norm_program(backend, n_rows):
@@ -81,7 +81,9 @@ def test_an_unknown_instruction_set_is_refused():
 @every_fast_backend
 def test_the_check_at_start_passes_and_repeats_to_the_bit(name):
     """It has dead rows in every launch, which is where PoCL has miscompiled kernels."""
-    coverage = Coverage(frozenset([PTQ1_0]), frozenset([(Q8_0, Q8_0, 64)]), frozenset([20]))
+    coverage = Coverage(
+        frozenset([PTQ1_0]), frozenset([(Q8_0, Q8_0, 64)]), frozenset([20]), gates=frozenset([(PTQ1_0, BF16)])
+    )
     first, *others = (kernel_errors(open_backend(name), coverage) for _ in range(2 if name == "cuda" else 6))
     assert disagreement(first) is None and others == [first] * len(others)
     assert "1 of 2 checks" in disagreement({"right": 0.01, "not a number": float("nan")})

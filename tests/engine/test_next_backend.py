@@ -5,14 +5,14 @@ from support.backends import device_of
 from support.engines import SHORT, generate
 from support.files import TRUNK
 
-from ggtool.backends import check, select
+from ggtool.backends import check, race, select
 from ggtool.backends.gpu.backend import GpuBackend
 from ggtool.backends.gpu.device import DeviceError, FailedCheckError
 from ggtool.backends.opencl import device as opencl
 from ggtool.engine.loading import load_engine
 from ggtool.engine.settings import EngineSettings
 from ggtool.formats.gguf_read import read_gguf
-from ggtool.measure.doctor import Finding, automatic_choice
+from ggtool.measure.doctor.devices import Finding, automatic_choice
 from ggtool.recipe.schema import Settings
 from ggtool.resolve.loaded_model import load_model
 from ggtool.resolve.resolved import resolve
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(autouse=True)
 def two_gpus(monkeypatch):
-    def no_cuda():
+    def no_cuda(index=0):
         raise DeviceError("no card")
 
     device_of("opencl")
@@ -30,6 +30,7 @@ def two_gpus(monkeypatch):
     monkeypatch.setattr(select, "open_cuda", no_cuda)
     monkeypatch.setattr(opencl, "list_devices", lambda: devices)
     monkeypatch.setattr(opencl, "is_gpu", lambda _: True)
+    monkeypatch.setattr(race, "speed_over_cpu", lambda _: 2.0)
 
 
 def load(backend):
@@ -69,11 +70,11 @@ def test_a_resolved_model_is_planned_again_for_the_next_back_end(monkeypatch):
     assert (resolved.plan.backend, load_model(resolved).engine.plan.backend) == ("opencl", "cpu")
 
 
-def test_only_auto_can_reopen_the_second_gpu():
-    first = select.open_target("auto")
-    assert (first.name_to_reopen, select.next_target(first).name_to_reopen) == ("opencl", "auto")
+def test_a_gpu_that_auto_came_to_is_reopened_by_auto():
+    assert [select.open_target(name).name_to_reopen for name in ("auto", "opencl")] == ["auto", "opencl"]
 
 
 def test_the_doctor_says_what_auto_would_come_to():
-    failed = Finding("opencl", "failed", f"{device_of('opencl').info.name}, 2.00 GiB, a driver", "it is wrong")
+    info = device_of("opencl").info
+    failed = Finding("opencl", "failed", f"{info.name}, 2.00 GiB, {info.driver}", "it is wrong")
     assert automatic_choice([]).startswith("opencl") and automatic_choice([failed]).startswith("cpu")

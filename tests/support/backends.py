@@ -91,7 +91,8 @@ def open_backend(name, n_threads=2):
 def card(arch):
     """What lowering needs to know of a CUDA architecture, or with 0 of the smallest OpenCL GPU."""
     shared_bytes = 32 << 10 if arch == 0 else 64 << 10 if arch < 80 else 227 << 10 if arch == 90 else 99 << 10
-    return DeviceInfo("cuda" if arch else "opencl", "any", "", 0, False, shared_bytes, arch, arch >= 90)
+    api = "cuda" if arch else "opencl"
+    return DeviceInfo(api, "any", "", 0, False, shared_bytes, arch, arch >= 90, reports_free_memory=arch > 0)
 
 
 @cache

@@ -11,7 +11,7 @@ import numpy as np
 from ggtool.backends import ops
 from ggtool.backends.base import Backend
 from ggtool.backends.reference.backend import ReferenceBackend
-from ggtool.formats.tensors import BF16, F16, Q3_0, Q4_0, Q8_0, RUNNABLE_TYPES, StoredTensor, TensorType
+from ggtool.formats.tensors import BF16, F16, F32, PTQ1_0, Q3_0, Q4_0, Q8_0, RUNNABLE_TYPES, StoredTensor, TensorType
 from ggtool.weights.architecture import DeltaNetShape
 from ggtool.weights.codecs import read_floats
 from ggtool.weights.random_blocks import random_blocks
@@ -33,18 +33,21 @@ class Coverage:
     walks: frozenset[tuple[TensorType, ...]] = frozenset()  # the types of a selector's two tables, or none
     tied_types: frozenset[TensorType] = frozenset()  # of embeddings that are also multiplied, and laid out for that
     may_share_range: bool = True
+    gates: frozenset[tuple[TensorType, TensorType]] = frozenset()  # the types of DeltaNet's channels and of its gates
 
     @staticmethod
     def of(program: Iterable[ops.Op]) -> "Coverage":
         caches, sizes, has_tiers = set(), set(), False
         has_encoder, walks = False, set[tuple[TensorType, ...]]()
         tables, multiplied, may_share_range = set[ops.Matrix](), set[ops.Matrix](), True
+        gates, type_behind = set(), dict[ops.Buffer, TensorType]()
         for op in program:
             match op:
                 case ops.Embed():
                     tables.add(op.table)
                 case ops.MatMul():
                     multiplied.update(product.matrix for product in op.products)
+                    type_behind |= {out: each.matrix.spec.type for out, each in zip(op.outs, op.products, strict=True)}
                 case ops.SwiGlu():
                     multiplied.update((op.gate.matrix, op.up.matrix))
                 case ops.Attention(cache=ops.KvCache(shape)):
@@ -55,6 +58,7 @@ class Coverage:
                     has_encoder = True
                 case ops.DeltaNet():
                     sizes.add(op.state.shape.head_size)
+                    gates.add((type_behind[op.qkv], type_behind[op.alpha]))
                 case ops.Walk(selector=s):
                     walks.add((s.predecessors.spec.type, s.successors.spec.type) if s else ())
         return Coverage(
@@ -66,6 +70,7 @@ class Coverage:
             walks=frozenset(walks),
             tied_types=frozenset(matrix.spec.type for matrix in tables & multiplied),
             may_share_range=may_share_range,
+            gates=frozenset(gates),
         )
 
 
@@ -77,6 +82,7 @@ EVERYTHING = Coverage(
     has_encoder=True,
     walks=frozenset([(Q8_0, Q8_0)]),
     tied_types=frozenset([Q8_0]),
+    gates=frozenset([(PTQ1_0, BF16), (PTQ1_0, F32)]),  # of Bonsai 2 and 2.5
 )
 
 
@@ -98,8 +104,8 @@ class _Probe:
             self._add_attention(*cache, coverage)
         for size in sorted(coverage.delta_net_sizes):
             self._add_delta_net(DeltaNetShape(1, 2, size, 4))
-        if coverage.delta_net_sizes:
-            self._add_gates()
+        for kinds in sorted(coverage.gates, key=repr):
+            self._add_gates(*kinds)
         if coverage.has_encoder:
             self._add_row_maps()
         x, base, extra = self._random(_MAX_ROWS, 32), self._random(2, 2, 32), self._random(_MAX_ROWS, 8)
@@ -125,14 +131,21 @@ class _Probe:
     def _matrix(self, kind: TensorType, n_columns: int = _N_COLUMNS) -> ops.Matrix:
         return self.backend.matrix(self._tensor(kind, n_columns))
 
-    def _add_gates(self) -> None:
-        """Add the products that feed DeltaNet, which a GPU fuses."""
+    def _rotation(self) -> ops.Rotation:
+        return ops.Rotation(256, self.backend.constant(self._rng.choice(np.array([-1, 1], np.float32), _N_COLUMNS)))
+
+    def _add_gates(self, channel_type: TensorType, gate_type: TensorType) -> None:
+        """Add the products that feed DeltaNet, which a GPU fuses if the gates are floats."""
         b, rows, x, norm = self.backend, self._n_rows, self._random(_MAX_ROWS, _N_COLUMNS), self._random(_N_COLUMNS)
-        forms = {kind: b.activations(kind, _MAX_ROWS, _N_COLUMNS) for kind in (Q8_0, BF16)}
-        kinds = {"channels": Q8_0, "first gate": BF16, "second gate": BF16}
-        products = tuple(ops.Product(forms[kind], self._matrix(kind)) for kind in kinds.values())
-        self._ops += [ops.Prepare(rows, x, norm, 1e-6, None, form) for form in forms.values()]
-        self._ops.append(ops.MatMul(rows, products, tuple(self._output(name, _N_OUTPUTS) for name in kinds)))
+        rotated, plain = (b.activations(kind, _MAX_ROWS, _N_COLUMNS) for kind in (channel_type, gate_type))
+        gates = (ops.Product(plain, self._matrix(gate_type)) for _ in range(2))
+        names = (f"{channel_type.name}/{gate_type.name} {part}" for part in ("channels", "first gate", "second gate"))
+        outs = tuple(self._output(name, _N_OUTPUTS) for name in names)
+        self._ops += [
+            ops.Prepare(rows, x, norm, 1e-6, self._rotation(), rotated),
+            ops.Prepare(rows, x, norm, 1e-6, None, plain),
+            ops.MatMul(rows, (ops.Product(rotated, self._matrix(channel_type)), *gates), outs),
+        ]
 
     def _add_row_maps(self) -> None:
         rows, x, mapped = self._n_rows, self._random(_MAX_ROWS, 300), self._output("gelu", 20)
@@ -145,8 +158,7 @@ class _Probe:
         ]
 
     def _add_products(self, kind: TensorType, is_tied: bool) -> None:
-        b, rows, tensor = self.backend, self._n_rows, self._tensor(kind)
-        rotation = ops.Rotation(256, b.constant(self._rng.choice(np.array([-1, 1], np.float32), _N_COLUMNS)))
+        b, rows, tensor, rotation = self.backend, self._n_rows, self._tensor(kind), self._rotation()
         product = ops.Product(b.activations(kind, _MAX_ROWS, _N_COLUMNS), b.matrix(tensor))
         tokens = b.constant(self._rng.integers(_N_OUTPUTS, size=_MAX_ROWS, dtype=np.int32))
         self._ops += [

@@ -33,14 +33,8 @@ class Target:
 
     @property
     def name_to_reopen(self) -> str:
-        """The `--backend` that comes to this again.
-
-        `opencl` means the first such GPU, so only `auto` comes to a later one. A CUDA card stays under `auto` too,
-        since it can still fail while its variants are timed.
-        """
-        if self.passed_over is None:
-            return self.name
-        return "auto" if self.name == "cuda" or (self.name == "opencl" and len(self.passed_over) > 1) else self.name
+        """The `--backend` that comes to this again. A GPU stays under `auto`, since it can fail a later check."""
+        return "auto" if self.is_gpu and self.passed_over is not None else self.name
 
     @property
     def is_gpu(self) -> bool:
@@ -48,8 +42,8 @@ class Target:
 
     @property
     def reports_free_memory(self) -> bool:
-        """Whether the driver leaves out what other programs hold. OpenCL reports only the card's size."""
-        return self.name != "opencl"
+        """Whether the driver leaves out what other programs hold. Most of OpenCL's report only the card's size."""
+        return self.device.info.reports_free_memory if self.device else self.name != "opencl"
 
     def offered_bytes(self, host_bytes: int) -> int | None:
         """Return the memory that its device offers. CUDA can use all of a unified device's, whatever it reports."""
@@ -75,22 +69,24 @@ class Target:
             self.device.close()
 
 
-def open_cuda() -> Device:
+def open_cuda(index: int = 0) -> Device:
     try:
         from ggtool.backends.cuda.device import CudaDevice
     except ImportError:
         raise DeviceError("ggtool's `cuda` extra is not installed") from None
-    return CudaDevice()
+    return CudaDevice(index)
 
 
-def open_opencl(gpu: int | None = None) -> Device:
-    """Open the best device of any kind, or else the GPU of that rank."""
+def open_opencl(index: int = 0, only_gpu: bool = False) -> Device:
+    """Open the device of that rank. GPUs come first."""
     from ggtool.backends.opencl.device import OpenClDevice, is_gpu, list_devices
 
-    devices = [device for device in list_devices() if is_gpu(device) or gpu is None]
+    devices = [device for device in list_devices() if is_gpu(device) or not only_gpu]
     if not devices:
-        raise DeviceError(f"no OpenCL driver offers a {'device' if gpu is None else 'GPU'}")
-    return OpenClDevice(devices[gpu or 0])
+        raise DeviceError(f"no OpenCL driver offers a {'GPU' if only_gpu else 'device'}")
+    if index >= len(devices):
+        raise DeviceError(f"the last OpenCL device is OpenCL{len(devices) - 1}")
+    return OpenClDevice(devices[index])
 
 
 def _gpus() -> Iterator[tuple[str, Callable[[], Device]]]:
@@ -99,26 +95,48 @@ def _gpus() -> Iterator[tuple[str, Callable[[], Device]]]:
     from ggtool.backends.opencl.device import is_gpu, list_devices
 
     for rank in range(max(1, sum(map(is_gpu, list_devices())))):
-        yield "opencl", partial(open_opencl, rank)
+        yield "opencl", partial(open_opencl, rank, True)
+
+
+def _if_faster_than_cpu(device: Device) -> Device:
+    """Return the device, or close it and raise DeviceError."""
+    if not device.info.may_be_slow:
+        return device
+    from ggtool.backends.race import speed_over_cpu
+
+    try:
+        if (ratio := speed_over_cpu(device)) < 1:
+            raise DeviceError(f"{device.info.name} has {ratio:.0%} of the CPU's speed")
+    except BaseException:
+        device.close()
+        raise
+    return device
 
 
 def _first_after(passed_over: tuple[str, ...]) -> Target:
     for api, open_device in islice(_gpus(), len(passed_over), None):
         try:
-            return Target(api, open_device(), passed_over)
+            return Target(api, _if_faster_than_cpu(open_device()), passed_over)
         except DeviceError as error:
             passed_over += (f"not {api}: {error}",)
     return Target("cpu", None, passed_over)
 
 
-def open_target(name: str) -> Target:
-    """Open a back end's device. `auto` is CUDA, or else an OpenCL GPU, or else the CPU."""
+def open_target(name: str, device: str | None = None) -> Target:
+    """Open a back end's first device, or the one of its own that `device` names, such as CUDA1.
+
+    `auto` is CUDA, or else an OpenCL GPU that is not slower than the CPU, or else the CPU.
+    """
     if name == "auto":
         return _first_after(())
+    if name not in GPU_APIS:
+        return Target(name)
+    index = device.lower().removeprefix(name) if device else ""
     try:
-        return Target(name, open_cuda() if name == "cuda" else open_opencl() if name == "opencl" else None)
+        return Target(name, (open_cuda if name == "cuda" else open_opencl)(int(index) if index.isdecimal() else 0))
     except DeviceError as error:
-        raise DeviceError(f"--backend {name}: {error}") from None
+        flag = f"--device {device}" if index.isdecimal() else f"--backend {name}"
+        raise DeviceError(f"{flag}: {error}" + "; `ggtool doctor` lists the devices" * index.isdecimal()) from None
 
 
 def next_target(failed: Target) -> Target:
@@ -136,7 +154,7 @@ def on_sound_device(target: Target, attempt: Callable[[Target], T]) -> T:
         try:
             return attempt(target)
         except BaseException as error:
-            if not isinstance(error, FailedCheckError) or target.passed_over is None:
+            if not isinstance(error, FailedCheckError) or target.passed_over is None or not target.is_gpu:
                 target.close()
                 raise
             log.warning("%s failed its start-up check, so the next back end is tried: %s", target.name, error)

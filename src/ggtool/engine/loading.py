@@ -80,4 +80,4 @@ def load_engine(
     def load(target: Target) -> Engine:
         return load_planned(file, settings, target, plan_memory(file, settings, target, draft_file))
 
-    return on_sound_device(target or open_target(settings.backend), load)
+    return on_sound_device(target or open_target(settings.backend, settings.device), load)

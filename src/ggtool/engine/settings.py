@@ -86,5 +86,7 @@ class EngineSettings:
     vram_bytes: int | None = None
     vram_free_bytes: int | None = None  # in place of the driver's figure
     vram_reserve_bytes: int | None = None  # None is by operating system
+    ram_free_bytes: int | None = None  # in place of the operating system's figure
+    device: str | None = None  # such as CUDA1. None is the back end's first
     min_verify_rows: int = 1  # room for wider passes than the drafter needs, to time them
     images: ImageSettings | None = None

@@ -121,7 +121,7 @@ class _Pass:
         """Of the scored rows, a few at a time. The model is in memory only while this runs."""
         from tqdm import tqdm
 
-        size, target = windows.shape[1], open_target(self.settings.backend)
+        size, target = windows.shape[1], open_target(self.settings.backend, self.settings.device)
         alone = replace(self.settings, n_slots=1, spec_type="none", cache_bytes=0)
         engine = load_engine(self.file, replace(alone, n_ctx=size, min_verify_rows=_OUTPUT_ROWS), target)
         self.backend, prefill_rows = engine.backend.description, engine.plan.layout.prefill_rows

@@ -41,7 +41,7 @@ def _fastest(candidates: Sequence[Variant], speed_of: Callable[[Variant], float]
 def _runtime_candidates(files: ModelFiles) -> tuple[list[Variant], list[Variant]]:
     """Return the thread counts and prefill widths to try, unless they are set. No width shrinks the fast tier."""
     settings = files.settings
-    with closing(open_target(settings.backend)) as target:
+    with closing(open_target(settings.backend, settings.device)) as target:
         plan = plan_memory(files.model, settings.engine(), target, files.drafter)
         widths = [plan.layout.prefill_rows]
         for width in () if settings.ubatch_size else (widths[0] // 2, widths[0] * 2):

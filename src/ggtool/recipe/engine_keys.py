@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 
 from ggtool.engine.build.drafter_kinds import DRAFTERS
 from ggtool.engine.settings import MAX_DRAFT, DraftSampling, EngineSettings, HostMemory, Probability
-from ggtool.recipe.setting import Positions, Size, drafting_key, runtime_key, setting
+from ggtool.recipe.setting import Positions, Size, Text, drafting_key, runtime_key, setting
 
 CacheType = Literal["f16", "q8_0", "q4_0", "q3_0", "f32"]
 DraftLength = Annotated[int, Interval(ge=0, le=MAX_DRAFT)]
@@ -25,7 +25,7 @@ def _chain_of(value: object) -> str:
 
 
 def _automatic(choice: int | None) -> BeforeValidator:
-    """llama-server spells "decide for me" as -1."""
+    """Return a validator that reads -1, which is llama-server's "decide for me", as `choice`."""
     return BeforeValidator(lambda value: choice if str(value).strip() == "-1" else value)
 
 
@@ -33,6 +33,9 @@ def _automatic(choice: int | None) -> BeforeValidator:
 class EngineKeys:
     backend: Literal["auto", "cuda", "opencl", "cpu", "reference"] = runtime_key(
         "backend", "Where to run; auto tries CUDA, an OpenCL GPU, then the CPU, and reference is slow NumPy."
+    )
+    device: Text | None = runtime_key(
+        "device", "The device to run on, as `ggtool doctor` names it: CUDA0, OpenCL1 or CPU.", "-dev"
     )
     threads: Annotated[Annotated[int, Interval(ge=1, le=1024)] | None, _automatic(None)] = runtime_key(
         "n_threads",
@@ -65,6 +68,7 @@ class EngineKeys:
     vram_reserve: Size | None = runtime_key(
         "vram_reserve_bytes", "Free VRAM to leave unused. Default: 256MiB, and 1GiB on Windows and WSL2."
     )
+    ram_free: Size | None = runtime_key("ram_free_bytes", "The host memory to take as free. Default: ask the system.")
     cache_ram: Annotated[int, Interval(ge=-1, le=1 << 30)] = setting(
         8192, "Runtime", "MiB of host memory for the prompt cache; -1 is what the host can spare.", "-cram"
     )

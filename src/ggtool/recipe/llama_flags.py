@@ -178,10 +178,32 @@ def nearest_value(key: str, source: str, text: str) -> str:
     return ours
 
 
+@cache
+def _say_once(message: str, *arguments: str) -> None:
+    """Log a line once, though `--recipe auto` lays the same flags over several recipes."""
+    log.info(message, *arguments)
+
+
+def _on_named_device(settings: Settings) -> Settings:
+    """Set the back end from `--device`, which in a script of llama-server's may list several, or name Vulkan0."""
+    name, *others = (each.strip() for each in str(settings.device).split(","))
+    found = re.fullmatch(r"(cuda|opencl)[0-9]{1,4}|cpu|none", name.lower())
+    backend: Any = found and (found[1] or "cpu")
+    if backend and settings.backend in ("auto", backend):
+        if others:
+            _say_once("--device: only %s is used, since the whole model runs on one device", name)
+        return replace(settings, backend=backend, device=name)
+    reason = f"the back end is {settings.backend}" if backend else "`ggtool doctor` lists the names of devices"
+    _say_once("--device %s: no effect here; %s", name, reason)
+    return replace(settings, device=None)
+
+
 def with_implications(settings: Settings) -> Settings:
     """Apply the settings whose whole meaning is a value for another."""
     if settings.n_gpu_layers == 0:
         settings = replace(settings, backend="cpu")
+    if settings.device:
+        settings = _on_named_device(settings)
     if settings.fit == "off" and settings.ctx_size is None:
         settings = replace(settings, ctx_size=0)
     learned = [name for name in settings.spec_type.split(",") if name.startswith("draft-")]

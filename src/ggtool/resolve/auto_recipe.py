@@ -62,7 +62,9 @@ def choose_recipe(flags: dict[str, Any], only_plans: bool = False) -> Settings:
         target.close()
         return rung, target
 
-    rung, target = on_sound_device(planning_target(asked) if only_plans else open_target(asked.backend), choose)
+    rung, target = on_sound_device(
+        planning_target(asked) if only_plans else open_target(asked.backend, asked.device), choose
+    )
     if not rung.plan.fits and target.is_gpu and asked.backend == "auto":
         why = f"not {target.name}: with {rung.recipe} {next(rung.plan.shortfalls())}"
         rung, target = choose(Target("cpu", None, (*(target.passed_over or ()), why)))

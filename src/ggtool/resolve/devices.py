@@ -20,7 +20,7 @@ from ggtool.weights.weight_types import DenseType
 def planning_target(settings: Settings) -> Target:
     """Return the device to plan for. With `vram` or `vram_free` it is such a card, even if this machine has none."""
     if (settings.vram is None and settings.vram_free is None) or settings.backend not in ("auto", *GPU_APIS):
-        return open_target(settings.backend)
+        return open_target(settings.backend, settings.device)
     if settings.backend != "auto":
         return Target(settings.backend)
     with closing(open_target("auto")) as found:
@@ -41,7 +41,8 @@ def _nearest_recipe(settings: Settings, failed: Plan) -> str | None:
         return with_head_in(own["head_type"]).with_settings(**own, vram_free=failed.budget.device_bytes)
 
     for backend in (failed.backend, "cpu") if failed.backend in GPU_APIS else ("cpu",):
-        with closing(open_target(backend) if failed.budget.is_unified else Target(backend)) as target:
+        target = open_target(backend, settings.device) if failed.budget.is_unified else Target(backend)
+        with closing(target):
             if (rung := best_rung(files_under, target)).plan.fits:
                 return rung.recipe
     return None
@@ -62,7 +63,7 @@ def plan_on(target: Target, files: ModelFiles) -> Plan:
 def _target_for_later(settings: Settings) -> Target | None:
     """Return this machine's GPU, or else the card that the settings describe, since `pull` may be for another."""
     with suppress(DeviceError):
-        if (target := open_target(settings.backend)).is_gpu:
+        if (target := open_target(settings.backend, settings.device)).is_gpu:
             return target
     with suppress(DeviceError):
         return planning_target(settings)
@@ -71,7 +72,11 @@ def _target_for_later(settings: Settings) -> Target | None:
 
 def preflight(files: ModelFiles, is_for_later: bool) -> str | None:
     """Refuse what loading would refuse. If a GPU failed its check, return the back end that `auto` came to."""
-    first = _target_for_later(files.settings) if is_for_later else open_target(files.settings.backend)
+    first = (
+        _target_for_later(files.settings)
+        if is_for_later
+        else open_target(files.settings.backend, files.settings.device)
+    )
 
     def check(target: Target) -> str | None:
         check_device(files.model, plan_on(target, files).layout, target)

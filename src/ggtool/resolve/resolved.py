@@ -43,7 +43,7 @@ def text_model(files: ModelFiles) -> TextModel:
 
 def resolve_files(files: ModelFiles) -> Resolved:
     """Open the device, and plan files that are already prepared."""
-    text, first = text_model(files), open_target(files.settings.backend)
+    text, first = text_model(files), open_target(files.settings.backend, files.settings.device)
     return on_sound_device(first, lambda target: Resolved(files, text, target, plan_on(target, files)))
 
 

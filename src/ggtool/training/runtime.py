@@ -29,7 +29,7 @@ def for_one_sequence(served: EngineSettings, n_positions: int) -> EngineSettings
 
 def with_most_slots(trunk: Gguf, settings: EngineSettings) -> EngineSettings:
     """As many as fit in the fast tier. A CPU is bound by arithmetic long before 16."""
-    with closing(open_target(settings.backend)) as target:
+    with closing(open_target(settings.backend, settings.device)) as target:
         for n_slots in (64, 48, 32, 24, 16, 12, 8, 4, 2) if target.is_gpu else (16, 8, 4, 2):
             plan = closest_plan(trunk, wide := replace(settings, n_slots=n_slots), target)
             if plan.fits and plan.kv_vram_cells == plan.n_ctx:
@@ -38,7 +38,7 @@ def with_most_slots(trunk: Gguf, settings: EngineSettings) -> EngineSettings:
 
 
 def using_engine(model: Gguf, settings: EngineSettings, work: Callable[[Engine], T]) -> T:
-    with closing(open_target(settings.backend)) as target:
+    with closing(open_target(settings.backend, settings.device)) as target:
         try:
             return work(load_engine(model, settings, target))
         finally:

@@ -59,13 +59,13 @@ def _launch(configuration: Any, function: Any, arguments: bytearray) -> None:
 
 
 class CudaDevice(Device):
-    """An open card, for the thread that opened it. `CUDA_VISIBLE_DEVICES` picks among several cards."""
+    """An open card, for the thread that opened it. `index` counts among the cards that CUDA sees."""
 
-    def __init__(self, pooled: bool = True) -> None:
+    def __init__(self, index: int = 0, pooled: bool = True) -> None:
         """Open the card. Pooled regions share one allocation, which saves rounding but blinds a memory checker."""
-        if count_devices() == 0:
-            raise DeviceError("the NVIDIA driver sees no device")
-        self._device = device = call(cu.cuDeviceGet, 0)
+        if index >= (n_devices := count_devices()):
+            raise DeviceError(f"the NVIDIA driver sees {n_devices or 'no'} device{'s' * (n_devices > 1)}")
+        self._device = device = call(cu.cuDeviceGet, index)
         name = call(cu.cuDeviceGetName, 256, device).split(b"\0")[0].decode(errors="replace")
         version = call(cu.cuDriverGetVersion)
         self.arch = _target_architecture(device, name, version)
@@ -123,6 +123,9 @@ class CudaDevice(Device):
 
     def wait(self) -> None:
         self._queue.wait()
+
+    def free_bytes(self) -> int:
+        return free_bytes(self._device)
 
     def is_busy(self) -> bool:
         return self._queue.is_busy()

@@ -39,6 +39,8 @@ class DeviceInfo:
     arch: int = 0  # CUDA's compute capability, such as 89
     overlaps_launches: bool = False  # a kernel may start before the last one ends
     max_region_bytes: int | None = None
+    reports_free_memory: bool = True  # or else `memory_bytes` is the card's size, whatever other programs hold
+    may_be_slow: bool = False  # it is of a kind that the CPU can beat
 
 
 @dataclass(frozen=True)
@@ -142,6 +144,10 @@ class Device(ABC):
 
     @abstractmethod
     def wait(self) -> None: ...
+
+    def free_bytes(self) -> int | None:
+        """Return the memory that is free now, if the driver can tell."""
+        return None
 
     def is_busy(self) -> bool:
         """Whether queued work has yet to finish."""

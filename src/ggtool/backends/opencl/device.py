@@ -27,6 +27,9 @@ from ggtool.progress import format_bytes
 
 _MAX_UNFINISHED_UPLOADS = 256
 _FORCE_HOST_MEMORY_INTEL = 1 << 20
+# Platforms that offer a card again beside its maker's driver, often with more memory than that reports.
+_TRANSLATION_LAYERS = ("OpenCLOn12", "clvk")  # over Direct3D 12 and Vulkan
+_MESA_DRIVERS = ("rusticl", "Clover")
 
 
 @contextmanager
@@ -38,8 +41,14 @@ def _checked(action: str) -> Iterator[None]:
         raise DeviceError(f"OpenCL could not {action}: {' '.join(str(error).split())[:600]}") from None
 
 
+def _rank(device: Any) -> tuple[int, ...]:
+    platform, is_integrated = device.platform.name, bool(device.host_unified_memory)
+    demerits = (not is_gpu(device), platform in _TRANSLATION_LAYERS, is_integrated, platform in _MESA_DRIVERS)
+    return (*demerits, -device.global_mem_size)
+
+
 def list_devices() -> list[Any]:
-    """Discrete GPUs first, then other GPUs, then anything else; the largest first."""
+    """List the devices, best first: GPUs before the rest, discrete before integrated, and the maker's driver first."""
     devices = []
     try:
         platforms = cl.get_platforms()
@@ -48,25 +57,33 @@ def list_devices() -> list[Any]:
     for platform in platforms:
         with suppress(cl.Error):  # a driver without its hardware
             devices += platform.get_devices()
-    return sorted(
-        devices, key=lambda device: (not is_gpu(device), bool(device.host_unified_memory), -device.global_mem_size)
-    )
+    return sorted(devices, key=_rank)
 
 
 def is_gpu(device: Any) -> bool:
     return bool(device.type & cl.device_type.GPU)
 
 
+def _free_bytes(device: Any) -> int | None:
+    """Return the memory that is free, which only AMD's driver reports: in KiB, followed by the largest free block."""
+    if "cl_amd_device_attribute_query" in device.extensions.split():
+        with suppress(cl.Error):
+            return int(min(1024 * device.global_free_memory_amd[0], device.global_mem_size))
+    return None
+
+
 def describe(device: Any) -> DeviceInfo:
-    driver = f"{device.platform.name}, {device.driver_version}"
+    platform, free_bytes, is_unified = device.platform.name, _free_bytes(device), bool(device.host_unified_memory)
     return DeviceInfo(
         "opencl",
         device.name.strip(),
-        driver,
-        device.global_mem_size,
-        bool(device.host_unified_memory),
+        f"{platform}, {device.driver_version}",
+        device.global_mem_size if free_bytes is None else free_bytes,
+        is_unified,
         device.local_mem_size,
         max_region_bytes=device.max_mem_alloc_size,
+        reports_free_memory=free_bytes is not None,
+        may_be_slow=is_unified or platform in (*_TRANSLATION_LAYERS, "Apple"),
     )
 
 
@@ -77,7 +94,7 @@ def host_flags(extensions: str) -> int:
 
 
 def build_options(name: str, version: str, extensions: str) -> list[str]:
-    """The integer dot product and the subgroups that a device offers."""
+    """Return the compiler's options for the integer dot product and the subgroups that a device offers."""
     offered, options = set(extensions.split()), []
     if "cl_khr_integer_dot_product" in offered:
         options.append("-DDOT_KHR")
@@ -190,6 +207,9 @@ class OpenClDevice(Device):
             del self._uploads[:n_before]
 
         return collect
+
+    def free_bytes(self) -> int | None:
+        return _free_bytes(self._context.devices[0])
 
     def is_busy(self) -> bool:
         with _checked("ask about its queue"):

@@ -84,7 +84,7 @@ def _vram_reserve(target: Target, settings: EngineSettings) -> int:
 
 
 def _budget(target: Target, settings: EngineSettings) -> Budget:
-    host_bytes, cache = system.available_memory_bytes(), system.cache_folder().absolute()
+    host_bytes, cache = settings.ram_free_bytes or system.available_memory_bytes(), system.cache_folder().absolute()
     disk_bytes = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
     if not target.is_gpu:
         return Budget(host_bytes, host_bytes, disk_bytes, is_unified=True)
@@ -210,9 +210,11 @@ def plan_memory(file: Gguf, settings: EngineSettings, target: Target, draft_file
             break
     else:
         uses = ", ".join(f"{item} {format_gib(n_bytes)}" for item, n_bytes in plan.items.items() if n_bytes)
+        is_host_short = plan.host_bytes > plan.budget.host_bytes and not settings.ram_free_bytes
+        advice = "if the host can spare more, pass --ram-free SIZE; " * is_host_short + search.advice(attempt, plan)
         raise DoesNotFitError(
             f"{file.path.name} does not fit on {target.name} with {plan.n_ctx} positions, {plan.kv_vram_cells} of them "
-            f"in the fast tier: {next(plan.shortfalls())} ({uses}); {search.advice(attempt, plan)}",
+            f"in the fast tier: {next(plan.shortfalls())} ({uses}); {advice}",
             plan,
         )
     # Half of what is left, since the rest of the machine needs memory too.

@@ -36,10 +36,11 @@ class Memory:
 
     @staticmethod
     def found(settings: EngineSettings) -> "Memory":
+        host_bytes = settings.ram_free_bytes or system.available_memory_bytes()
         if settings.backend in ("cpu", "reference") or not torch.cuda.is_available():
-            return Memory(system.available_memory_bytes())
+            return Memory(host_bytes)
         vram_bytes = settings.vram_free_bytes or torch.cuda.mem_get_info()[0]
-        return Memory(system.available_memory_bytes(), min(vram_bytes, settings.vram_bytes or vram_bytes))
+        return Memory(host_bytes, min(vram_bytes, settings.vram_bytes or vram_bytes))
 
 
 @dataclass(frozen=True)
