@@ -365,7 +365,7 @@ def test_a_wrong_kernel_is_refused_before_it_serves(driver, monkeypatch):
         )
 
     monkeypatch.setattr("ggtool.backends.cuda.device.CudaDevice._compile", image)
-    with pytest.raises(DeviceError, match=r"computes wrongly: 10 of \d+ checks .* PTQ1_0 mat_mul, 130 rows"):
+    with pytest.raises(DeviceError, match=r"computes wrongly: 15 of \d+ checks .* PTQ1_0 mat_mul, 130 rows"):
         complete(TRUNK, TIERED)
 
 
