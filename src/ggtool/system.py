@@ -1,6 +1,8 @@
 """Everything in the Python code that differs between operating systems."""
 
+import ctypes
 import errno
+import gc
 import mmap
 import os
 import re
@@ -123,6 +125,13 @@ def available_memory_bytes() -> int:
     available = int(psutil.virtual_memory().available)
     left = linux_memory_left() if sys.platform == "linux" else None
     return available if left is None else min(available, left)
+
+
+def return_freed_memory() -> None:
+    """Collect garbage, and make glibc give up the free pages inside its heaps, which it would keep."""
+    gc.collect()
+    if sys.platform == "linux":
+        getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # musl has none, and needs none
 
 
 def pages_vram() -> bool:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
+from ggtool import system
 from ggtool.engine.request import Timings
 from ggtool.engine.status import RoundCounts, Status
 from ggtool.errors import GgtoolError
@@ -91,6 +92,8 @@ class ModelProcess:
             answers.put_nowait(GgtoolError(self._farewell))
         self.workers.close(self._farewell)
         self.has_exited.set()
+        # This process's tokenizer takes 230 MB for the 27B, and is free once the last requests have let go of it.
+        self._loop.call_later(0.5, self._loop.run_in_executor, None, system.return_freed_memory)
         self._changed()
 
     @asynccontextmanager
