@@ -12,6 +12,7 @@ from support.mock_hub import mock_hub
 from ggtool.rewrite.graft.job import graft, strip
 
 pytest_plugins = ["support.needs"]
+collect_ignore = ["soak"]  # unless it is named
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

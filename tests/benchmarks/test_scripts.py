@@ -12,6 +12,7 @@ SCRIPTS = [path for path in sorted(Path(__file__).parents[2].glob("benchmarks/*.
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
 def test_a_benchmark_starts_and_explains_itself(script, monkeypatch, capsys):
     monkeypatch.syspath_prepend(script.parent)
+    monkeypatch.syspath_prepend(script.parent)
     monkeypatch.setattr(sys, "argv", [str(script), "--help"])
     with pytest.raises(SystemExit, match="0"):
         runpy.run_path(str(script), run_name="__main__")

@@ -1,4 +1,4 @@
-"""`--cache-disk` in a real server. benchmarks/disk_cache_faults.py also kills it in mid-write."""
+"""`--cache-disk` in a real server. tests/soak/test_disk_cache_faults.py also kills it in mid-write."""
 
 import subprocess
 from contextlib import suppress

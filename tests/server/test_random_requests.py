@@ -4,9 +4,9 @@ import json
 import re
 from collections import Counter
 
-from random_requests import Requests, ask
 from support.files import CHAT_TEMPLATE, TRUNK
 from support.processes import server
+from support.random_requests import Requests, ask
 
 FLAGS = ("--chat-template-file", CHAT_TEMPLATE, "--backend", "cpu", "-t", 1, "-np", 2, "-c", 8192)
 # Times, and what a cache or a draft saved.

@@ -9,7 +9,7 @@ import pytest
 from support.chats import user
 from support.files import ENCODER, TRUNK
 from support.platforms import ask_to_stop
-from support.processes import events, post, server, wait_until
+from support.processes import events, model_processes, post, server, wait_until
 
 from ggtool.errors import GgtoolError
 from ggtool.recipe.schema import Settings
@@ -134,7 +134,7 @@ def test_a_crash_ends_each_stream_in_its_own_shape_and_costs_nothing_else(http, 
         lines = begun(stack, http, "/v1/messages", **chat)
         queued = stack.enter_context(sdk.responses.create(model="b", input="a", stream=True))
         before = http.get("/metrics?model=b").text
-        psutil.Process(http.process.pid).children()[0].kill()
+        model_processes(http.process)[0].kill()
         assert [line[:34] for line in lines if line][-2:] == ["event: error", 'data: {"type":"error","error":{"co']
         *_, last = queued
         assert last.type == "response.failed" and "the model failed: its process ended" in last.response.error.message

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from support.chats import user
 from support.files import TRUNK
 from support.platforms import IS_WINDOWS
-from support.processes import client_for, events, ggtool, post, server, start, wait_until
+from support.processes import client_for, events, ggtool, model_processes, post, server, start, wait_until
 
 N_CTX = 65536  # so that a reply without a limit outlasts its test
 FLAGS = ("--backend", "cpu", "-t", 1, "--temp", 0, "--spec-type", "none", "-c", N_CTX, "--sleep-idle-seconds", 0.3)
@@ -24,11 +24,6 @@ def http(tmp_path_factory):
     with server("-m", path, *FLAGS, *guards, "--metrics", "--sse-ping-interval", 0.01) as client:
         client.base_url, client.headers["x-api-key"], client.path = client.base_url.join("/llm/"), KEY, path
         yield client
-
-
-def children(http):
-    found = psutil.Process(http.process.pid).children(recursive=True)
-    return [each for each in found if each.cmdline()[-2].endswith(":host_model")]
 
 
 def fall_asleep(http):
@@ -58,7 +53,7 @@ def test_it_sleeps_through_status_routes_and_refusals_and_wakes_as_it_was(http):
         http.post("/completion", content=bytes(33 << 20)),
     ]
     assert [response.status_code for response in refused] == [401, 403, 404, 413]
-    assert not children(http)
+    assert not psutil.Process(http.process.pid).children()
 
     stream = http.post("/completion", json={"prompt": "abc", "n_predict": 5, "ignore_eos": True, "stream": True})
     assert stream.text.startswith(": keep-alive\n\n")
@@ -71,7 +66,7 @@ def test_a_child_has_no_port_and_shows_no_key_and_a_client_that_leaves_frees_it(
     with http.stream("POST", "/completion", json={"prompt": "a", "ignore_eos": True, "stream": True}) as response:
         lines = response.iter_lines()
         next(line for line in lines if line.startswith("data: "))
-        for child in children(http) or pytest.fail("no child"):
+        for child in model_processes(http.process) or pytest.fail("no child"):
             assert not [each for each in child.net_connections("all") if each.status == psutil.CONN_LISTEN]
             assert KEY not in " ".join(child.cmdline())
         big = post(http, "/tokenize", content="a b " * 15_000, with_pieces=True)  # a reply in several parts

@@ -6,9 +6,10 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx2
+import psutil
 
 from ggtool import system
 from support.platforms import ask_to_stop
@@ -82,3 +83,12 @@ def events(response):
     assert response.headers["content-type"].startswith("text/event-stream")
     payloads = [line.removeprefix("data: ") for line in response.text.split("\n") if line.startswith("data: ")]
     return [payload if payload == "[DONE]" else json.loads(payload) for payload in payloads]
+
+
+def model_processes(server_process):
+    """Return the server's children that hold a model, as opposed to its workers."""
+    found = []
+    for child in psutil.Process(server_process.pid).children():
+        with suppress(psutil.NoSuchProcess):
+            found += [child] * any(argument.endswith(":host_model") for argument in child.cmdline())
+    return found

@@ -22,6 +22,7 @@ driver.set(hollow=1, total_bytes=int((folder / "size").read_text()))
 # On the processor, the 27B's kernels would take hours.
 for owner, name in ((GpuBackend, "check_kernels"), (tuning, "tune"), (CudaDevice, "run_once")):
     mock.patch.object(owner, name).start()
+GpuBackend._load_rows = lambda *_: None  # the model's file is a hole
 
 
 def report() -> None:

@@ -1,24 +1,11 @@
-"""Seeded requests for every API, sound and unsound, sent to a server of its own under a memory cap.
+"""Seeded requests for every API, sound and unsound. Each must get a well-formed reply, or a 4xx with its cause."""
 
-    python benchmarks/random_requests.py --count 20000
-
-Each must get a well-formed reply, or a 4xx that names its cause. The tests send a few hundred of the same.
-"""
-
-import argparse
 import json
 import random
-import sys
-import time
-from collections import Counter
 from contextlib import closing
 from http.client import HTTPConnection
-from pathlib import Path
 from typing import Any
 
-from serving import server
-
-DATA = Path(__file__).parent.parent / "tests/data"
 TEXTS = ["", " ", "a", "mill 19", "é🙂", "\ud83d", "\0", "\n\n", "<|im_end|>", "<|im_end|", "<think>", "</think>", "\\"]
 TEXTS += ["<tool_call>\n", "</parameter>\n<", "{{ 1 }}", '"', "~" * 300, "<tool_response>a</tool_response>"]
 ODD = [
@@ -248,36 +235,3 @@ def ask(port: int, path: str, body: bytes) -> tuple[int, list[Any]]:
     else:
         assert "timings" in last or last["type"] == "message_stop", text
     return status, events
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--model", default=DATA / "bonsai-tiny.gguf", help="with the tiny models' vocabulary")
-    parser.add_argument("--count", type=int, default=20_000)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--memory", type=int, default=2048, help="MiB of address space for each process")
-    options = parser.parse_args()
-    import resource  # Windows has none, and the tests import this file
-
-    resource.setrlimit(resource.RLIMIT_AS, (options.memory << 20,) * 2)
-    flags = ["-m", options.model, "--chat-template-file", DATA / "chat-template.jinja", "--backend", "cpu"]
-    requests, statuses, start = Requests(options.seed), Counter[object](), time.monotonic()
-    with server(*flags, "-t", 1, "-np", 2, "-c", 8192, "--cache-ram", 256) as (port, _):
-        for index in range(options.count):
-            path, body = requests.request()
-            sent = time.monotonic()
-            try:
-                statuses[ask(port, path, body)[0]] += 1
-            except (AssertionError, ValueError, KeyError) as error:
-                statuses["fault"] += 1
-                print(f"request {index}: {path} {body.decode()}\n  {error!r:.600}", flush=True)
-            if (seconds := time.monotonic() - sent) > 20:
-                print(f"request {index} took {seconds:.0f} s: {path} {body.decode()}", file=sys.stderr, flush=True)
-            if index % 500 == 499:
-                print(dict(statuses), file=sys.stderr, flush=True)
-    print(f"{dict(statuses)} in {time.monotonic() - start:.0f} s")
-    sys.exit(bool(statuses["fault"]))
-
-
-if __name__ == "__main__":
-    main()
