@@ -148,6 +148,12 @@ def test_short_requests_go_before_a_long_conversation_when_memory_is_short(graft
     assert check(engine, turn(1, 80) + OPEN_REPLY)[1].n_prompt > 64  # so memory was short
 
 
+def test_sessions_that_part_in_mid_turn_share_their_opening_from_the_third_on(grafted):
+    engine, opening = engine_for(grafted, n_ctx=4096), turn(0, 349)[:-2]
+    sessions = [[*opening, 200 + seed, *turn(seed, 420)[1:], *OPEN_REPLY] for seed in range(1, 5)]
+    assert [check(engine, prompt, max_tokens=2)[1].n_cached for prompt in sessions] == [0, 0, 350, 350]
+
+
 def test_checkpoints_are_denser_near_the_end():
     prompt = [0] * 30_000
     prompt[500] = prompt[20_000] = prompt[29_000] = prompt[29_993] = TURN_END

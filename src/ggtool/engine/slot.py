@@ -1,4 +1,4 @@
-"""One sequence's place in the KV cache and the recurrent state, and host copies of that."""
+"""A slot is one sequence's place in the KV cache and the recurrent state. Checkpoints are host copies of that."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -34,6 +34,7 @@ class Slot:
     n_prompt: int = 0  # of its last job
     last_used: int = 0  # counted in requests
     checkpoints: list[Checkpoint] = field(default_factory=list)  # by length
+    parting: int = 0  # the length that its job's prompt shares with the nearest other conversation
     cuts: list[int] = field(default_factory=list)  # the lengths still to come that want a checkpoint
 
     @property

@@ -127,7 +127,7 @@ class PromptCache:
         slot.cuts = []
         if self.on_checkpoint or (self._max_checkpoints and not self._memory.can_rewind):
             existing = [checkpoint.length for checkpoint in slot.checkpoints]
-            slot.cuts = checkpoint_lengths(job.tokens, len(slot.consumed), existing, self._end_ids)
+            slot.cuts = checkpoint_lengths(job.tokens, len(slot.consumed), existing, self._end_ids, slot.parting)
 
     def resume(self, slot: Slot, checkpoint: Checkpoint) -> None:
         """Take the slot on to a checkpoint of its job's prompt, whose pages it must already hold."""
@@ -221,7 +221,9 @@ class PromptCache:
         if own.n_reusable + NEAR >= best.n_reusable:
             best = own
         self.make_room(slot, len(best.source.consumed))
-        self._explain(slot, job, max(matches, key=lambda match: match.n_shared), best.n_reusable)
+        nearest = max(matches, key=lambda match: match.n_shared)
+        self._explain(slot, job, nearest, best.n_reusable)
+        slot.parting = nearest.n_shared if _is_abandoned(nearest.source, nearest.n_shared) else 0
 
         self.vacate(slot, own.n_shared)
         if best.source is not slot:

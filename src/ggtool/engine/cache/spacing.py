@@ -1,4 +1,4 @@
-"""Where a sequence gets checkpoints, and which it gives up first."""
+"""Decides where a sequence gets checkpoints, and which it gives up first."""
 
 from collections.abc import Collection, Sequence
 
@@ -8,17 +8,18 @@ _INTERVAL = 8192
 
 
 def checkpoint_lengths(
-    prompt: Sequence[int], start: int, existing: Sequence[int], end_ids: Collection[int]
+    prompt: Sequence[int], start: int, existing: Sequence[int], end_ids: Collection[int], parting: int = 0
 ) -> list[int]:
     """Return the lengths that get a checkpoint, in a prompt that is read from `start` on.
 
     The next turn often differs from this one right after the last end of turn, where a template
     opens the reply, and an edit after the one before. The first ends a system prompt that other
-    conversations share. The last token is always read again, for its logits.
+    conversations share. The last token is always read again, for its logits. `parting` is where the
+    prompt leaves another conversation, as the next one probably will too.
     """
     end = len(prompt) - 1
     turns = [index + 1 for index in range(start, end) if prompt[index] in end_ids]
-    wanted = [(length, NEAR) for length in (*turns[-1:], end, *turns[-2:-1], *turns[:1])]
+    wanted = [(length, NEAR) for length in (*turns[-1:], end, *turns[-2:-1], *turns[:1], parting)]
     wanted += [(end - distance, distance // 4) for distance in _BEFORE_END]
     wanted += [(length, _INTERVAL // 4) for length in range(_INTERVAL, end, _INTERVAL)]
     lengths: list[int] = []
