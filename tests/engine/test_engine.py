@@ -1,6 +1,8 @@
 """Drafting, threads, chunking, neighbours and reuse change speed, and never the reply."""
 
+import cProfile
 import errno
+import pstats
 import signal
 from dataclasses import replace
 
@@ -115,7 +117,23 @@ def test_penalties_count_the_recent_window_along_a_draft():
     )
     rule = Sampler(sampling, Tokenizer(read_gguf(TRUNK).metadata)).rule([1, 2, 5, 6], [5, 7])
     assert rule.position == 6
-    assert sorted(rule.adjustments) == [(5, 3, 2, 21), (6, 0, 2, 11), (7, 0, 2, 11), Adjustment(9, 4)]
+    assert sorted(rule.adjustments.tolist()) == [(5, 3, 2, 21), (6, 0, 2, 11), (7, 0, 2, 11), Adjustment(9, 4)]
+
+
+@pytest.mark.parametrize("penalty", [0, 1])
+def test_a_round_runs_no_more_python_for_many_biases_than_for_one(penalty):
+    def count_calls(n_biases):
+        sampling = Sampling(temperature=0, presence_penalty=penalty, logit_bias=dict.fromkeys(range(n_biases), 0.0))
+        job = engine.submit(Request(SHORT, sampling, 6, cache_prompt=False), lambda event: None)
+        engine.step()
+        with cProfile.Profile() as profile:
+            while not job.is_over:
+                engine.step()
+        return pstats.Stats(profile).total_calls
+
+    engine = engine_for(TRUNK)
+    n_for_one = count_calls(1)
+    assert count_calls(500) < n_for_one + 200
 
 
 def test_seeds_differ_and_an_unset_one_is_reported():
@@ -138,7 +156,7 @@ def test_seeds_differ_and_an_unset_one_is_reported():
 def test_dry_charges_a_token_for_the_repeat_that_it_would_lengthen(text, breakers, expected):
     sampling = Sampling(dry_multiplier=2, dry_base=3, dry_sequence_breakers=breakers)
     rule = Sampler(sampling, Tokenizer(read_gguf(TRUNK).metadata)).rule(list(text[:-1]), list(text[-1:]))
-    assert {chr(change.token): change.penalty for change in rule.adjustments} == pytest.approx(expected)
+    assert {chr(change["token"]): change["penalty"] for change in rule.adjustments} == pytest.approx(expected)
 
 
 def test_ctrl_c_in_a_call_leaves_it_to_be_failed():

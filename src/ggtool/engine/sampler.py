@@ -1,10 +1,12 @@
 """Turns a request's sampling settings into the inputs of `choose`, for any row of a draft."""
 
+import itertools
 import math
 import secrets
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,10 +60,12 @@ def _dry_penalties(recent: list[int], s: Sampling, tokenizer: Tokenizer) -> dict
 
 def adjusted(rule: Rule, tokens: NDArray[np.integer], scores: Floats) -> Floats:
     """Apply a rule's biases, penalties and mask to the scores of a few tokens."""
-    if rule.adjustments:
-        places = {token: place for place, token in enumerate(tokens.tolist())}
-        changes = [change._replace(token=places[change.token]) for change in rule.adjustments if change.token in places]
-        scores = adjust(scores, np.array(changes, ops.ADJUSTMENT))
+    if len(rule.adjustments):
+        given = np.asarray(rule.adjustments, ops.ADJUSTMENT)
+        _, places, rows = np.intersect1d(tokens, given["token"], assume_unique=True, return_indices=True)
+        changes = given[rows]
+        changes["token"] = places
+        scores = adjust(scores, changes)
     return scores if rule.mask is None else np.where(is_allowed(rule.mask, tokens), scores, -np.inf)
 
 
@@ -80,29 +84,45 @@ def sampled_distribution(rule: Rule, choice: Choice, n_top: int) -> Choice:
 
 
 class Sampler:
+    """Makes the rules for one request's rows."""
+
     def __init__(self, sampling: Sampling, tokenizer: Tokenizer) -> None:
         self._sampling, self._tokenizer, end_ids = sampling, tokenizer, tokenizer.end_ids
         self.seed = secrets.randbits(32) if sampling.seed == -1 else sampling.seed % 2**64
         self._biases = {**sampling.logit_bias, **dict.fromkeys(end_ids if sampling.ignore_eos else (), -math.inf)}
+        self._bias_places = dict(zip(self._biases, itertools.count()))
+        self._bias_rows = rows = np.zeros(len(self._biases), ops.ADJUSTMENT)
+        rows["token"], rows["bias"], rows["repeat"] = list(self._biases), list(self._biases.values()), 1
         has_penalty = sampling.presence_penalty or sampling.frequency_penalty or sampling.repeat_penalty != 1
         self._n_recent = sampling.repeat_last_n if has_penalty else 0
         self._n_dry = sampling.dry_penalty_last_n if sampling.dry_multiplier and sampling.dry_base >= 1 else 0
 
-    def _adjustments(self, tokens: Sequence[int], draft: Sequence[int]) -> list[Adjustment]:
-        if not (self._biases or self._n_recent or self._n_dry):
-            return []
-        changes = {token: Adjustment(token, bias) for token, bias in self._biases.items()}
+    def _penalties(self, tokens: Sequence[int], draft: Sequence[int]) -> dict[int, Adjustment]:
+        """Return the whole adjustment of each token that has a penalty."""
+        s, changes = self._sampling, dict[int, Adjustment]()
         if self._n_recent:
-            s = self._sampling
             for token, count in Counter(_recent(tokens, draft, self._n_recent)).items():
                 penalty = s.presence_penalty + count * s.frequency_penalty
                 changes[token] = Adjustment(token, self._biases.get(token, 0), s.repeat_penalty, penalty)
         if self._n_dry:
-            recent = _recent(tokens, draft, self._n_dry)
-            for token, penalty in _dry_penalties(recent, self._sampling, self._tokenizer).items():
-                change = changes.get(token, Adjustment(token))
+            for token, penalty in _dry_penalties(_recent(tokens, draft, self._n_dry), s, self._tokenizer).items():
+                change = changes.get(token, Adjustment(token, self._biases.get(token, 0)))
                 changes[token] = change._replace(penalty=change.penalty + penalty)
-        return list(changes.values())
+        return changes
+
+    def _adjustments(self, tokens: Sequence[int], draft: Sequence[int]) -> NDArray[Any]:
+        """Return a row's adjustments. Biases may cover the whole vocabulary, so no loop here runs over them."""
+        if not (self._n_recent or self._n_dry):
+            return self._bias_rows
+        changes = self._penalties(tokens, draft)
+        if not self._biases:
+            return np.array(list(changes.values()), ops.ADJUSTMENT)
+        spare_places = itertools.count(len(self._biases))
+        places = [self._bias_places[token] if token in self._biases else next(spare_places) for token in changes]
+        rows = np.empty(next(spare_places), ops.ADJUSTMENT)
+        rows[: len(self._biases)] = self._bias_rows
+        rows[places] = list(changes.values())
+        return rows
 
     def rule(self, tokens: Sequence[int], draft: Sequence[int] = (), n_top: int = 0, mask: Mask | None = None) -> Rule:
         """Return the rule for the token after `tokens` and then `draft`.

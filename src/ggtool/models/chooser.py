@@ -47,7 +47,7 @@ class Rule:
     seed: int = 0
     position: int = 0
     n_top: int = 0
-    adjustments: Sequence[Adjustment] = ()
+    adjustments: Sequence[Adjustment] | NDArray[Any] = ()  # the array is of `ops.ADJUSTMENT`
     mask: Mask | None = None
     proposal: Proposal = ()
 
@@ -184,23 +184,26 @@ class Chooser:
         extents.restore([self._backend.row_extent(self.logits, 0)], logits)
 
     def _load(self, rules: Sequence[Rule], first_choice: int) -> None:
-        settings, adjustments, masks, has_proposals = [], list[Adjustment](), list[Mask](), False
+        settings, adjustments, n_adjustments, masks, has_proposals = [], list[bytes](), 0, list[Mask](), False
         for rule in rules:
             if rule.mask is not None and not (masks and rule.mask is masks[-1]):  # inside a string, rows share one
                 masks.append(rule.mask)
             settings.append((
                 rule.seed, rule.temperature, rule.top_p, rule.min_p,
                 min(rule.top_k, self._n_vocab), rule.position, min(rule.n_top, self._max_top),
-                len(adjustments), len(rule.adjustments), 0 if rule.mask is None else len(masks), len(rule.proposal),
+                n_adjustments, len(rule.adjustments), 0 if rule.mask is None else len(masks), len(rule.proposal),
             ))  # fmt: skip
-            adjustments += rule.adjustments
+            if len(rule.adjustments):
+                adjustments.append(np.asarray(rule.adjustments, ops.ADJUSTMENT).tobytes())
+                n_adjustments += len(rule.adjustments)
             has_proposals |= bool(rule.proposal)
         self._backend.write(self._first_choice, [first_choice])
         self._backend.write(self.op.settings, settings)
         if adjustments:
-            if not all(0 <= change.token < self._n_vocab for change in adjustments):
+            changes = np.frombuffer(b"".join(adjustments), ops.ADJUSTMENT)  # NumPy is slow to join structured arrays
+            if changes["token"].view(np.uint32).max() >= self._n_vocab:
                 raise ValueError("an adjustment names a token outside the vocabulary")
-            self._backend.write(self.op.adjustments, adjustments)
+            self._backend.write(self.op.adjustments, changes)
         if masks:
             self._backend.write(self.op.masks, np.stack(masks))
         if has_proposals:
