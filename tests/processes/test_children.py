@@ -4,15 +4,20 @@ import logging
 import operator
 import os
 import signal
+import sys
+import threading
+import tracemalloc
 from functools import partial
 from multiprocessing.connection import Pipe
 
+import numpy as np
 import pytest
 from support.platforms import KILLED
 from support.processes import wait_until
 
 from ggtool.errors import GgtoolError, RequestError
 from ggtool.processes import parent as parents
+from ggtool.processes.channel import Channel
 from ggtool.processes.workers import Workers
 from ggtool.prompting import notices
 
@@ -29,9 +34,36 @@ def test_a_worker_that_dies_fails_only_its_task_and_is_replaced(new_workers):
     doomed, other = new_workers(os.getpid), new_workers(os.getpid)  # so each task is given its process's id
     first, others = (each.submit("a", int).result() for each in (doomed, other))
     with pytest.raises(RequestError, match=r"^a: it takes more than the limit"):
-        doomed.submit("a", os.kill, signal.SIGABRT).result()
+        doomed.submit("a", os._exit).result()
     assert other.submit("a", int).result() == others
     assert doomed.submit("a", int).result() not in (first, others, os.getpid())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there a kill has no exit code of its own")
+def test_a_task_is_not_blamed_for_workers_that_are_killed(new_workers):
+    with pytest.raises(GgtoolError, match="killed twice") as raised:
+        new_workers(os.getpid).submit("a", os.kill, signal.SIGKILL).result()
+    assert not isinstance(raised.value, RequestError)
+
+
+def test_a_tasks_limits_grow_with_its_input(new_workers, monkeypatch):
+    monkeypatch.setattr("ggtool.processes.workers.MAX_SECONDS", 0)
+    monkeypatch.setattr("ggtool.processes.workers._WATCH_SECONDS", 0.005)
+    workers = new_workers(partial(range, 1 << 23))
+    assert workers.submit("a", max, n_bytes=1 << 30).result() == (1 << 23) - 1
+    with pytest.raises(RequestError, match="the limit of 0 s of processor time"):
+        workers.submit("a", max).result()
+
+
+def test_a_large_message_is_never_copied_whole():
+    ours, theirs = map(Channel, Pipe())
+    message = [bytes([index]) * (30_000 * index) for index in range(30)], np.arange(99_000).reshape(3, -1), "é" * 70_000
+    tracemalloc.start()
+    threading.Thread(target=lambda: [theirs.send(each) for each in (message, "next")]).start()
+    received, (n_kept, peak) = ours.recv(), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert received[::2] == message[::2] and np.array_equal(received[1], message[1]) and ours.recv() == "next"
+    assert peak < 1.5 * n_kept
 
 
 def test_a_long_task_ends_when_it_is_cancelled_or_its_workers_close(new_workers, monkeypatch):
@@ -69,7 +101,7 @@ def test_a_notice_is_logged_once_however_many_processes_give_it(new_workers, cap
 
 def test_a_child_never_waits_for_a_parent_that_does_not_read(monkeypatch):
     monkeypatch.setattr(parents, "BATCH_SECONDS", 600)
-    ours, theirs = Pipe()
+    ours, theirs = map(Channel, Pipe())
     parent, messages = parents.Parent(theirs), [bytes([index]) * (1 << 20) for index in range(20)]
     for message in messages:
         parent.put_nowait(message)
@@ -81,7 +113,7 @@ def test_a_child_never_waits_for_a_parent_that_does_not_read(monkeypatch):
 
 def test_messages_that_can_wait_go_with_the_next_that_cannot(monkeypatch):
     monkeypatch.setattr(parents, "BATCH_SECONDS", 600)
-    ours, theirs = Pipe()
+    ours, theirs = map(Channel, Pipe())
     (parent := parents.Parent(theirs)).put_nowait("first", can_wait=True)
     assert ours.recv() == ["first"]
     parent.put_nowait("second", can_wait=True)

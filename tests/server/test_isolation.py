@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 from support.chats import RowByRow, user
 from support.engines import GREEDY, SHORT, engine_for, generate, ids
@@ -49,19 +50,15 @@ def test_a_task_past_its_time_is_ended_and_the_next_gets_a_new_process(http, mon
     assert post(http, "/completion", **YES)["content"] == "yes"
 
 
-def test_a_worker_that_dies_fails_only_its_request(http):
-    idle = http.router.only_model.process.workers._idle
-    with ThreadPoolExecutor(2) as pool:
-        http.holds = lambda: True
-        neighbour = pool.submit(post, http, "/completion", **YES)
-        wait_until(lambda: not http.engine.is_idle)
-        worker, doomed = idle[-1], pool.submit(http.post, "/completion", json=COSTLY)
+def test_a_request_whose_worker_is_killed_gets_another(http):
+    assert post(http, "/completion", **YES)["content"] == "yes"
+    worker = (idle := http.router.only_model.process.workers._idle)[-1]
+    psutil.Process(worker.process.pid).suspend()
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(post, http, "/completion", **YES)
         wait_until(lambda: worker not in idle)
         worker.process.kill()
-        assert refusal(doomed.result()).endswith("the limit of 64 MiB of stack")
-        http.holds = lambda: False
-        assert neighbour.result()["content"] == "yes"
-    assert post(http, "/completion", **YES)["content"] == "yes"
+        assert reply.result()["content"] == "yes"
 
 
 def test_a_grammars_worker_that_dies_between_two_masks_is_replaced_in_mid_reply(http):

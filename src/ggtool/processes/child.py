@@ -9,6 +9,7 @@ from multiprocessing.connection import Pipe
 from typing import Any
 
 from ggtool import system
+from ggtool.processes.channel import Channel
 
 
 class Child:
@@ -23,7 +24,8 @@ class Child:
         `env` adds to this process's environment. What the child prints goes to standard error, unless `is_quiet`.
         """
         self._label = label
-        self._connection, theirs = Pipe()
+        ours, theirs = Pipe()
+        self._connection = Channel(ours)
         with theirs:
             self.process = system.start_python(
                 ["-P", "-m", "ggtool.processes.start", main, str(theirs.fileno())],

@@ -4,8 +4,9 @@ import _thread
 import threading
 from collections import deque
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any
+
+from ggtool.processes.channel import Channel
 
 BATCH_SECONDS = 0.1  # for which messages gather. Waking the parent takes a core from the model
 
@@ -13,7 +14,7 @@ BATCH_SECONDS = 0.1  # for which messages gather. Waking the parent takes a core
 class Parent:
     """The child's end of the connection. Any thread may send, and the messages arrive in order."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Channel) -> None:
         self.is_interrupted = False
         self._connection, self._writing = connection, threading.Lock()
         self._outbox: deque[object] = deque()

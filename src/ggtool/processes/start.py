@@ -9,6 +9,7 @@ import threading
 from logging.handlers import QueueHandler
 
 from ggtool import system
+from ggtool.processes.channel import Channel
 from ggtool.processes.parent import Parent
 
 
@@ -19,7 +20,7 @@ def _exit_with_parent(parent_id: int) -> None:
 
 def run(main: str, handle: int) -> int:
     """Call the function that `main` names, which returns the exit code."""
-    parent = Parent(system.inherited_connection(handle))
+    parent = Parent(Channel(system.inherited_connection(handle)))
     # A terminal and a service manager signal the whole group, but only the parent knows when the work is done.
     signal.signal(signal.SIGINT, lambda *given: parent.is_interrupted and signal.default_int_handler(*given))
     system.on_stop_request(signal.SIG_IGN)

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import psutil
 
@@ -23,9 +23,23 @@ MAX_SECONDS = 10.0  # of processor time, so that a busy machine refuses nothing 
 MAX_MEMORY_BYTES = 2 << 30
 STACK_BYTES = 64 << 20
 _WATCH_SECONDS = 0.1
-_TIME_LIMIT = "the limit of {:g} s of processor time"
-_MEMORY_LIMIT = f"the limit of {MAX_MEMORY_BYTES >> 30} GiB of memory, or what is free"
+_BYTES_PER_SECOND = 16 << 20  # of a task's input, which adds to its limits
+_KILLED = -9  # the exit code after SIGKILL, which no task brings on itself
 _ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1", "RAYON_NUM_THREADS": "1", "MALLOC_ARENA_MAX": "1"}
+
+
+class _Task(NamedTuple):
+    field: str  # of the request, which is at fault if the task passes a limit
+    call: tuple[Callable[..., object], tuple[object, ...]]
+    max_seconds: float
+    max_bytes: int
+
+    @property
+    def memory_limit(self) -> str:
+        return f"the limit of {self.max_bytes / (1 << 30):.2g} GiB of memory, or what is free"
+
+    def refusal(self, limit: str) -> RequestError:
+        return RequestError(self.field, f"it takes more than {limit}")
 
 
 def _outcome(context: object, work: Callable[..., object], arguments: tuple[object, ...]) -> object:
@@ -70,21 +84,36 @@ class Workers:
         self._idle: list[Child] = []  # the one that was used last has the warmest caches
         self._farewell: str | None = None
 
-    def submit(self, field: str, work: Callable[..., T], *arguments: object) -> Future[T]:
+    def submit(self, field: str, work: Callable[..., T], *arguments: object, n_bytes: int = 0) -> Future[T]:
         """Run `work(context, *arguments)`. A task that passes a limit is the fault of the request's `field`.
 
-        The future can be cancelled while the task runs, which ends the task unless it is brief.
+        The limits grow with `n_bytes`, the size of its input. The future can be cancelled while the task runs, which
+        ends the task unless it is brief.
         """
         outcome: Future[T] = Future()
-        self._threads.submit(self._settle, outcome, field, (work, arguments))
+        limits = MAX_SECONDS + n_bytes // _BYTES_PER_SECOND, MAX_MEMORY_BYTES + 2 * n_bytes
+        self._threads.submit(self._settle, outcome, _Task(field, (work, arguments), *limits))
         return outcome
 
-    def _settle(self, outcome: Future[Any], field: str, task: object) -> None:
+    def _settle(self, outcome: Future[Any], task: _Task) -> None:
         with suppress(InvalidStateError):  # it has been cancelled
             try:
-                outcome.set_result(None if outcome.cancelled() else self._run(self._take(), outcome, field, task))
+                outcome.set_result(self._try_twice(outcome, task))
             except Exception as error:
                 outcome.set_exception(GgtoolError(self._farewell) if self._farewell else error)
+
+    def _try_twice(self, outcome: Future[Any], task: _Task) -> Any:
+        """Run a task. A process may die through no fault of its task, so that gets a second one."""
+        for _ in range(2):
+            if outcome.cancelled() or self._farewell:
+                raise GgtoolError("the task was given up")
+            if answers := self._run(child := self._take(), outcome, task):
+                if isinstance(answers[0], GgtoolError):
+                    raise answers[0]
+                return answers[0]
+        if child.process.returncode == _KILLED:
+            raise GgtoolError("a worker process was killed twice, as happens when the system is out of memory")
+        raise task.refusal(f"{task.memory_limit}, or nests past the limit of {STACK_BYTES >> 20} MiB of stack")
 
     def _take(self) -> Child:
         with suppress(IndexError):
@@ -100,27 +129,26 @@ class Workers:
             raise GgtoolError(f"a worker process did not start: {error}") from None
         return child
 
-    def _run(self, child: Child, outcome: Future[Any], field: str, task: object) -> Any:
-        answers, n_bytes, seconds_before = [], 0, math.inf
-        passed = f"{_MEMORY_LIMIT}, or nests past the limit of {STACK_BYTES >> 20} MiB of stack"  # if it just dies
+    def _run(self, child: Child, outcome: Future[Any], task: _Task) -> list[Any]:
+        """Return the task's one answer, which may be an error, or none if its process has ended without one."""
+        answers, n_bytes, seconds_before, passed = [], 0, math.inf, None
         with suppress(EOFError, psutil.Error):
-            child.send(task)
-            while not (self._farewell or (answers := child.receive(_WATCH_SECONDS))):
+            child.send(task.call)
+            while not (self._farewell or passed or (answers := child.receive(_WATCH_SECONDS))):
                 seen = psutil.Process(child.process.pid)
                 seconds, n_bytes = sum(seen.cpu_times()[:2]), seen.memory_info().rss
                 seconds_before = min(seconds_before, seconds)
-                if seconds - seconds_before > MAX_SECONDS or n_bytes > MAX_MEMORY_BYTES:
-                    passed = _MEMORY_LIMIT if n_bytes > MAX_MEMORY_BYTES else _TIME_LIMIT.format(MAX_SECONDS)
+                if n_bytes > task.max_bytes:
+                    passed = task.memory_limit
+                elif seconds - seconds_before > task.max_seconds:
+                    passed = f"the limit of {task.max_seconds:g} s of processor time"
+                elif outcome.cancelled() and seconds > seconds_before:
                     break
-                if outcome.cancelled() and seconds > seconds_before:
-                    break
-        if answers and not self._farewell and n_bytes < MAX_MEMORY_BYTES // 2:
+        if answers and not self._farewell and n_bytes < task.max_bytes // 2:
             self._idle.append(child)
         else:  # the memory that it keeps would count against the next task
             child.kill()
-        if not answers or isinstance(answers[0], GgtoolError):
-            raise answers[0] if answers else RequestError(field, f"it takes more than {passed}")
-        return answers[0]
+        return [task.refusal(passed)] if passed else answers
 
     def close(self, farewell: str) -> None:
         """Kill every process. Running and later tasks fail with `farewell`."""
