@@ -192,7 +192,7 @@ def test_a_stream_reports_progress_and_live_timings(http):
     progress = [chunk["prompt_progress"] for chunk in chunks if "prompt_progress" in chunk]
     counts = [report["processed"] for report in progress]
     assert len(counts) > 2 and counts == sorted(set(counts)) and progress[0]["cache"] == 0
-    assert {chunk["timings"]["prompt_n"] for chunk in chunks} == {progress[0]["total"]}
+    assert {chunk["timings"]["prompt_n"] for chunk in chunks} == set(counts)
 
 
 def test_metrics_count_what_was_done(http):

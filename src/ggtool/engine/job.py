@@ -110,11 +110,12 @@ class Job:
 
     def start(self, slot: int, n_cached: int) -> None:
         self._slot, self._phase_start = slot, time.perf_counter()
-        self.timings.n_cached, self.timings.n_prompt = n_cached, len(self.tokens) - n_cached
+        self.timings.n_cached = n_cached
         self.report_progress(n_cached)
         self.ask_for_masks([])  # so that a grammar is compiled while the prompt is read
 
     def report_progress(self, n_processed: int) -> None:
+        self.timings.n_prompt = n_processed - self.timings.n_cached
         if self.request.report_progress:
             seconds = time.perf_counter() - self._phase_start
             self._emit(Progress(len(self.request.prompt), self.timings.n_cached, n_processed, seconds))

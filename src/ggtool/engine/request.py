@@ -92,7 +92,7 @@ class Token:
 @dataclass
 class Timings:
     n_cached: int = 0
-    n_prompt: int = 0  # not counting the cached ones
+    n_prompt: int = 0  # read so far, not counting the cached ones
     prompt_seconds: float = 0
     n_predicted: int = 0
     predicted_seconds: float = 0  # from the first token, which the prompt's pass gives, to the last

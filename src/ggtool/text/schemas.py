@@ -19,7 +19,8 @@ def type_name(value: object) -> str:
     return _TYPE_NAMES.get(type(value), "null")
 
 
-def _part(schema: Schema, key: str, kind: type) -> Any:
+def part_of(schema: Schema, key: str, kind: type) -> Any:
+    """Return a keyword's value, or an empty one if it is absent or of another type."""
     value = schema.get(key)
     return value if isinstance(value, kind) else kind()
 
@@ -37,6 +38,18 @@ def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
     return change(node)
 
 
+def every_schema(schema: Any) -> Iterator[Schema]:
+    """Yield a schema and all those inside it."""
+    pending = [schema]
+    for node in pending:  # it grows
+        if isinstance(node, list):
+            pending += node
+        elif isinstance(node, dict):
+            yield node
+            pending += (inner for key in _BY_NAME for inner in part_of(node, key, dict).values())
+            pending += (node[key] for key in _INNER if key in node)
+
+
 def _target(reference: str, root: Schema) -> Any:
     """None if there is no such place."""
     target: Any = root
@@ -47,13 +60,21 @@ def _target(reference: str, root: Schema) -> Any:
     return target
 
 
+def referred_to(node: Schema, root: Schema) -> Any:
+    """Return the part of `root` that a schema's `$ref` names, or None."""
+    return _target(reference, root) if (reference := part_of(node, "$ref", str)).startswith("#") else None
+
+
 def self_contained(schema: Schema, root: Schema) -> Schema:
     """A part of `root`, with a copy of each other part that it refers to."""
     numbers: dict[str, int] = {}
     wanted: list[Any] = [schema]
 
     def renumber(node: Schema) -> Schema:
-        if not (reference := _part(node, "$ref", str)).startswith("#") or (target := _target(reference, root)) is None:
+        if (
+            not (reference := part_of(node, "$ref", str)).startswith("#")
+            or (target := _target(reference, root)) is None
+        ):
             return node
         if reference not in numbers:
             numbers[reference] = len(numbers)
@@ -74,8 +95,8 @@ def _visit(schema: object, root: Schema) -> Iterator[Schema | None]:
     while pending:
         node = pending.pop(0)
         node = node if isinstance(node, dict) else {}
-        inner = [branch for key in ("anyOf", "oneOf", "allOf") for branch in _part(node, key, list)]
-        if (reference := _part(node, "$ref", str)).startswith("#"):
+        inner = [branch for key in ("anyOf", "oneOf", "allOf") for branch in part_of(node, key, list)]
+        if (reference := part_of(node, "$ref", str)).startswith("#"):
             inner.append(_target(reference, root))
         is_leaf = not inner or any(key in node for key in ("type", "enum", "const", "properties"))
         pending += [] if is_leaf else inner
@@ -91,7 +112,7 @@ def listed_values(schema: Schema) -> list[Any] | None:
     """Every value that the schema allows, if it lists them."""
     if "const" in schema:
         return [schema["const"]]
-    return _part(schema, "enum", list) or ([None] if schema.get("type") == "null" else None)
+    return part_of(schema, "enum", list) or ([None] if schema.get("type") == "null" else None)
 
 
 def types_of(schema: Schema) -> frozenset[str]:
@@ -99,7 +120,7 @@ def types_of(schema: Schema) -> frozenset[str]:
         return types_of(schema | {"nullable": False}) | {"null"}
     if (values := listed_values(schema)) is not None:
         return frozenset(map(type_name, values))
-    names = _part(schema, "type", list) or [schema.get("type")]
+    names = part_of(schema, "type", list) or [schema.get("type")]
     if known := frozenset(name for name in _ALL_TYPES if name in names):
         return known | ({"integer"} if "number" in known else set())
     return frozenset({"object"}) if "properties" in schema else _ALL_TYPES
@@ -123,10 +144,10 @@ def parameters_of(root: Schema | None) -> tuple[dict[str, Parameter], bool]:
     """The parameters by name, and whether there may be others. A union of objects offers those of all its branches."""
     root = root or {}
     objects = _alternatives(root, root)
-    required = [{name for name in _part(branch, "required", list) if isinstance(name, str)} for branch in objects]
+    required = [{name for name in part_of(branch, "required", list) if isinstance(name, str)} for branch in objects]
     parameters: dict[str, Parameter] = {}
     for branch in objects:
-        for name, schema in _part(branch, "properties", dict).items():
+        for name, schema in part_of(branch, "properties", dict).items():
             is_required = all(name in names for names in required)
             own = Parameter(schema if isinstance(schema, dict) else {}, _alternatives(schema, root))
             both = parameters.get(name)

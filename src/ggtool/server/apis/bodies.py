@@ -62,9 +62,10 @@ B = TypeVar("B", bound=Body)
 
 
 def _request_error(error: ValidationError) -> RequestError:
-    # Of the complaints from each branch of a union, the deepest is about the branch that was meant.
+    # Of the complaints from each branch of a union, the deepest that is not about the type is from the one meant.
     problems = error.errors(include_input=False, include_url=False)
-    problem = max((p for p in problems if p["loc"][:1] == problems[0]["loc"][:1]), key=lambda p: len(p["loc"]))
+    of_first_field = (each for each in problems if each["loc"][:1] == problems[0]["loc"][:1])
+    problem = max(of_first_field, key=lambda each: (len(each["loc"]), not each["type"].endswith("_type")))
     branches = ("str", "int", "float", "bool")
     path = [
         str(part) for part in problem["loc"] if isinstance(part, int) or (part.isidentifier() and part not in branches)

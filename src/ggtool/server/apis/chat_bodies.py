@@ -81,7 +81,7 @@ class OutputFormat(Body):
     strict: bool | None = None
 
     def grammar(self, field: str) -> Grammar | None:
-        if self.type == "text":
+        if self.type == "text" or not self.model_fields_set & {"type", "schema_"}:
             return None
         if self.type == "json_object":
             return schema_grammar(field, self.schema_ or {"type": "object"})

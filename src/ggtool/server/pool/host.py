@@ -16,7 +16,7 @@ import numpy as np
 from ggtool import system
 from ggtool.backends.select import GPU_APIS
 from ggtool.engine.engine import Engine
-from ggtool.engine.request import Done, Event, Failed, Request, Token
+from ggtool.engine.request import Done, Event, Failed, Progress, Request, Token
 from ggtool.engine.status import Status
 from ggtool.errors import GgtoolError, RequestError
 from ggtool.formats.images import pixels_of
@@ -62,7 +62,8 @@ class _Generation:
                     event = Failed(RequestError("logprobs", f"the reply has more than the limit of {MAX_LOGPROBS}"))
             if isinstance(event, Failed):
                 return self._answer(event.error)
-            timings = self._job.timings
+            # The job's own go on changing until the answer is sent.
+            timings = replace(self._job.timings) if isinstance(event, Progress) else self._job.timings
             self._answer((event, timings), can_wait=isinstance(event, Token) and timings.n_predicted > 1)
             if isinstance(event, Done) and self._requests:
                 try:

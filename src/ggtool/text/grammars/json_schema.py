@@ -3,6 +3,7 @@
 import json
 
 from ggtool.errors import RequestError
+from ggtool.text.grammars.closing import with_objects_closed
 from ggtool.text.grammars.grammar import Grammar, check_size
 from ggtool.text.grammars.patterns import regular
 from ggtool.text.schemas import Schema, rewritten, self_contained
@@ -106,7 +107,7 @@ def _flattened(schema: Schema) -> Schema:
 def json_grammar(field: str, schema: Schema) -> Grammar:
     check_size(field, json.dumps(schema))
     respell = Respeller(field)
-    plain = rewritten(schema, respell)
+    plain = rewritten(with_objects_closed(schema), respell)
     grammar = Grammar.of_plain_schema(field, plain, tuple(respell.dropped))
     is_error, problems = grammar.problems
     is_too_deep = is_error and "recursion limit" in problems[0]
