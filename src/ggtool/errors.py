@@ -24,3 +24,8 @@ class RequestError(GgtoolError):
 
 def nearest(word: str, valid: Iterable[str]) -> str:
     return get_close_matches(word, list(valid), n=1, cutoff=0)[0]
+
+
+def shortened(text: str, n_characters: int) -> str:
+    """Cut a text that a message quotes, and show that it was cut."""
+    return text if len(text) <= n_characters else text[:n_characters] + "..."

@@ -9,6 +9,7 @@ import huggingface_hub
 import pytest
 from support.chats import user
 from support.files import CHAT_TEMPLATE, HEAD, TRUNK, sha256
+from support.flagship import write_flagship_header
 
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
@@ -109,7 +110,7 @@ def test_a_file_is_recognised_by_its_source_its_graft_or_its_hash_and_never_by_i
     assert recognised(changed_copy(copy)) is None
 
 
-def test_sampling_follows_the_model_and_whether_it_thinks(pinned, tmp_path):
+def test_sampling_follows_the_model_and_whether_it_thinks(pinned, tmp_path, monkeypatch):
     for model in (loaded(model="bonsai-2"), loaded("cpu", model=str(TRUNK))):
         assert sampling_of(model) == (1.0, 20, 0.95, 0.05, 0)
         for off in (OFF, {"chat_template_kwargs": {"enable_thinking": False}}, {"thinking_budget_tokens": 0}):
@@ -117,8 +118,29 @@ def test_sampling_follows_the_model_and_whether_it_thinks(pinned, tmp_path):
     assert sampling_of(model, kind=MessagesBody, max_tokens=9, thinking={"type": "disabled"})[0] == 0.7
 
     fine_tune = str(changed_copy(tmp_path / "fine-tune.gguf"))
+    monkeypatch.setattr(recognition, "BONSAI_SHAPE", ("qwen35", 4, 256))
     assert sampling_of(loaded("cpu", model=fine_tune)) == (1.0, 20, 0.95, 0, 0)
     assert sampling_of(loaded(model=fine_tune), **OFF) == (0.8, 40, 0.95, 0.05, 0)
+
+
+def test_the_makers_defaults_go_only_to_files_of_bonsais_shape_and_rotation(plain_trunk, tmp_path, monkeypatch):
+    def advised(path):
+        return recognition.advising_model(str(path), read_gguf(path, header_only=True), "bonsai-2.5")
+
+    write_flagship_header(tmp_path / "fine-tune.gguf")
+    assert (advised(tmp_path / "fine-tune.gguf"), advised(TRUNK)) == ("bonsai-2.5", None)
+    monkeypatch.setattr(recognition, "BONSAI_SHAPE", ("qwen35", 4, 256))
+    assert (advised(TRUNK), advised(plain_trunk)) == ("bonsai-2.5", None)
+    assert sampling_of(loaded("cpu", model=str(plain_trunk)), **OFF) == (0.8, 40, 0.95, 0.05, 0)
+    with pytest.raises(GgtoolError, match="no image encoder is known"):
+        loaded("cpu", model=str(plain_trunk), vision=True)
+
+
+def test_other_bytes_under_a_published_name_and_size_get_one_warning(pinned, tmp_path, caplog):
+    loaded(model=str(changed_copy(tmp_path / "fine-tune.gguf")))
+    loaded("cpu", model=str(damaged := changed_copy(tmp_path / "Ternary-Bonsai-2-27B-PTQ1_0.gguf")))
+    (warning,) = (record.getMessage() for record in caplog.records if record.name == recognition.__name__)
+    assert f"is {sha256(damaged)} and not {sha256(TRUNK)}" in warning and "fetch it again from makers/tiny" in warning
 
 
 def test_a_requests_values_win_and_then_the_flags(pinned):

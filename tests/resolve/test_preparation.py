@@ -219,8 +219,8 @@ def test_cleaning_frees_what_ggtool_stored_and_nothing_else(hub, recipe):
     assert [entry.kind for entry in clean_cache([model.path.parent.name], dry_run=True)[0]] == ["models", "repacked"]
     with entries("models")[0].locked("busy"):
         assert "is writing it" in ggtool("cache", "clean", "models", "hub", expect=1).stderr
-    assert read_gguf(model.path) and [entry.kind for entry in list_cache()] == ["models"]
-    assert sum(entry.bytes for entry in clean_cache()[0]) == listed["entries"][-2]["bytes"]
+    assert read_gguf(model.path) and [entry.source for entry in list_cache()][:-1] == ["hf:me/other"]
+    assert clean_cache()[0][-1].bytes == listed["entries"][-2]["bytes"]
 
     assert list_cache() == [] and own.exists() and sha256(theirs) == sha256(HEAD)
     assert [path.name for path in (hub.home / "hf/hub").glob("models--*")] == ["models--me--other"]

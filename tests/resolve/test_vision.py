@@ -12,6 +12,7 @@ from ggtool.hub import published
 from ggtool.hub.client import Blob
 from ggtool.recipe.files import resolve_settings
 from ggtool.recipe.schema import Settings
+from ggtool.resolve import recognition
 from ggtool.resolve.files import encoder_source, find_files
 from ggtool.resolve.loaded_model import load_model
 from ggtool.resolve.preparation import prepare_files, step_totals
@@ -20,6 +21,11 @@ from ggtool.resolve.resolved import resolve
 BONSAI_2, BONSAI_25 = (published.PUBLISHED[name] for name in ("bonsai-2", "bonsai-2.5"))
 PINNED = f"hf:{BONSAI_25.repository}/Ternary-Bonsai-2.5-27B-mmproj-Q8_0.gguf@{BONSAI_25.commit}"
 LOCAL = Settings(model=str(TRUNK), backend="cpu", spec_type="none")
+
+
+@pytest.fixture(autouse=True)
+def tiny_bonsai(monkeypatch):
+    monkeypatch.setattr(recognition, "BONSAI_SHAPE", ("qwen35", 4, 256))
 
 
 @pytest.mark.parametrize(

@@ -22,13 +22,13 @@ def _show(listed: "list[Listed]", outcome: str, as_json: bool) -> None:
     if as_json:
         return print_json({"folder": str(cache_folder()), "bytes": n_bytes, "entries": list(map(asdict, listed))})
     for entry in listed:
-        print(f"{entry.id}  {entry.kind:<8}{format_bytes(entry.bytes):>10}  {entry.source}")
+        print(f"{entry.id:<16}  {entry.kind:<8}{format_bytes(entry.bytes):>10}  {entry.source}")
     print(f"{format_bytes(n_bytes)} {outcome} {cache_folder()} and the hub's cache")
 
 
 @cache.command("list")
 def list_entries(as_json: Json = False) -> None:
-    """List downloads (hub), models, kernel-order weights (repacked), conversations (prompts) and training runs."""
+    """List downloads (hub), models, their copies (repacked), conversations (prompts), training runs and kernels."""
     from ggtool.store.contents import list_cache
 
     _show(list_cache(), "in", as_json)

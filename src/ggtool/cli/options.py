@@ -23,6 +23,7 @@ _RECIPE = typer.Option(
     "--recipe", metavar="NAME|FILE", help="Settings from a recipe, or auto to choose one. Flags win."
 )
 _MODEL = typer.Argument(metavar="MODEL", help="The same as --model.", show_default=False)
+_HF = typer.Option("--hf-repo", "-hf", metavar="REPO[:QUANT]", help="A GGUF model on the hub, as llama.cpp names it.")
 _ABOUT: dict[str, About] = {setting.name: setting.metadata["about"] for setting in fields(Settings)}
 
 
@@ -125,19 +126,26 @@ def _settings(recipe: str | None, flags: dict[str, Any], only_plans: bool, is_se
     return choose_recipe(flags, only_plans)
 
 
+def _only_model(flag: str | None, first: str | None, hf_repo: str | None) -> str | None:
+    from ggtool.hub.sources import of_hf_flag
+
+    named = [each for each in (flag, first, hf_repo and of_hf_flag(hf_repo)) if each is not None]
+    if len(named) > 1:
+        raise typer.BadParameter(f"{named[1]!r} is a second model, beside {named[0]!r}", param_hint="MODEL")
+    return named[0] if named else None
+
+
 def takes_settings(*groups: Group, only_plans: bool = False) -> Callable[[Command], Command]:
     """Give a command MODEL, `--recipe` and the flags of `groups`. Its first argument gets them, as `Settings`."""
     keys = [key for key, about in _ABOUT.items() if about.group in groups]
     added = [_parameter("first", str | None, _MODEL), _parameter("recipe", str | None, _RECIPE)]
+    added += [_parameter("hf_repo", str | None, _HF)] * ("Server" not in groups)  # there it is one of llama-server's
     added += map(_setting_parameter, keys)
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def run(first: str | None, recipe: str | None, **arguments: Any) -> None:
-            if first is not None:
-                if arguments["model"] is not None:
-                    raise typer.BadParameter(f"{first!r} is a second model, beside --model", param_hint="MODEL")
-                arguments["model"] = first
+            arguments["model"] = _only_model(arguments["model"], first, arguments.pop("hf_repo", None))
             flags = dict(_given_values({key: arguments.pop(key) for key in keys}))
             settings = _settings(recipe, flags, only_plans, is_server="Server" in groups)
             with _on_threads(settings.threads):

@@ -52,3 +52,6 @@ PUBLISHED = {
         "Ternary-Bonsai-2-27B-mmproj-Q8_0.gguf",
     ),
 }
+
+# The 27B recipes' head, which others trained for Bonsai 2. Bonsai 2.5 has its makers' own.
+BONSAI_2_HEAD = "hf:ProCreations/Ternary-Bonsai-2-27B-MTP/Ternary-Bonsai-2-27B-PQ2_0-MTP-Q8_0.gguf"

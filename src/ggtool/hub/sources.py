@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from ggtool import system
 from ggtool.errors import GgtoolError, nearest
@@ -17,13 +18,17 @@ from ggtool.formats.gguf_read import shard_paths
 from ggtool.formats.output import whole_or_nothing
 from ggtool.formats.tensors import StoredTensor
 from ggtool.hub import client
+from ggtool.hub.companions import is_companion
 from ggtool.hub.published import PUBLISHED
 from ggtool.hub.remote_file import hub_folder
 from ggtool.hub.remote_path import HubPath, Repository
 
 PREFIX = "hf:"
 _SOURCE = re.compile(r"hf:(\w[\w.-]*/[\w.-]+)(?:/(.*?)|:([\w.-]+))?/?(?:@([^@]+))?")
-_COMPANION = re.compile(r"mmproj|imatrix|(^|/)(mtp|dflash2?)-", re.IGNORECASE)  # no model by itself
+_PASTED = re.compile(  # from a browser, or as Ollama writes it
+    r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/(?P<repository>[\w.-]+/[\w.:-]+)"
+    r"(?:/(?:blob|resolve|tree)/(?P<revision>[^/?#]+)(?P<name>/[^?#]+?)?)?/?(?:[?#].*)?"
+)
 _CHECKPOINT_FILES = ("*.safetensors", "*.json", "chat_template.jinja")
 
 
@@ -94,13 +99,19 @@ def _in_hub_cache(address: _Address) -> Path | None:
     return path if path.exists() else None
 
 
+def _models_among(files: list[Path]) -> list[Path]:
+    """Leave out the companions, unless they are all that there is, as in a drafter's own repository."""
+    return [file for file in files if not is_companion(file)] or files
+
+
 def _file_of_type(folder: Path, address: _Address) -> Path | None:
     """Find the GGUF file with the type in its name. `latest` is Q4_K_M, or else the first."""
     if isinstance(folder, HubPath):
         names = folder.repository.listing
     else:
         names = [file.relative_to(folder).as_posix() for file in folder.rglob("*")]
-    names = sorted(name for name in names if name.endswith(".gguf") and not _COMPANION.search(name))
+    files = {folder / name: name for name in sorted(names) if name.endswith(".gguf")}
+    names = [files[file] for file in _models_among(list(files))]
     is_latest = address.quant == "latest"
     wanted = re.compile(rf"(?<![^-._/]){re.escape('Q4_K_M' if is_latest else address.quant)}[-./]", re.IGNORECASE)
     if found := [name for name in names if wanted.search(name)] or names * is_latest:
@@ -118,7 +129,7 @@ def _model_in(path: Path, source: str) -> Path:
         return file
     if not path.is_dir() or any(path.glob("*.safetensors")):
         return path
-    models = sorted({shard_paths(file)[0] for file in path.glob("*.gguf")})
+    models = _models_among(sorted({shard_paths(file)[0] for file in path.glob("*.gguf")}))
     if len(models) == 1:
         return models[0]
     if not models:
@@ -128,15 +139,42 @@ def _model_in(path: Path, source: str) -> Path:
 
 
 def spelt_out(source: str, folder: Path = Path()) -> str:
-    """Return a short name's source on the hub, unless `folder` holds a model of that name."""
-    model, path = PUBLISHED.get(source.lower()), folder / source
-    return model.source if model and not (path.is_file() or any(path.glob("*.safetensors"))) else source
+    """Return the source that a short name or a pasted address means, unless `folder` holds a model of that name."""
+    if model := PUBLISHED.get(source.lower()):
+        meant = model.source
+    elif pasted := _PASTED.fullmatch(source):
+        revision = "" if pasted["revision"] in (None, "main") else f"@{pasted['revision']}"
+        meant = unquote(f"{PREFIX}{pasted['repository']}{pasted['name'] or ''}{revision}")
+    else:
+        return source
+    path = folder / source
+    return source if path.is_file() or any(path.glob("*.safetensors")) else meant
+
+
+def _local(source: str) -> Path:
+    """Return a local path. For a missing one that looks like a name on the hub, give the right spelling."""
+    path = system.expand_home(source)
+    if not path.exists():
+        if re.fullmatch(r"bonsai[\w.-]*(?<!\.gguf)", path.name, re.IGNORECASE):
+            raise GgtoolError(f"{source}: no such file; the short names are {' and '.join(PUBLISHED)}")
+        if _SOURCE.fullmatch(PREFIX + source) and not Path(path.parts[0]).exists():
+            raise GgtoolError(f"{source}: no such file; for a repository on the hub, write {PREFIX}{source}")
+    return path
+
+
+def of_hf_flag(repository: str, file: str | None = None) -> str:
+    """Return the source that llama.cpp means by `-hf OWNER/REPO[:QUANT]` and `--hf-file`."""
+    repository = spelt_out(repository).removeprefix(PREFIX)
+    name, _, quant = repository.partition(":")
+    if name.count("/") > 1 or "@" in name:
+        return PREFIX + repository
+    return f"{PREFIX}{name}/{file}" if file else f"{PREFIX}{name}:{quant or 'latest'}"
 
 
 def locate(source: str) -> Path:
     """Return a path to read `source` by. Nothing is downloaded: a remote path fetches the bytes that are read."""
     if not (source := spelt_out(source)).startswith(PREFIX):
-        return system.expand_home(source)
+        return _local(source)
     address = _parse(source)
     known = Repository.recall(source, address.repository)
     try:

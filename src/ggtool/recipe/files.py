@@ -23,7 +23,7 @@ _SPELLINGS = {key: key for key in (*TYPES, "version", "description")} | {
     alias.lstrip("-"): setting.name for setting in fields(Settings) for alias in setting.metadata["about"].aliases
 }
 _PATHS = {setting.name for setting in fields(Settings) if setting.metadata["about"].is_path}
-_SOURCES = ("model", "head", "model_draft")  # these may be short names
+_SOURCES = ("model", "head", "model_draft", "mmproj")  # these may be short names or pasted addresses
 
 
 @dataclass(frozen=True)

@@ -112,18 +112,15 @@ def _take_foreign(
     return kept, given
 
 
-def _hub_source(repository: str, file: str | None = None) -> str:
-    name, _, quant = repository.partition(":")
-    return f"hf:{name}/{file}" if file else f"hf:{name}:{quant or 'latest'}"
-
-
 def _translated(values: Mapping[str, str]) -> list[str]:
     """Return our own flags for llama-server's, and apply those that have no flag here."""
+    from ggtool.hub.sources import of_hf_flag
+
     arguments = ["--help"] * ("--usage" in values)
     if "--hf-repo" in values:
-        arguments += ["--model", _hub_source(values["--hf-repo"], values.get("--hf-file"))]
+        arguments += ["--model", of_hf_flag(values["--hf-repo"], values.get("--hf-file"))]
     if "--hf-repo-draft" in values:
-        arguments += ["--model-draft", _hub_source(values["--hf-repo-draft"])]
+        arguments += ["--model-draft", of_hf_flag(values["--hf-repo-draft"])]
     if "--kv-unified-per-slot" in values:
         arguments += ["--kv-unified", "--ctx-size", values["--kv-unified-per-slot"]]
     if "--no-mmproj" in values:

@@ -17,7 +17,7 @@ class ModelKeys:
         is_path=True,
     )
     fallback_card: Literal["none", "bonsai-2.5", "bonsai-2"] = setting(
-        "none", "Model", "The model whose advised sampling a file gets if it is not recognised, such as a fine-tune."
+        "none", "Model", "The model whose defaults an unknown file of Bonsai's shape gets, such as a fine-tune."
     )
     model_type: WeightType | None = setting(None, "Model", "Quantize or repack the model to this type, once.")
     convert_type: WeightType = setting("Q8_0", "Model", "What safetensors are converted to, if no other type is named.")

@@ -12,7 +12,7 @@ from ggtool.hub import sources
 from ggtool.hub.published import PUBLISHED
 from ggtool.recipe.schema import Settings
 from ggtool.resolve.forms import Form, Given, HeadError, Step, draft_form, model_form
-from ggtool.resolve.recognition import recognise, recognise_remote
+from ggtool.resolve.recognition import advising_model, recognise_remote
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def encoder_source(settings: Settings, model: Gguf) -> str | None:
     source = sources.spelt_out(str(settings.model))
     if name := recognise_remote(source):
         return sources.beside(source, PUBLISHED[name].encoder_file)
-    if published := PUBLISHED.get(recognise(source, model) or settings.fallback_card):
+    if published := PUBLISHED.get(advising_model(source, model, settings.fallback_card) or ""):
         return sources.beside(published.source, published.encoder_file)
     raise GgtoolError(f"--vision: no image encoder is known for {settings.model}; name one with --mmproj")
 

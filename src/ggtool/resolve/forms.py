@@ -1,4 +1,4 @@
-"""The forms that a model takes on its way to being served: as given, converted, and grafted.
+"""The forms that a model takes on its way to being served: as given, converted, made runnable, and grafted.
 
 A form that is made is kept in the cache, under a key that is known without asking the hub. So once it
 exists, nothing that it was made from is needed.
@@ -17,15 +17,20 @@ from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf, read_gguf, shard_paths
 from ggtool.formats.gguf_write import planned_gguf
 from ggtool.formats.sniff import is_safetensors
+from ggtool.formats.tensors import RUNNABLE_TYPES, StoredTensor
 from ggtool.hub import sources
+from ggtool.hub.published import BONSAI_2_HEAD, PUBLISHED
 from ggtool.hub.remote_file import hub_cache
+from ggtool.progress import format_bytes
 from ggtool.recipe.schema import Settings
+from ggtool.resolve.recognition import recognise_by_hash, recognise_remote
 from ggtool.store.entries import Entry
-from ggtool.weights.architecture import head_names
+from ggtool.weights.architecture import head_names, is_matrix
 from ggtool.weights.weight_types import FILE_TYPES
 
 if TYPE_CHECKING:  # a warm start imports none of the tools
     from ggtool.rewrite.graft.head_form import HeadForm
+    from ggtool.rewrite.quantize.job import Options
 
 log = logging.getLogger(__name__)
 
@@ -138,16 +143,54 @@ class Converted(_Cached):
         quantize(self._given.source, self._type_name, self._output)
 
 
+class Runnable(_Cached):
+    """A GGUF file in which the matrices that no back end runs have been given a type that they do."""
+
+    def __init__(self, given: Given) -> None:
+        super().__init__(f"{given.name}-runnable", _identity(given.source), given.source)
+        self._given = given
+
+    def _options(self, file: Gguf) -> "Options":
+        from ggtool.rewrite.quantize.job import Options
+        from ggtool.rewrite.type_choice import rules_to_make_runnable
+
+        return Options(rules_to_make_runnable(_unrunnable(file)))
+
+    def _predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
+        from ggtool.rewrite.quantize.job import plan_output
+
+        file = read_gguf(self._given.path, header_only=True)
+        header, before = plan_output(self._given.source, None, self._output, self._options(file)), _unrunnable(file)
+        after = [header.tensors[tensor.name] for tensor in before]
+        old, new = (" and ".join(sorted({tensor.type.name for tensor in each})) for each in (before, after))
+        growth = format_bytes(sum(each.n_bytes for each in after) - sum(each.n_bytes for each in before))
+        action = f"convert {len(before)} matrices from {old}, which no back end runs, to {new}: {growth} more memory"
+        return header, [*self._given.steps(), Step(action, header.file_bytes, self._output)]
+
+    def _write(self) -> None:
+        from ggtool.rewrite.quantize.job import quantize
+
+        options = self._options(read_gguf(self._given.prepare()))
+        log.info("converting %s to %s", self._given.source, self._output)
+        quantize(self._given.source, None, self._output, options=options)
+
+
+def _unrunnable(file: Gguf) -> list[StoredTensor]:
+    return [tensor for tensor in file.tensors.values() if is_matrix(tensor) and tensor.type not in RUNNABLE_TYPES]
+
+
 def _typed(given: Given, type_name: str | None, checkpoint_type: str) -> Form:
     converted = Converted(given, type_name or checkpoint_type)
     if (type_name or not given.source.partition("@")[0].endswith(".gguf")) and converted.ready:
         return converted
+    if (runnable := Runnable(given)).ready and type_name is None:
+        return runnable
     if is_safetensors(given.path):
         return converted
-    if type_name is None:
-        return given
-    file_type = read_gguf(given.path, header_only=True).metadata.optional("general.file_type", int)
-    return given if file_type == FILE_TYPES[type_name] else converted
+    file = read_gguf(given.path, header_only=True)
+    if type_name and file.metadata.optional("general.file_type", int) != FILE_TYPES[type_name]:
+        return converted
+    return runnable if _unrunnable(file) else given
 
 
 class Grafted(_Cached):
@@ -212,6 +255,14 @@ def _drafts_with_a_head(settings: Settings) -> bool:
     return is_asked and (settings.spec_draft_n_max != 0 or settings.spec_type != "auto")
 
 
+def _head_for(given: Given, head: str) -> str:
+    """Return the head to graft. For Bonsai 2.5, its makers' own replaces the one that the recipes name."""
+    if head != BONSAI_2_HEAD:
+        return head
+    name = recognise_remote(given.source) if given.is_remote else recognise_by_hash(given.path)
+    return PUBLISHED[name].source if name == "bonsai-2.5" else head
+
+
 def model_form(settings: Settings) -> Form:
     """Return the model in the type that the settings ask for, grafted with their head if it needs one."""
     if settings.model is None:
@@ -219,7 +270,7 @@ def model_form(settings: Settings) -> Form:
     given = Given(settings.model)
     if settings.head is None:
         return _typed(given, settings.model_type, settings.convert_type)
-    grafted = Grafted(given, settings.head, settings)
+    grafted = Grafted(given, _head_for(given, settings.head), settings)
     if grafted.ready or grafted.finer:
         return grafted
     if not _drafts_with_a_head(settings):

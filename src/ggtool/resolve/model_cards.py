@@ -9,7 +9,7 @@ from ggtool.formats.gguf_read import Gguf
 from ggtool.recipe.schema import Settings
 from ggtool.recipe.server_keys import read_bias
 from ggtool.recipe.values import TYPES, parse_value
-from ggtool.resolve.recognition import recognise
+from ggtool.resolve.recognition import advising_model
 
 _KEYS = {option.name: "temp" if option.name == "temperature" else option.name for option in fields(Sampling)}
 _STORED_AS = {"repeat_penalty": "penalty_repeat", "repeat_last_n": "penalty_last_n"}  # in `general.sampling`
@@ -36,8 +36,8 @@ CARDS = {"bonsai-2.5": _bonsai(min_p=0.0), "bonsai-2": _bonsai(min_p=0.05)}
 
 def card_for(file: Gguf, settings: Settings) -> ModelCard:
     """Return the makers' advice for this file, without the values that the settings decide."""
-    name = recognise(settings.model or str(file.path), file) or settings.fallback_card
-    card = CARDS.get(name, ModelCard())
+    name = advising_model(settings.model or str(file.path), file, settings.fallback_card)
+    card = CARDS.get(name or "", ModelCard())
     unset = {
         option: value for option, value in card.without_thought.items() if getattr(settings, _KEYS[option]) is None
     }

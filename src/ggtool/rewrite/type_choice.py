@@ -41,6 +41,19 @@ class TypeRule:
     type_name: str
 
 
+def rules_to_make_runnable(tensors: Sequence[TensorSpec]) -> list[TypeRule]:
+    """Give each matrix the smallest type with two more bits, whose rounding adds little to the error that it has."""
+
+    def bits(kind: TensorType) -> float:
+        return 8 * kind.block_bytes / kind.block_weights
+
+    def finer(tensor: TensorSpec) -> TensorType:
+        fitting = (kind for kind in (Q4_K, Q5_K, Q6_K) if tensor.n_columns % kind.block_weights == 0)
+        return next((kind for kind in fitting if bits(kind) >= bits(tensor.type) + 2), Q8_0)
+
+    return [TypeRule(re.compile(f"^{re.escape(tensor.name)}$"), finer(tensor).name) for tensor in tensors]
+
+
 def is_table(tensor: TensorSpec) -> bool:
     """Its rows are looked up, so an importance matrix has nothing to say about it."""
     return tensor.name.endswith((EMBEDDING, "embed_tokens.weight", "_predecessor.weight", "_successor.weight"))

@@ -1,5 +1,6 @@
 """Listing and removing the entries of the cache folder."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,8 +10,10 @@ from ggtool import system
 from ggtool.errors import GgtoolError
 from ggtool.formats.output import remove_folder
 from ggtool.store import prompts
-from ggtool.store.downloads import downloads_of, remove_downloads
-from ggtool.store.entries import KINDS, Entry, entries, orphans
+from ggtool.store.downloads import downloads_of, remove_downloads, served_downloads
+from ggtool.store.entries import KERNELS, KINDS, Entry, entries, kernel_files, orphans
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Listed:
 
 def _describe(entry: Entry) -> Listed:
     sizes = {}
-    for path in (*entry.folder.glob("*"), *downloads_of(entry)):
+    for path in kernel_files() if entry == KERNELS else (*entry.folder.glob("*"), *downloads_of(entry)):
         with suppress(FileNotFoundError):  # a server evicts prompts at any time
             if not path.is_symlink():
                 sizes[str(path)] = path.stat().st_size
@@ -47,6 +50,10 @@ def _remove(entry: Entry) -> Listed | None:
     try:
         with prompts.locked(entry) if entry.kind == "prompts" else entry.locked(entry.source, wait=False):
             listed = _describe(entry)
+            if entry == KERNELS:
+                for path in kernel_files():
+                    path.unlink(missing_ok=True)
+                return listed
             remove_downloads(entry)
             with suppress(FileNotFoundError):
                 remove_folder(entry.folder)
@@ -60,6 +67,7 @@ def _remove(entry: Entry) -> Listed | None:
 def clean_cache(names: Sequence[str] = (), dry_run: bool = False) -> tuple[list[Listed], list[str]]:
     """Remove the entries that `names` match, or all. A model's kernel-order copies go with it.
 
+    The kind `hub` leaves the downloads that are being served, which must be named.
     Returns them, and the sources of those that stay because they are being written, or on Windows are open.
     """
     chosen = _all_entries()
@@ -67,6 +75,12 @@ def clean_cache(names: Sequence[str] = (), dry_run: bool = False) -> tuple[list[
         if name not in KINDS and not (name and any(_matches(entry, name) for entry in chosen)):
             raise GgtoolError(f"nothing in the cache matches {name!r}; `ggtool cache list` shows what it holds")
     chosen = [entry for entry in chosen if not names or any(_matches(entry, name) for name in names)]
+    for entry in served_downloads() if "hub" in names else ():
+        if not any(name != "hub" and _matches(entry, name) for name in names):
+            log.info(
+                "%s stays, since it is served from there; `ggtool cache clean %s` removes it", entry.source, entry.key
+            )
+            chosen.remove(entry)
     going = {Path(file).resolve() for entry in chosen for file in _describe(entry).files}
     chosen += [entry for entry in orphans(going) if entry not in chosen]
     outcomes = {entry: _describe(entry) if dry_run else _remove(entry) for entry in chosen}

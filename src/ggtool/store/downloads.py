@@ -4,7 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
-from ggtool.store.entries import Entry
+from ggtool.store.entries import Entry, entries, repacked_files
 
 
 def partial_path(blob: Path) -> Path:
@@ -25,6 +25,22 @@ def downloads_of(entry: Entry) -> list[Path]:
         links = [path for path in snapshots if path.is_symlink() and path.readlink().name == blob.name]
         paths += [*links, Path(note["snapshot"]), blob, partial_path(blob)]
     return [path for path in dict.fromkeys(paths) if os.path.lexists(path)]
+
+
+def served_downloads() -> list[Entry]:
+    """Return the `hub` entries that a start needs, because their GGUF files are served as they are.
+
+    Those are the downloads from which no prepared model was made, and any that has a kernel-order copy of its own.
+    """
+    used_up = {source for entry in entries("models") for source in entry.source.split(" with the head of ")}
+    needed, own_files = set(repacked_files().values()), {}
+    for entry in entries("hub"):
+        note = entry.read_note("downloaded")
+        files = {Path(file).resolve() for file in note.get("files", ())}
+        own_files[entry] = files | {path.resolve() for path in downloads_of(entry)}
+        if note.get("path", "").endswith(".gguf") and entry.source not in used_up:
+            needed |= files
+    return [entry for entry, files in own_files.items() if any(path.exists() for path in files & needed)]
 
 
 def remove_downloads(entry: Entry) -> None:

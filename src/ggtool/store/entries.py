@@ -16,7 +16,7 @@ from ggtool.formats.output import PART_PATTERN, whole_or_nothing
 
 log = logging.getLogger(__name__)
 
-Kind = Literal["hub", "models", "repacked", "prompts", "training"]
+Kind = Literal["hub", "models", "repacked", "prompts", "training", "kernels"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 NOTE_VERSION = 1
 
@@ -53,11 +53,13 @@ class Entry:
 
     @property
     def folder(self) -> Path:
-        return system.cache_folder() / self.kind / self.key
+        return system.cache_folder() / self.kind / ("" if self == KERNELS else self.key)
 
     @property
     def source(self) -> str:
         """Return what the entry was made from, in words. Entries of version 0.1 have only their model's name."""
+        if self == KERNELS:
+            return "compiled GPU kernels, and their timings"
         names = (path.stem for path in self.folder.glob("*.gguf"))
         return str(self.read_note("about").get("source") or next(names, ""))
 
@@ -89,14 +91,28 @@ class Entry:
             file.write(data)
 
 
+KERNELS = Entry("kernels", "kernels")  # the one entry of its kind, whose files lie in the kind's own folder
+
+
+def kernel_files() -> list[Path]:
+    """List the back ends' files, whose names end in a hash. Other names are ignored, as in `entries`."""
+    return [path for path in KERNELS.folder.glob("*") if re.search(r"[0-9a-f]{16}\.(cubin|json)$", path.name)]
+
+
 def entries(kind: Kind) -> list[Entry]:
     """List the entries of one kind. Other names are ignored, since the folder may hold a user's own files."""
+    if kind == "kernels":
+        return [KERNELS] if kernel_files() else []
     folders = (system.cache_folder() / kind).glob("*")
     return [Entry(kind, path.name) for path in folders if re.fullmatch(r"[0-9a-f]{16}", path.name) and path.is_dir()]
 
 
+def repacked_files() -> dict[Entry, Path]:
+    """Return the model file that each `repacked` entry is a copy of."""
+    notes = {entry: entry.read_note("index").get("path") for entry in entries("repacked")}
+    return {entry: Path(path) for entry, path in notes.items() if isinstance(path, str)}
+
+
 def orphans(going: Container[Path] = ()) -> list[Entry]:
     """Return the `repacked` entries whose model file is gone, or among those `going`."""
-    notes = {entry: entry.read_note("index").get("path") for entry in entries("repacked")}
-    paths = {entry: Path(path) for entry, path in notes.items() if isinstance(path, str)}
-    return [entry for entry, path in paths.items() if path in going or not path.exists()]
+    return [entry for entry, path in repacked_files().items() if path in going or not path.exists()]

@@ -126,9 +126,9 @@ def _plan(source_name: str, type_name: str | None, options: Options, header_only
     return _Plan(source, values, rewrites, inputs)
 
 
-def plan_output(source_name: str, type_name: str, output: Path) -> Gguf:
+def plan_output(source_name: str, type_name: str | None, output: Path, options: Options = PLAIN) -> Gguf:
     """Return the header that `quantize` would write."""
-    return _plan(source_name, type_name, PLAIN, header_only=True).header(output)
+    return _plan(source_name, type_name, options, header_only=True).header(output)
 
 
 def dry_run(source_name: str, type_name: str | None, options: Options = PLAIN) -> Quantized:
