@@ -206,12 +206,12 @@ def reserve_space(file: IO[bytes], offset: int, n_bytes: int) -> None:
     file.flush()
 
 
-def open_unnamed(folder: Path) -> int | None:
+def open_unnamed(folder: Path, mode: int) -> int | None:
     """Open a file in `folder` that the kernel deletes if we die, or None if there is no such thing."""
     if sys.platform != "linux" or not Path("/proc/self/fd").is_dir():
         return None
     try:
-        return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666)
+        return os.open(folder, os.O_TMPFILE | os.O_RDWR, mode)
     except OSError as error:
         if error.errno in (errno.EOPNOTSUPP, errno.EISDIR):
             return None

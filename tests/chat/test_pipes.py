@@ -40,9 +40,9 @@ def test_one_message_takes_the_pipe_and_prints_only_the_answer(chat):
 
 
 def test_without_a_prompt_each_line_is_a_message(chat):
-    output, said = chat(b"\xef\xbb\xbfOne\r\n\r\nTw\xff\n", "--json")
-    assert said == [("", "One"), ("", "Tw\ufffd")]
-    assert [json.loads(line)["role"] for line in output.splitlines()] == ["assistant"] * 2
+    output, said = chat(b"\xef\xbb\xbfOne\r\n\r\nTwo\rThree\r", "--json")
+    assert said == [("", "One"), ("", "Two"), ("", "Three")]
+    assert [json.loads(line)["role"] for line in output.splitlines()] == ["assistant"] * 3
 
 
 def test_images_go_with_the_first_message_in_their_order(chat):

@@ -13,7 +13,7 @@ from ggtool.formats.output import whole_or_nothing
 @pytest.mark.parametrize("has_unnamed_files", [True, False])
 def test_a_full_disk_keeps_the_old_file_and_leaves_no_other(tmp_path, monkeypatch, has_unnamed_files):
     if not has_unnamed_files:
-        monkeypatch.setattr(system, "open_unnamed", lambda folder: None)
+        monkeypatch.setattr(system, "open_unnamed", lambda folder, mode: None)
     path = tmp_path / "out.gguf"
     with whole_or_nothing(path, 3, []) as file:
         file.write(b"old")

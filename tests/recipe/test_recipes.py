@@ -82,7 +82,7 @@ def test_a_recipe_reads_the_same_however_it_was_saved_or_typed(tmp_path):
         ("version = 3", "recipe version 3 is not supported"),
         ("version = 2\nkeep_head_type = 'Q8_0'", "unknown key 'keep_head_type'"),
         ("port = 1".encode("utf-16"), "UTF-8"),
-        ("#" * (1 << 20 | 1), "at most 1 MiB"),
+        ("#" * (1 << 20 | 1), "limit of 1,048,576 characters"),
     ],
     ids=lambda value: str(value)[:20],
 )

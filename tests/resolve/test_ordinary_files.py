@@ -107,9 +107,10 @@ def test_a_misspelt_source_gets_the_right_spelling(typed, advice):
         find_files(Settings(model=typed))
 
 
-def test_chat_takes_a_repository_as_llama_cpp_names_it(hub):
+def test_chat_takes_a_repository_as_llama_cpp_names_it(hub, monkeypatch):
     hub.publish("me/a", TRUNK, ENCODER)
-    result = CliRunner().invoke(app, ["chat", "-hf", "me/a", "-n", "2", "-ngl", "0", "-c", "256", "--json"], "Hi")
+    monkeypatch.setattr("ggtool.cli.chat._user_lines", lambda: ["Hi"])
+    result = CliRunner().invoke(app, ["chat", "-hf", "me/a", "-n", "2", "-ngl", "0", "-c", "256", "--json"])
     assert json.loads(result.stdout)["timings"]["predicted_n"] == 2
 
 

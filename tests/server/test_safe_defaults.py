@@ -1,7 +1,14 @@
 """With default settings no other site can use the server, and no key can learn another's prompts."""
 
+import os
+
 import pytest
+from support.platforms import IS_WINDOWS
 from support.scripted import scripted_server
+
+from ggtool.recipe.schema import Settings
+from ggtool.resolve.text_model import with_files_read
+from ggtool.server.http.router import Router
 
 OWN = ["http://localhost:3000", "https://127.0.0.1", "http://[::1]:5173", "http://tauri.localhost"]
 APPS = ["app://obsidian.md", "tauri://localhost", "vscode-webview://1abc"]
@@ -52,6 +59,7 @@ def test_a_slot_is_saved_only_by_its_key_and_belongs_to_whoever_restores_it(keye
     n_cached(keyed, "one", "y")
     assert "another API key" in post(keyed, "two", "/slots/0?action=save", filename="s").json()["error"]["message"]
     assert post(keyed, "one", "/slots/0?action=save", filename="s").status_code == 200
+    assert IS_WINDOWS or (keyed.folder / "s").stat().st_mode & 0o777 == 0o600
     n_cached(keyed, "two", "z")
     assert list(keyed.folder.glob("prompts/*/*.p*"))
     assert post(keyed, "one", "/slots/0?action=erase").json()["n_erased"] == 300
@@ -65,3 +73,12 @@ def test_another_site_cannot_send_a_get_from_a_tag(scripted):
         return scripted.get("/props", headers={"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Mode": mode}).status_code
 
     assert (status("no-cors"), status("navigate")) == (403, 200)
+
+
+@pytest.mark.skipif(IS_WINDOWS, reason="Windows has no /dev/fd")
+def test_a_piped_template_outlasts_a_sleep():
+    reading, writing = os.pipe()
+    os.write(writing, b"[{{ messages }}]"), os.close(writing)
+    router = Router(Settings(model="a.gguf", chat_template_file=f"/dev/fd/{reading}", sleep_idle_seconds=1))
+    os.close(reading)
+    assert with_files_read(router.only_model.read_launch().settings).chat_template == "[{{ messages }}]"

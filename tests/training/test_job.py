@@ -30,6 +30,8 @@ from ggtool.training.job import Order, train_head
 from ggtool.weights.architecture import check_model
 from ggtool.weights.codecs import read_floats
 
+pytestmark = pytest.mark.slow
+
 GIB = 1 << 30
 
 
@@ -88,7 +90,7 @@ def test_a_dense_trunk_gets_a_head_that_grafts_drafts_and_strips(dense_trunk, tm
     assert strip(grafted, tmp_path / "stripped.gguf").sha256 == sha256(dense_trunk)
 
 
-def test_a_head_that_is_no_better_is_not_written(tmp_path, monkeypatch):
+def test_a_head_that_is_no_better_is_not_written_and_damaged_work_is_done_again(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(fitter, "learning_rate", lambda *_, **__: 0)
     (output := tmp_path / "head.gguf").write_text("an older head")
     flags = ["--head", HEAD, "-o", output, "--steps", 1, "--data-limit", "1.2MB", "--backend", "cpu", "-t", 1, "--json"]
@@ -98,13 +100,15 @@ def test_a_head_that_is_no_better_is_not_written(tmp_path, monkeypatch):
     assert report["verdict"]["before"]["accepted"] == report["verdict"]["after"]["accepted"] > 0
     assert report["output"] is None and output.read_text() == "an older head" and len(entries("training")) == 1
 
+    (entries("training")[0].folder / "checkpoint.pt").write_bytes(b"")
+    again = json.loads(CliRunner().invoke(app, list(map(str, ["train-head", TRUNK, *flags]))).stdout)
+    assert "checkpoint.pt is damaged" in caplog.text and (again["tokens"], again["steps"]) == (report["tokens"], 1)
+
 
 _STOPS_AFTER_A_CHECKPOINT = """
 import sys, time
 from ggtool.cli.app import main
 from ggtool.training.fitting import budget, fitter
-
-pytestmark = pytest.mark.slow
 
 fitter._N_CHECKS, budget._STEP_ANCHORS, step = 1, (384,), fitter.Fitter.step
 

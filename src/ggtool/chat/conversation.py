@@ -13,7 +13,7 @@ from ggtool.prompting.messages import ChatMessage
 from ggtool.resolve.loaded_model import LoadedModel
 from ggtool.text.answer_parser import Piece
 
-_CUTS = {"limit": "the reply was cut at the limit of -n", "context": "the reply was cut, since the context is full"}
+CUTS = {"limit": "the reply was cut at the limit of -n", "context": "the reply was cut, since the context is full"}
 NO_ENCODER = "for images, start the chat with --vision or --mmproj FILE"
 
 
@@ -48,7 +48,7 @@ class Conversation:
     @property
     def cut_short(self) -> str | None:
         """Why the latest reply is incomplete."""
-        return _CUTS.get(self.done.reason) if self.done else None
+        return CUTS.get(self.done.reason) if self.done else None
 
     def say(self, text: str) -> Generator[list[Piece], None, None]:
         """Yield the thought and answer that each token releases. A message that is refused is not remembered."""

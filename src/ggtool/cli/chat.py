@@ -11,7 +11,7 @@ import typer
 
 from ggtool.cli.options import Json, takes_settings
 from ggtool.errors import GgtoolError
-from ggtool.formats.typed_text import argument_text, read_typed_file
+from ggtool.formats.typed_text import argument_text, read_typed_file, read_typed_lines
 from ggtool.recipe.schema import Settings
 
 if TYPE_CHECKING:
@@ -21,12 +21,13 @@ log = logging.getLogger(__name__)
 
 
 def _user_lines() -> Iterator[str]:
+    lines = read_typed_lines(None)
     while True:
         print("> " * sys.stdin.isatty(), end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.buffer.readline()):
+        if (line := next(lines, None)) is None:
             return
-        if text := line.decode("utf-8-sig", errors="replace").strip():
-            yield text
+        if line:
+            yield line
 
 
 def _only_message(prompt: str) -> str:

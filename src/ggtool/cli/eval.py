@@ -29,7 +29,7 @@ def eval(
 
     # Nothing drafts, and a file that is only being judged gets no copy in kernel order unasked.
     settings = replace(settings, spec_type="none", repack_cache="on" if settings.repack_cache == "on" else "off")
-    content = read_typed_file(None if text == "-" else sources.local_path(text), is_limited=False)
+    content = read_typed_file(None if text == "-" else sources.local_path(text), max_characters=-1)
     model = prepare_files(settings).model
     unchanged = replace(settings, model=base, model_type=None, convert_type="F32", head=None)
     base_model = prepare_files(unchanged).model if base else None

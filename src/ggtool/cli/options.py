@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -135,6 +136,14 @@ def _only_model(flag: str | None, first: str | None, hf_repo: str | None) -> str
     return named[0] if named else None
 
 
+def _refuse_to_replace_inputs(output: Path, recipe: str | None, settings: Settings) -> None:
+    """Guard the recipe and each file that it or a flag names. A command sees only the files that were made of them."""
+    from ggtool.formats.output import refuse_to_replace
+
+    named = [recipe, *(getattr(settings, key) for key, about in _ABOUT.items() if about.is_path)]
+    refuse_to_replace(system.expand_home(output), (system.expand_home(name) for name in named if name))
+
+
 def takes_settings(*groups: Group, only_plans: bool = False) -> Callable[[Command], Command]:
     """Give a command MODEL, `--recipe` and the flags of `groups`. Its first argument gets them, as `Settings`."""
     keys = [key for key, about in _ABOUT.items() if about.group in groups]
@@ -148,6 +157,8 @@ def takes_settings(*groups: Group, only_plans: bool = False) -> Callable[[Comman
             arguments["model"] = _only_model(arguments["model"], first, arguments.pop("hf_repo", None))
             flags = dict(_given_values({key: arguments.pop(key) for key in keys}))
             settings = _settings(recipe, flags, only_plans, is_server="Server" in groups)
+            if output := arguments.get("output"):
+                _refuse_to_replace_inputs(output, recipe, settings)
             with _on_threads(settings.threads):
                 command(settings if "Images" in groups else settings.text_only(), **arguments)
 

@@ -19,6 +19,7 @@ def run(
     as_json: Json = False,
 ) -> None:
     """Print a completion of some text."""
+    from ggtool.chat.conversation import CUTS
     from ggtool.engine.request import Request, Token
     from ggtool.resolve.loaded_model import load_model
     from ggtool.resolve.resolved import resolve
@@ -38,4 +39,6 @@ def run(
             print_json(content | {"stop_type": event.reason, "seed": event.seed, "timings": event.timings.report()})
         else:
             print(flush=True)
+            if event.reason in CUTS:
+                log.info("%s", CUTS[event.reason])
             log.info("%s", event.timings)

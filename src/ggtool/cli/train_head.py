@@ -38,7 +38,7 @@ def train_head(
     output: Annotated[Path, typer.Option("--output", "-o", help="The head's GGUF file, to write.")],
     prompts: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", help="Plain text or JSONL chats; repeatable. Default: built-in prompts."),
+        typer.Option(metavar="FILE", help="Plain text, CSV or JSONL chats; repeatable. Default: built-in prompts."),
     ] = None,
     minutes: Annotated[float, typer.Option(help="The time for the whole job, resumed runs included.")] = 60,
     steps: Annotated[int | None, typer.Option(min=1, help="End the fitting after this many steps.")] = None,

@@ -29,7 +29,7 @@ def tune(
     prompts, files = read_prompts(prompt_files), prepare_files(settings.text_only())  # the recipe keeps its encoder
     inputs = [*(part.file.path for part in files.parts.values()), *map(system.expand_home, prompt_files or ())]
     # Opened first, so that a bad path shows before the measuring.
-    with whole_or_nothing(system.expand_home(output), 0, inputs) as recipe:
+    with whole_or_nothing(system.expand_home(output), 0, inputs, is_private=bool(settings.api_key)) as recipe:
         best = library.tune(files, prompts, decode_tokens, repeats)
         recipe.write(library.recipe_text(settings, best).encode())
     if as_json:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from ggtool.errors import shortened
 from ggtool.formats.metadata import Metadata, Value, ValueType, u32
 from ggtool.formats.tensors import LEGACY_Q2_0, Q2_0, StoredTensor
 from ggtool.rounding import round_up
@@ -39,7 +40,9 @@ def keys_from_ollama(metadata: Metadata) -> dict[str, Value]:
         return metadata.values
     counts = metadata.get_list(_KV_HEADS, int)
     if len(set(counts) - {0}) != 1 or min(counts) < 0 or max(counts) >= 1 << 31:
-        raise metadata.error(f"{_KV_HEADS} is {counts[:64]}; every attention layer must have the same number")
+        raise metadata.error(
+            f"{_KV_HEADS} is {shortened(str(counts), 200)}; every attention layer must have the same number"
+        )
     if not metadata.get("qwen35.ssm.v_head_reordered", bool, True):
         raise metadata.error("its DeltaNet value heads are in Hugging Face's order, which is not supported")
     recurrent = Value.array(ValueType.BOOL, [count == 0 for count in counts])

@@ -5,6 +5,7 @@ import secrets
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -32,29 +33,35 @@ def require_space(label: object, folder: Path, n_bytes: int) -> None:
         )
 
 
+def refuse_to_replace(path: Path, inputs: Iterable[Path]) -> None:
+    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
+        raise GgtoolError(f"{path}: the output would overwrite an input; choose another name")
+
+
 def check_target(path: Path, n_bytes: int, inputs: Iterable[Path]) -> None:
-    if path.exists():
-        if not path.is_file():
-            raise GgtoolError(f"{path}: the output must be a regular file")
-        if any(path.samefile(source) for source in inputs):
-            raise GgtoolError(f"{path}: the output would overwrite an input; choose another name")
+    if path.exists() and not path.is_file():
+        raise GgtoolError(f"{path}: the output must be a regular file")
+    refuse_to_replace(path, inputs)
     if not path.parent.is_dir():
         raise GgtoolError(f"{path}: the folder {path.parent} does not exist")
     require_space(path, path.resolve().parent, n_bytes)
 
 
 @contextmanager
-def whole_or_nothing(path: Path, n_bytes: int, inputs: Iterable[Path]) -> Iterator[BinaryIO]:
+def whole_or_nothing(path: Path, n_bytes: int, inputs: Iterable[Path], is_private: bool = False) -> Iterator[BinaryIO]:
     """Open a file of about `n_bytes` that becomes `path` only if the block ends without an error.
 
-    On Linux it has no name until it is whole, so even SIGKILL leaves nothing behind.
+    On Linux it has no name until it is whole, so even SIGKILL leaves nothing behind. Others cannot read it if it
+    `is_private`, or if they could not read the file that it replaces.
     """
     check_target(path, n_bytes, inputs)
     target = path.resolve()
     temporary = target.with_name(PART_PATTERN.replace("*", secrets.token_hex(6)))
     try:
-        unnamed = system.open_unnamed(target.parent)
-        with temporary.open("xb") if unnamed is None else os.fdopen(unnamed, "wb") as file:
+        mode = 0o600 if is_private else 0o666 & (target.stat().st_mode | 0o600 if target.exists() else 0o666)
+        unnamed = system.open_unnamed(target.parent, mode)
+        opener = partial(os.open, mode=mode)
+        with open(temporary, "xb", opener=opener) if unnamed is None else os.fdopen(unnamed, "wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -2,12 +2,16 @@
 
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
 
 from ggtool import system
 from ggtool.errors import GgtoolError
 
 MAX_CHARACTERS = 1 << 25
+_STDIN = "standard input"
 
 
 def argument_text(flag: str, value: str) -> str:
@@ -17,14 +21,40 @@ def argument_text(flag: str, value: str) -> str:
         raise GgtoolError(f"{flag} is not UTF-8 text: {error.reason}") from None
 
 
-def read_typed_file(path: str | Path | None, newline: str | None = None, is_limited: bool = True) -> str:
-    """Read a file, or with None standard input. `newline` is that of `open`: by default each line end reads as \\n."""
-    name, source = ("standard input", sys.stdin.fileno()) if path is None else (path, system.expand_home(path))
+@contextmanager
+def _opened(path: str | Path | None, newline: str | None) -> Iterator[TextIO]:
+    source = sys.stdin.fileno() if path is None else system.expand_home(path)
     try:
         with open(source, encoding="utf-8-sig", newline=newline, closefd=path is not None) as file:
-            text = file.read(MAX_CHARACTERS + 1 if is_limited else -1)
+            yield file
     except UnicodeDecodeError as error:
-        raise GgtoolError(f"{name} is not UTF-8 text ({error.reason}); save it as UTF-8") from None
-    if is_limited and len(text) > MAX_CHARACTERS:
-        raise GgtoolError(f"{name} is longer than the limit of {MAX_CHARACTERS:,} characters")
+        raise _not_text(path, error.reason) from None
+
+
+def _not_text(path: str | Path | None, reason: str) -> GgtoolError:
+    return GgtoolError(f"{path or _STDIN} is not UTF-8 text ({reason}); save it as UTF-8, and not as UTF-16 or ANSI")
+
+
+def _checked(path: str | Path | None, text: str, max_characters: int) -> str:
+    if "\0" in text[:2]:  # UTF-16 with no byte-order mark can be valid UTF-8
+        raise _not_text(path, "it has NUL characters")
+    if 0 <= max_characters < len(text):
+        raise GgtoolError(f"{path or _STDIN} is longer than the limit of {max_characters:,} characters")
     return text
+
+
+def read_typed_file(path: str | Path | None, newline: str | None = None, max_characters: int | None = None) -> str:
+    """Read a file, or with None standard input. A limit of -1 is none.
+
+    `newline` is that of `open`: by default each line end reads as \\n.
+    """
+    limit = MAX_CHARACTERS if max_characters is None else max_characters
+    with _opened(path, newline) as file:
+        return _checked(path, file.read(limit + (limit >= 0)), limit)
+
+
+def read_typed_lines(path: str | Path | None) -> Iterator[str]:
+    """Yield each line as it arrives, without the space around it."""
+    with _opened(path, None) as file:
+        while line := file.readline(MAX_CHARACTERS + 1):
+            yield _checked(path, line, MAX_CHARACTERS).removeprefix("\ufeff").strip()  # `cat` leaves each file's mark

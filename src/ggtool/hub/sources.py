@@ -155,6 +155,8 @@ def _local(source: str) -> Path:
     """Return a local path. For a missing one that looks like a name on the hub, give the right spelling."""
     path = system.expand_home(source)
     if not path.exists():
+        if re.match(r"https?://", source):
+            raise GgtoolError(f"{source}: only files on huggingface.co are fetched; download it, and name the file")
         if re.fullmatch(r"bonsai[\w.-]*(?<!\.gguf)", path.name, re.IGNORECASE):
             raise GgtoolError(f"{source}: no such file; the short names are {' and '.join(PUBLISHED)}")
         if _SOURCE.fullmatch(PREFIX + source) and not Path(path.parts[0]).exists():

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ggtool import system
-from ggtool.errors import GgtoolError, nearest
+from ggtool.errors import GgtoolError, nearest, shortened
+from ggtool.formats.typed_text import read_typed_file
 from ggtool.hub import sources
 from ggtool.recipe.llama_flags import with_implications
 from ggtool.recipe.schema import Settings
@@ -17,7 +18,7 @@ from ggtool.recipe.values import TYPES, parse_value
 
 VERSION = 2
 AUTO = "auto"  # the recipe that stands for whichever other suits the machine
-MAX_BYTES = 1 << 20
+MAX_CHARACTERS = 1 << 20
 # Each spelling that someone may try, and the key to suggest for it.
 _SPELLINGS = {key: key for key in (*TYPES, "version", "description")} | {
     alias.lstrip("-"): setting.name for setting in fields(Settings) for alias in setting.metadata["about"].aliases
@@ -47,7 +48,7 @@ def _line_at_fault(text: str, problem: str) -> str:
     """Return the line that a TOML error names, quoted so that an invisible character shows."""
     if not (number := re.search(r"at line (\d+)", problem)):
         return ""
-    line = text.split("\n")[int(number[1]) - 1].strip("\r ")[:80]
+    line = shortened(text.split("\n")[int(number[1]) - 1].strip(" "), 80)
     return f": {line!r}" + "; write a Windows path in single quotes" * ("\\" in line)
 
 
@@ -60,14 +61,9 @@ def _migrated(name: str, document: dict[str, Any]) -> dict[str, Any]:
     return document
 
 
-def _parse(name: str, data: bytes) -> Recipe:
-    if len(data) > MAX_BYTES:
-        raise GgtoolError(f"{name}: a recipe is a TOML file of at most {MAX_BYTES >> 20} MiB")
+def _parse(name: str, text: str) -> Recipe:
     try:
-        text = data.decode("utf-8-sig")
         document = tomllib.loads(text)
-    except UnicodeDecodeError:
-        raise GgtoolError(f"{name}: a recipe must be saved as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise GgtoolError(f"{name}: not valid TOML: {error}{_line_at_fault(text, str(error))}") from None
     document = _migrated(name, document)
@@ -97,12 +93,11 @@ def load_recipe(name: str) -> Recipe:
     """Read a bundled recipe by its name, or any other by its path."""
     bundled = _bundled()
     if name in bundled:
-        return _parse(name, bundled[name].read_bytes())
+        return _parse(name, bundled[name].read_text("utf-8"))
     path = system.expand_home(name)
     if not path.exists() or path.is_dir():
         raise GgtoolError(f"{name}: no such recipe file; the nearest bundled recipe is {nearest(name, bundled)!r}")
-    with path.open("rb") as file:
-        recipe = _parse(name, file.read(MAX_BYTES + 1))
+    recipe = _parse(name, read_typed_file(name, max_characters=MAX_CHARACTERS))
     recipe.settings.update(_spelt_out(recipe.settings, path.parent))
     for key in _PATHS & recipe.settings.keys():
         if not (value := recipe.settings[key]).startswith(sources.PREFIX):

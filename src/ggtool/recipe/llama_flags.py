@@ -121,6 +121,8 @@ def _translated(values: Mapping[str, str]) -> list[str]:
         arguments += ["--model", of_hf_flag(values["--hf-repo"], values.get("--hf-file"))]
     if "--hf-repo-draft" in values:
         arguments += ["--model-draft", of_hf_flag(values["--hf-repo-draft"])]
+    if "--mmproj-url" in values:
+        arguments += ["--mmproj", values["--mmproj-url"]]
     if "--kv-unified-per-slot" in values:
         arguments += ["--kv-unified", "--ctx-size", values["--kv-unified-per-slot"]]
     if "--no-mmproj" in values:

@@ -68,9 +68,13 @@ def head_among(names: list[str]) -> list[str]:
     return names if "pre_fc_norm_embedding.weight" in names else list(filter(is_head, names))
 
 
+def is_vision(name: str) -> bool:
+    return re.match(r"(model\.)?(visual|vision_tower)\.", name) is not None
+
+
 def is_unused(name: str) -> bool:
     """Whether a tensor is left out: the vision tower, and tables that follow from the configuration."""
-    return re.match(r"(model\.)?(visual|vision_tower)\.", name) is not None or name.endswith("rotary_emb.inv_freq")
+    return is_vision(name) or name.endswith("rotary_emb.inv_freq")
 
 
 def trunk_name(name: str, ffn_norm: str) -> str | None:

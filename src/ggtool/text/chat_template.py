@@ -14,7 +14,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ggtool.errors import RequestError
+from ggtool.errors import RequestError, shortened
 from ggtool.formats.images import Picture
 from ggtool.text import image_marks
 from ggtool.text.history import (
@@ -138,7 +138,7 @@ class ChatTemplate:
         try:
             return self._template.render(context | {"messages": self._as_text(list(messages))})
         except Exception as error:  # a template is a program, and can fail in any way
-            problem = tokenizer.unmarked(str(error)[:400]).encode(errors="replace").decode()
+            problem = tokenizer.unmarked(shortened(str(error), 400)).encode(errors="replace").decode()
             raise RequestError("messages", f"the chat template refused them: {problem}") from None
 
     def _try(self, messages: Sequence[Message], variables: Mapping[str, Any], tools: Sequence[Tool] = ()) -> str:

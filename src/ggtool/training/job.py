@@ -107,7 +107,7 @@ class _Job:
         order, unseen = self._order, list(map(self._prompter.tokens, prompts.unseen))
         with byte_progress("hashing the trunk", self._bare.data_bytes) as advance:
             trained_for = TrainedFor(self._trunk.path.name, self._bare.stream_data(lambda _: None, advance))
-        entry = entry_for(self._identity(trained_for, prompts))
+        entry = entry_for(self._identity(trained_for, prompts), prompts.digest)
         data_bytes = plan_disk(self._arch, entry.folder, order.data_bytes)
         log.info(
             "fitting will take %s on %s, and replies up to %s in %s",
@@ -115,6 +115,8 @@ class _Job:
         )
         with open_workspace(entry, f"a head for {self._trunk.path.name}", started) as work:
             replies = Replies(work.folder, self._arch.width)
+            if replies.has_lost_some:
+                work.start_again()
             if work.is_resumed:
                 log.info("resuming after %.1f minutes, with %s tokens", work.seconds() / 60, f"{replies.n_anchors:,}")
             self._collect(work, replies, prompts, data_bytes // replies.row_type.itemsize)
@@ -128,7 +130,7 @@ class _Job:
         return Report(None if problem else str(order.output), n_bytes, *facts)
 
     def _identity(self, trained_for: TrainedFor, prompts: Prompts) -> str:
-        """Return all that decides whether earlier work can be carried on."""
+        """Return all that decides whether earlier work can be carried on, beside the prompts' digest."""
         questions = [(len(chat), chat[-1]) for chat in prompts.training]
         facts = (trained_for.sha256, self._prompter.template.source, self._prompter.max_tokens, questions)
         digest = hashlib.sha256(json.dumps(facts).encode())

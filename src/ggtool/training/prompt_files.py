@@ -1,23 +1,30 @@
-"""`--prompts`: lines of text, or conversations in the JSON forms that APIs, logs and data sets use."""
+"""`--prompts`: lines of text, a table, or conversations in the JSON forms that APIs, logs and data sets use."""
 
+import csv
+import hashlib
+import io
 import json
+import logging
 import re
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 from pathlib import Path
 from typing import Any
 
 from ggtool.errors import GgtoolError
-from ggtool.progress import format_bytes
+from ggtool.formats.typed_text import read_typed_file
 from ggtool.text.history import Message
 from ggtool.training.prompts import Chat, asking
 
-MAX_BYTES = 256_000_000
+log = logging.getLogger(__name__)
+
+MAX_CHARACTERS = 256_000_000
 _RULE = re.compile(r"^[ \t]*---+[ \t]*$", re.MULTILINE)
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"')
 _SPACE = re.compile(r"\s*")
 _LISTS = ("messages", "conversations", "conversation", "prompt", "input", "body", "request", "prompts", "data")
 _TEXTS = ("prompt", "instruction", "question", "text", "input")
+_MATERIAL = ("input", "context")  # that a record gives beside its prompt
 _ROLES = {"user": "user", "human": "user", "system": "system", "developer": "system"}
 _ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "ai"), "assistant")
 _TOOL_ROLES = ("tool", "function", "observation", "ipython")  # how they begin
@@ -56,11 +63,11 @@ def _conversations(value: Any) -> Iterator[list[Message]]:
         for item in value:
             yield from _conversations(item)
     elif isinstance(value, dict):
-        system = list(_messages([{"role": "system", "content": value.get("system")}]))
+        system = list(_messages([{"role": "system", "content": value.get("system") or value.get("system_prompt")}]))
         if key := next((key for key in _LISTS if isinstance(value.get(key), list | dict)), None):
             yield from (system + messages for messages in _conversations(value[key]))
         elif key := next((key for key in _TEXTS if isinstance(value.get(key), str)), None):
-            keys = (key, "input") if key == "instruction" else (key,)
+            keys = dict.fromkeys((key, *_MATERIAL))
             yield system + asking("\n\n".join(filter(None, (_text_of(value.get(each)) for each in keys))))
         else:
             raise ValueError(f"no prompt is here: a record needs `messages`, or one of {', '.join(_TEXTS)}")
@@ -92,35 +99,70 @@ def _from_json(text: str, path: Path) -> list[list[Message]]:
     return conversations
 
 
-def _read(path: Path) -> list[list[Message]]:
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise GgtoolError(f"{path}: a file of prompts may have {format_bytes(MAX_BYTES)} at most; pass a part of it")
+def _from_table(text: str, path: Path) -> list[list[Message]]:
+    """Read a spreadsheet's rows as records. The separator is the one under which the header names a prompt."""
+    csv.field_size_limit(MAX_CHARACTERS)
     try:
-        text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
-    except UnicodeDecodeError as error:
-        raise GgtoolError(f"{path}: byte {error.start:,} is not UTF-8 text; save the file as UTF-8") from None
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _STARTS_AS_JSON.match(text):
+        for separator in ",;\t":
+            rows = csv.reader(io.StringIO(text.lstrip("\n")), delimiter=separator)
+            if set(names := [name.strip().lower() for name in next(rows, [])]) & set(_TEXTS):
+                break
+        else:
+            raise ValueError(f"the first row must name the columns, and one of them {', '.join(_TEXTS)}")
+        conversations = list[list[Message]]()
+        for row in rows:
+            if any(row[len(names) :]):
+                raise ValueError("it has more cells than the first row; put quotes around a text with a separator")
+            conversations += _conversations(dict(zip_longest(names, row[: len(names)], fillvalue="")))
+    except (csv.Error, ValueError) as error:
+        raise GgtoolError(f"{path}: line {rows.line_num}: {error}") from None
+    return conversations
+
+
+def _read(path: Path) -> list[list[Message]]:
+    text, suffix = read_typed_file(path, max_characters=MAX_CHARACTERS), path.suffix.lower()
+    if suffix in (".csv", ".tsv"):
+        return _from_table(text, path)
+    if suffix in (".json", ".jsonl", ".ndjson") or _STARTS_AS_JSON.match(text):
         return _from_json(text, path)
     return [asking(each.strip()) for each in (_RULE.split(text) if _RULE.search(text) else text.split("\n"))]
 
 
-def _turns(messages: list[Message]) -> list[Chat]:
-    return [messages[: end + 1] for end, each in enumerate(messages) if each["role"] == "user" and each["content"]]
+class _Start(Sequence[Message]):
+    """The first messages of a conversation. A copy for each turn would take the square of its length."""
+
+    def __init__(self, messages: list[Message], length: int) -> None:
+        self._messages, self._indices = messages, range(length)
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int) -> Message:  # type: ignore[override]  # nothing slices it
+        return self._messages[self._indices[index]]
+
+
+def _turns(messages: list[Message]) -> dict[bytes, Chat]:
+    """Return what the model saw at each of the user's turns, by a hash of all of it."""
+    turns, digest = dict[bytes, Chat](), hashlib.sha256()
+    for length, message in enumerate(messages, 1):
+        digest.update(json.dumps(message).encode())
+        if message["role"] == "user" and message["content"]:
+            turns[digest.digest()] = _Start(messages, length)
+    return turns
 
 
 def read_conversations(paths: Sequence[Path]) -> list[list[Chat]]:
     """For each conversation, what the model saw at each of its turns.
 
-    Those with the same first question count as one, because a log of requests repeats a conversation as it grows.
+    Those with the same first turn count as one, because a log of requests repeats a conversation as it grows.
     """
-    by_question: dict[str, dict[tuple[int, str], Chat]] = {}
+    by_first_turn: dict[bytes, dict[bytes, Chat]] = {}
     for path in paths:
-        conversations = list(filter(None, map(_turns, _read(path))))
+        conversations, n_before = list(filter(None, map(_turns, _read(path)))), len(by_first_turn)
         if not conversations:
             raise GgtoolError(f"{path}: it holds no prompt, nor any message from a user")
         for turns in conversations:
-            known = by_question.setdefault(turns[0][-1]["content"], {})
-            known |= {(len(chat), chat[-1]["content"]): chat for chat in turns}
-    return [list(turns.values()) for turns in by_question.values()]
+            by_first_turn.setdefault(next(iter(turns)), {}).update(turns)
+        if n_repeats := len(conversations) - (len(by_first_turn) - n_before):
+            log.info("%s: %d of its %d records repeat or continue another", path, n_repeats, len(conversations))
+    return [list(turns.values()) for turns in by_first_turn.values()]

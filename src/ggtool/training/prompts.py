@@ -1,14 +1,17 @@
 """What the trunk is asked: the user's conversations or the built-in ones, and those that are kept for judging."""
 
+import hashlib
+import json
 import logging
 import random
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from importlib import resources
-from itertools import count, takewhile
+from itertools import accumulate, count, takewhile
 
-from ggtool.errors import GgtoolError, RequestError
+from ggtool.errors import GgtoolError, RequestError, shortened
 from ggtool.text.chat_template import ChatTemplate
 from ggtool.text.history import Message
 from ggtool.text.tokenizer import Tokenizer
@@ -16,7 +19,7 @@ from ggtool.training.collecting import Opening
 
 log = logging.getLogger(__name__)
 
-Chat = list[Message]  # it ends where the trunk is to answer
+Chat = Sequence[Message]  # it ends where the trunk is to answer
 _MAX_UNSEEN = 24
 _MAX_CHARACTERS_A_TOKEN = 16  # so that a huge message is cut before it is tokenized
 _OWN_QUESTION_EVERY = 6  # of the built-in prompts
@@ -27,9 +30,10 @@ class Prompts:
     training: list[Chat]
     unseen: list[Chat]
     is_built_in: bool = False
+    digest: str = ""  # of the user's conversations, whole
 
 
-def asking(text: str) -> Chat:
+def asking(text: str) -> list[Message]:
     return [{"role": "user", "content": text}]
 
 
@@ -47,7 +51,22 @@ def set_some_aside(conversations: list[list[Chat]]) -> Prompts:
     training = [chat for turns in shuffled[n_unseen:] for chat in turns]
     if not n_unseen:
         log.warning("one prompt leaves none to judge by, so built-in ones are used for that")
-    return Prompts(training, [turns[-1] for turns in shuffled[:n_unseen]] or built_in_prompts().unseen)
+    digest = hashlib.sha256()
+    for turns in conversations:
+        digest.update(json.dumps(list(turns[-1])).encode())
+    unseen = [turns[-1] for turns in shuffled[:n_unseen]] or built_in_prompts().unseen
+    return Prompts(training, unseen, digest=digest.hexdigest())
+
+
+def _count_within(messages: Iterable[Message], n_characters: int) -> int:
+    """Count the messages that it takes to have so many characters."""
+    totals = accumulate((len(message["content"]) for message in messages), initial=0)
+    return sum(1 for _ in takewhile(n_characters.__gt__, totals))
+
+
+@cache  # so that it is said once
+def _warn_of_a_cut(max_tokens: int) -> None:
+    log.warning("prompts of over %d tokens lose their middle; --prompt-tokens raises that limit", max_tokens)
 
 
 @dataclass(frozen=True)
@@ -60,12 +79,17 @@ class Prompter:
 
     def tokens(self, chat: Chat, thinks: bool = False) -> list[int]:
         n_first, n_kept = self.max_tokens // 4, _MAX_CHARACTERS_A_TOKEN * self.max_tokens
+        n_head, n_tail = (_count_within(messages, n_kept) for messages in (chat, reversed(chat)))
+        kept = sorted({*range(min(n_head, len(chat))), *range(max(0, len(chat) - n_tail), len(chat))})
+        chat = [chat[index] for index in kept]
         chat = [each | {"content": each["content"][:n_kept] + each["content"][n_kept:][-n_kept:]} for each in chat]
         if self.template.source:
             tokens = self.template.prompt(chat, {"enable_thinking": thinks}).tokens
         else:
             text = "\n\n".join(message["content"] for message in chat)
             tokens = self.tokenizer.encode(text, add_bos=True, parse_special=False)
+        if len(tokens) > self.max_tokens:
+            _warn_of_a_cut(self.max_tokens)
         return tokens[:n_first] + tokens[n_first:][n_first - self.max_tokens :]
 
     def _start_of_a_question(self) -> list[int]:
@@ -88,4 +112,4 @@ class Prompter:
                     refused.add(at)
                     if len(refused) == len(chats):
                         raise GgtoolError(f"no prompt can be used: {error.problem}") from None
-                    log.warning("the prompt %.40r is left out: %s", chats[at][-1]["content"], error.problem)
+                    log.warning("the prompt %r is left out: %s", shortened(chats[at][-1]["content"], 40), error.problem)

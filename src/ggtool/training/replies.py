@@ -1,5 +1,6 @@
 """The trunk's replies on disk: numbered NumPy files, each whole or absent, with a record for every token."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggtool.formats.output import whole_or_nothing
+
+log = logging.getLogger(__name__)
 
 N_LIKELY = 8
 Rows = NDArray[np.void]
@@ -37,8 +40,15 @@ class Replies:
         self._folder, self.row_type = folder, row_type(width)
         self._places: list[_Place] = []
         self._n_files = self.n_rows = self.n_anchors = 0
-        while self._next_path.exists():
-            self._index_next_file()
+        try:
+            while self._next_path.exists():
+                self._index_next_file()
+        except (ValueError, EOFError):
+            log.warning("%s is damaged, so the replies from there on are collected again", self._next_path)
+        lost = [path for path in folder.glob("replies-*.npy") if path >= self._next_path]
+        for path in lost:
+            path.unlink()
+        self.has_lost_some = bool(lost)
 
     def __len__(self) -> int:
         return len(self._places)

@@ -26,6 +26,7 @@ class Workspace:
     def __init__(self, entry: Entry, started: float) -> None:
         """`started` is when this run began, by `time.monotonic`."""
         self._entry, self.folder = entry, entry.folder
+        self.checkpoint_path = self.folder / "checkpoint.pt"
         self.progress = Progress(**entry.read_note("progress"))
         self.is_resumed = self.progress.seconds > 0
         self._origin = started - self.progress.seconds
@@ -38,12 +39,27 @@ class Workspace:
         self.progress.seconds = self.seconds()
         self._entry.write_note("progress", asdict(self.progress))
 
+    def turn_back(self, seconds: float) -> None:
+        """Set the clock to an earlier time, from which lost work is done again."""
+        self._origin = time.monotonic() - seconds
+        self.save_progress()
+
+    def start_again(self) -> None:
+        """Go back to collecting, with the replies that are left and nothing fitted."""
+        self.checkpoint_path.unlink(missing_ok=True)
+        self.progress, self.is_resumed = Progress(), False
+        self.turn_back(0)
+
     def remove(self) -> None:
         remove_folder(self.folder)
 
 
-def entry_for(identity: str) -> Entry:
-    return Entry.of("training", f"{VERSION} {identity}")
+def entry_for(identity: str, prompts_digest: str = "") -> Entry:
+    """Return a job's entry. One that ggtool 0.1.0 began has no digest in its key, and is moved to the new key."""
+    entry, released = (Entry.of("training", f"{VERSION} {identity}{digest}") for digest in (prompts_digest, ""))
+    if released.folder.exists() and not entry.folder.exists():
+        released.folder.rename(entry.folder)
+    return entry
 
 
 @contextmanager
@@ -53,6 +69,7 @@ def open_workspace(entry: Entry, source: str, started: float) -> Iterator[Worksp
             stack.enter_context(entry.writing(source, wait=False))
         except TimeoutError:
             raise GgtoolError(f"another ggtool is already training {source}") from None
+        entry.folder.chmod(0o700)  # the replies hold the user's prompts
         try:
             yield Workspace(entry, started)
         except KeyboardInterrupt:

@@ -9,7 +9,7 @@ from cuda.bindings import nvrtc
 
 from ggtool import system
 from ggtool.backends.gpu.device import DeviceError, Source
-from ggtool.errors import GgtoolError
+from ggtool.errors import GgtoolError, shortened
 from ggtool.formats.output import whole_or_nothing
 
 PRELUDE = ("cuda/ptx.h", "cuda/prelude.h")
@@ -57,7 +57,7 @@ def compile_source(source: Source, arch: int) -> Compiled:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         log = _fetch(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog, program).decode(errors="replace")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise DeviceError(f"NVRTC could not compile {source.files[-1]} for sm_{arch}: {log[:2000]}")
+            raise DeviceError(f"NVRTC could not compile {source.files[-1]} for sm_{arch}: {shortened(log, 2000)}")
         return Compiled(_fetch(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN, program), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

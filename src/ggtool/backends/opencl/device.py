@@ -23,6 +23,7 @@ from ggtool.backends.gpu.device import (
     Tiers,
 )
 from ggtool.backends.stopwatch import Stopwatch
+from ggtool.errors import shortened
 from ggtool.progress import format_bytes
 
 _MAX_UNFINISHED_UPLOADS = 256
@@ -38,7 +39,7 @@ def _checked(action: str) -> Iterator[None]:
     try:
         yield
     except cl.Error as error:
-        raise DeviceError(f"OpenCL could not {action}: {' '.join(str(error).split())[:600]}") from None
+        raise DeviceError(f"OpenCL could not {action}: {shortened(' '.join(str(error).split()), 600)}") from None
 
 
 def _rank(device: Any) -> tuple[int, ...]:

@@ -124,7 +124,8 @@ class SlotFiles:
             entries[f"checkpoint-{index}/state"] = checkpoint.state
             entries.update(_drafter_entries(f"checkpoint-{index}/", checkpoint.drafters))
         n_bytes = sum(map(len, entries.values())) + sum(map(extents.size_of, pages.values()))
-        with whole_or_nothing(path, n_bytes, [self._model.path]) as file, zipfile.ZipFile(file, "w") as archive:
+        output = whole_or_nothing(path, n_bytes, [self._model.path], is_private=True)
+        with output as file, zipfile.ZipFile(file, "w") as archive:
             archive.writestr(_HEADER, header.model_dump_json())
             for name, data in entries.items():
                 archive.writestr(name, data.data)

@@ -1,5 +1,6 @@
 """Present a Hugging Face checkpoint as the GGUF that it corresponds to."""
 
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -30,6 +31,8 @@ from ggtool.weights.architecture import (
 from ggtool.weights.codecs import Floats, read_floats
 from ggtool.weights.families import FAMILIES
 from ggtool.weights.hadamard import swap_head_axes
+
+log = logging.getLogger(__name__)
 
 Order = NDArray[np.int32]
 
@@ -91,6 +94,8 @@ def _conversion(tensor: StoredTensor, arch: Architecture) -> _Conversion:
 
 def _find_trunk(files: Safetensors, arch: Architecture, tied: bool) -> list[StoredTensor]:
     folder, found = files.paths[-1], {}
+    if any(map(hf_names.is_vision, files.tensors)):
+        log.info("the checkpoint's vision tower is left out; images need an encoder from --mmproj")
     for name in (*files.tensors, *files.unreadable):
         if hf_names.is_head(name) or hf_names.is_unused(name):
             continue

@@ -3,7 +3,7 @@
 from http import HTTPStatus
 
 from ggtool.engine.request import ContextExceededError, QueueFullError
-from ggtool.errors import GgtoolError, RequestError
+from ggtool.errors import GgtoolError, RequestError, shortened
 from ggtool.server.apis.wire import Json, encode, framed
 from ggtool.server.errors import SHUTTING_DOWN, StatusError
 
@@ -35,7 +35,7 @@ def describe(error: Exception) -> Json:
     elif isinstance(error, QueueFullError) or str(error).startswith(SHUTTING_DOWN):
         status, message = 503, str(error)
     elif isinstance(error, RequestError):
-        status, message, extra = 400, str(error), {"param": error.field[:_MAX_MESSAGE]}
+        status, message, extra = 400, str(error), {"param": shortened(error.field, _MAX_MESSAGE)}
     else:
         status, message = 500, str(error) if isinstance(error, GgtoolError) else HTTPStatus(500).phrase
     if isinstance(error, ContextExceededError):

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ggtool.errors import GgtoolError
-from ggtool.formats.typed_text import read_typed_file
+from ggtool.formats.typed_text import read_typed_lines
 from ggtool.recipe.schema import Settings
 from ggtool.server.errors import StatusError
 from ggtool.server.http.responses import error_response
@@ -23,8 +23,7 @@ _APP_SCHEMES = ("app", "file", "tauri", "vscode-file", "vscode-webview")  # a br
 def api_keys(settings: Settings) -> list[str]:
     keys = list(settings.api_key or ())
     if path := settings.api_key_file:
-        lines = [line.strip() for line in read_typed_file(path).splitlines()]
-        if not (listed := [line for line in lines if line and not line.startswith("#")]):
+        if not (listed := [line for line in read_typed_lines(path) if line and not line.startswith("#")]):
             raise GgtoolError(f"{path}: it holds no key")
         keys += listed
     return keys

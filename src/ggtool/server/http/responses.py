@@ -6,6 +6,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from ggtool.errors import shortened
 from ggtool.server.apis.errors import describe, error_body
 from ggtool.server.apis.wire import encode
 from ggtool.server.errors import StatusError
@@ -34,7 +35,7 @@ class JsonResponse(JSONResponse):
 
 
 def log_refusal(http: Request, error: Exception) -> None:
-    body, path = describe(error), http.scope["path"][:200]
+    body, path = describe(error), shortened(http.scope["path"], 200)
     if not path.endswith("/health"):  # which is polled while the model loads
         line = " ".join(f"{http.method} {path}: {body['code']} {body['message']}".split())
         log.log(logging.ERROR if body["code"] == 500 else logging.INFO, "%s%s", http.scope.get("label", ""), line)

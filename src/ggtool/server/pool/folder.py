@@ -44,6 +44,8 @@ class Folder:
     def _launch_of(self, name: str) -> Launch:
         weights, recipes = self._scan()
         own = load_recipe(str(recipes[name])).settings if name in recipes else {}
+        if own.keys() & {"api_key", "api_key_file"} and not (self._settings.api_key or self._settings.api_key_file):
+            raise GgtoolError(f"{recipes[name]} asks for a key, and the server has none; start it with --api-key")
         if ignored := sorted(own.keys() & _SERVERS_OWN):
             log.warning("%s: only the server's own settings can give %s", recipes[name], ", ".join(ignored))
         if "model" not in own and name not in weights:

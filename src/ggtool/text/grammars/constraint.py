@@ -1,5 +1,6 @@
 """Decides which tokens may come next in a reply: by the thought's budget first, and then by the answer's grammar."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -8,6 +9,8 @@ from ggtool.models.chooser import Mask, allows
 from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.grammars.token_masks import TokenMasks
 from ggtool.text.reasoning import CLOSE, THOUGHT_END
+
+log = logging.getLogger(__name__)
 
 _CLOSE = CLOSE.encode()
 _TAIL_BYTES = 16  # longer than any marker
@@ -123,7 +126,11 @@ class ReplyConstraint:
         is_in_grammar = self._place.phase == "grammar" and not self._place.forced
         if (is_in_grammar or self._starts_grammar(self._place, token)) and token not in self._masks.tokenizer.end_ids:
             self._matched.append(token)
-        self._place = self._after(self._place, token)
+        was_thinking, self._place = self._place.phase == "thought", self._after(self._place, token)
+        if was_thinking and self._place.forced:
+            log.info(
+                "a thought was cut at %d tokens, by its budget or to leave room for the answer", self._thought.budget
+            )
         return None
 
     def _starts_grammar(self, place: _Place, token: int) -> bool:

@@ -11,7 +11,7 @@ from graphlib import CycleError, TopologicalSorter
 
 from llguidance import gbnf_to_lark as gbnf
 
-from ggtool.errors import RequestError
+from ggtool.errors import RequestError, shortened
 from ggtool.text.grammars.grammar import MAX_TOKEN_TERMS, Grammar, TokenTerm, check_size, one_line
 from ggtool.text.tokenizer import Tokenizer
 
@@ -76,7 +76,7 @@ def _token_ids(written: str, tokenizer: Tokenizer) -> tuple[range, ...]:
     else:
         ends = [tokens] if len(tokens := tokenizer.encode(written)) == 1 and written.endswith(">") else []
     if not ends or not all(each[0] <= each[-1] < len(tokenizer) for each in ends):
-        raise ValueError(f"{written[:80]} names no token of this model")
+        raise ValueError(f"{shortened(written, 80)} names no token of this model")
     return tuple(range(each[0], each[-1] + 1) for each in ends)
 
 

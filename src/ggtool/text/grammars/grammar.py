@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits
 
-from ggtool.errors import RequestError
+from ggtool.errors import RequestError, shortened
 from ggtool.text.schemas import Schema
 
 MAX_GRAMMAR_BYTES = 1 << 20
@@ -49,7 +49,7 @@ class TokenTerm(NamedTuple):
 
 
 def one_line(problem: object) -> str:
-    return re.sub(r"\s+", " ", str(problem)).strip()[:400]
+    return shortened(re.sub(r"\s+", " ", str(problem)).strip(), 400)
 
 
 @lru_cache(maxsize=1024)  # an agent sends the same tools with every request

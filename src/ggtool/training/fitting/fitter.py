@@ -1,6 +1,8 @@
 """The steps of gradient descent, with a learning curve and a checkpoint."""
 
+import logging
 import math
+import pickle
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
@@ -18,6 +20,8 @@ from ggtool.training.fitting.tables import Tables
 from ggtool.training.pace import saving, stage_progress
 from ggtool.training.replies import Replies, Rows, count_anchors
 from ggtool.training.workspace import Workspace
+
+log = logging.getLogger(__name__)
 
 _WARM_UP_STEPS = 10
 _COOLING_SHARE = 0.7  # the last part of the fitting, over which the rate falls to nothing
@@ -80,7 +84,7 @@ def in_steps(replies: Iterator[Rows], size: StepSize) -> Iterator[list[Rows]]:
 class Fitter:
     def __init__(self, network: Network, tables: Tables, replies: Replies, work: Workspace) -> None:
         self._network, self._tables, self._replies, self._work = network, tables, replies, work
-        self._optimizer, self._path = Optimizer(network.weights, network.arch.width), work.folder / "checkpoint.pt"
+        self._optimizer, self._path = Optimizer(network.weights, network.arch.width), work.checkpoint_path
         n_checked = max(1, min(_MAX_CHECKED, len(replies) // 10))
         self._checked = set(random.Random(0).sample(range(len(replies)), n_checked))
         self._fitted = [index for index in range(len(replies)) if index not in self._checked]
@@ -105,7 +109,11 @@ class Fitter:
 
     @torch.no_grad()
     def _restore(self) -> None:
-        saved = torch.load(self._path, map_location="cpu", weights_only=True, mmap=True)
+        try:
+            saved = torch.load(self._path, map_location="cpu", weights_only=True, mmap=True)
+        except (RuntimeError, OSError, EOFError, ValueError, pickle.UnpicklingError):
+            log.warning("%s is damaged, so the fitting starts again", self._path)
+            return self._work.turn_back(self._work.progress.fitting_since)
         self.n_steps, self._n_read, self.curve = saved["n_steps"], saved["n_read"], [Point(**p) for p in saved["curve"]]
         for name, tensor in self._tensors().items():
             tensor.copy_(saved["tensors"][name])

@@ -9,7 +9,7 @@ from pydantic import ConfigDict
 
 from ggtool.engine.request import Request
 from ggtool.engine.settings import Count
-from ggtool.errors import RequestError
+from ggtool.errors import RequestError, shortened
 from ggtool.prompting.chat import Chat
 from ggtool.prompting.messages import ChatMessage, MessagePart, ToolReference
 from ggtool.prompting.notices import notice
@@ -105,7 +105,7 @@ class _Item(Body):
             return ChatMessage("system", self._references())
         if kind == "compaction_trigger":
             raise RequestError(f"{field}.type", "this server does not compact; ask the model for a summary")
-        notice("input: the model cannot read an item of the type %r", kind[:64])
+        notice("input: the model cannot read an item of the type %r", shortened(kind, 64))
         is_summary = kind == "compaction"
         return ChatMessage("user", ["[A summary of the earlier conversation is omitted.]"]) if is_summary else None
 
