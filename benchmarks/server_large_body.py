@@ -4,12 +4,15 @@
 
 The model has the 27B's shape and vocabulary size, on the simulated card of `traffic`, and drafts with its head. The
 reply's pace is taken alone and then while one body after another is sent, in turns. The body is JSON full of escaped
-emoji, the slowest text to parse, and is refused as too long for the context once it has been parsed.
+emoji, the slowest text to parse, and is refused as too long for the context once it has been parsed. As a control,
+the pace is also taken beside a process that only spins: what that costs is the machine's doing, not the server's.
 """
 
 import argparse
 import json
 import statistics
+import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -25,6 +28,7 @@ from ggtool.formats.gguf_read import read_gguf
 from ggtool.text.tokenizer import Tokenizer
 
 CHAT = "/v1/chat/completions"
+SPIN = "import sys, time\nend = time.monotonic() + float(sys.argv[1])\nwhile time.monotonic() < end: pass"
 N_BODY_BYTES = 28_000_000
 N_REPLY_TOKENS = 150_000
 
@@ -73,14 +77,14 @@ def send(port: int, body: bytes) -> None:
     assert b"exceed_context_size_error" in reply, reply
 
 
-def measure(port: int, body: bytes, n_pairs: int, seconds: float) -> str:
+def measure(port: int, body: bytes, n_turns: int, seconds: float) -> str:
     send(port, body)  # loads the model, and starts the workers
-    others, ratios, waits = Bystanders(port), [], []
+    others, ratios, controls, waits = Bystanders(port), [], [], []
     for thread in others.threads:
         thread.start()
     try:
         time.sleep(seconds)
-        for _ in range(n_pairs):
+        for _ in range(n_turns):
             start = time.perf_counter()
             time.sleep(seconds)
             alone = others.pace_since(start)
@@ -89,19 +93,23 @@ def measure(port: int, body: bytes, n_pairs: int, seconds: float) -> str:
                 send(port, body)
             ratios.append(others.pace_since(start) / alone)
             waits += others.waits
+            start = time.perf_counter()
+            subprocess.run([sys.executable, "-Sc", SPIN, str(seconds)], check=True)
+            controls.append(others.pace_since(start) / alone)
     finally:
         others.is_over = True
         for thread in others.threads:
             thread.join()
     pace = f"{statistics.median(ratios):.1%} of its pace ({min(ratios):.1%} to {max(ratios):.1%}; {alone:.0f} tokens/s)"
-    return f"/health within {1000 * max(waits):.0f} ms, over {len(waits)} polls; the reply keeps {pace}"
+    health = f"/health within {1000 * max(waits):.0f} ms, over {len(waits)} polls"
+    return f"{health}; the reply keeps {pace}, and {statistics.median(controls):.1%} in the control"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--layers", type=int, default=64)
-    parser.add_argument("--pairs", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=3, help="at least, for each half of a pair")
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=3, help="at least, for each part of a turn")
     options = parser.parse_args()
     message = {"role": "user", "content": "🙂" * (N_BODY_BYTES // len(r"\ud83d\ude42"))}
     body = json.dumps({"model": "model", "messages": [message]}).encode()
@@ -112,7 +120,7 @@ def main() -> None:
         flags = ["--recipe", "12gb-262k", "--backend", "cuda", "--repack-cache", "off"]
         for flag, path in (("--model", model), ("--models-dir", folder)):
             with server(flag, path, *flags) as (port, _):
-                print(f"{flag}: {measure(port, body, options.pairs, options.seconds)}", flush=True)
+                print(f"{flag}: {measure(port, body, options.turns, options.seconds)}", flush=True)
 
 
 if __name__ == "__main__":
