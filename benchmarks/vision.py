@@ -21,49 +21,20 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from support.flagship import random_chunks
+from support.flagship_encoder import SHAPE, write_encoder
 from synthetic import parser_for, seconds, synthetic_file
 
 from ggtool import system
 from ggtool.backends.select import Target
 from ggtool.engine.loading import load_engine
 from ggtool.engine.request import Request
-from ggtool.engine.settings import EngineSettings, ImageSettings
+from ggtool.engine.settings import MAX_CPU_IMAGE_ROWS, EngineSettings, ImageSettings
 from ggtool.formats.gguf_read import read_gguf
-from ggtool.formats.gguf_write import PendingTensor, write_gguf
 from ggtool.formats.images import ImageReader
-from ggtool.formats.metadata import Value, ValueType, boolean, f32, string, u32
-from ggtool.formats.tensors import F16, F32, Q8_0, TensorSpec
 from ggtool.models.image_encoder import ImageEncoder
 from ggtool.text.image_marks import IMAGE_ROW
-from ggtool.weights.vision import PROJECTOR, VisionShape, vision_tensors
 
-SHAPE = VisionShape(1152, 4304, 5120, 27, 16, 16, 48, 1e-6, (0.5,) * 3, (0.5,) * 3)
 THEIR_TIME = re.compile(rb"(?:encoded|encoding done) in (\d+) ms")
-
-
-def write_encoder(path: Path) -> None:
-    sizes = {
-        "embedding_length": SHAPE.width, "feed_forward_length": SHAPE.ffn_width, "projection_dim": SHAPE.out_width,
-        "block_count": SHAPE.n_layers, "attention.head_count": SHAPE.n_heads, "patch_size": SHAPE.patch_size,
-        "image_size": SHAPE.table_side * SHAPE.patch_size, "spatial_merge_size": 2,
-    }  # fmt: skip
-    keys = {
-        "general.architecture": string("clip"),
-        "clip.projector_type": string(PROJECTOR),
-        "clip.has_vision_encoder": boolean(True),
-        "clip.use_gelu": boolean(True),
-        "clip.vision.attention.layer_norm_epsilon": f32(SHAPE.norm_eps),
-        "clip.vision.image_mean": Value.array(ValueType.F32, SHAPE.mean),
-        "clip.vision.image_std": Value.array(ValueType.F32, SHAPE.deviation),
-        **{f"clip.vision.{key}": u32(size) for key, size in sizes.items()},
-    }
-    rng, tensors = np.random.default_rng(0), []
-    for name, shape in vision_tensors(SHAPE).required.items():
-        spec = TensorSpec(name, shape, F32 if len(shape) != 2 or "embd" in name else F16 if "down" in name else Q8_0)
-        drawn = TensorSpec("norm.weight", shape, F32) if re.search(r"ln\d?\.weight", name) else spec
-        tensors.append(PendingTensor(**vars(spec), chunks=partial(random_chunks, drawn, rng)))
-    write_gguf(path, keys, tensors)
 
 
 def image_file(n_rows: int, seed: int = 0) -> bytes:
@@ -76,9 +47,9 @@ def image_file(n_rows: int, seed: int = 0) -> bytes:
 
 def ours(path: Path, n_rows: int) -> tuple[float, int]:
     """Seconds, and the peak bytes of the whole process. It has room for the largest image that a server takes."""
-    import resource  # Windows has none, and the tests import this file
+    import resource  # Windows has none
 
-    backend, max_rows = Target("cpu").backend(), max(n_rows, ImageSettings.max_rows)
+    backend, max_rows = Target("cpu").backend(), max(n_rows, MAX_CPU_IMAGE_ROWS)
     encoder = ImageEncoder(read_gguf(path), SHAPE, backend, max_rows)
     backend.load()
     picture = ImageReader(SHAPE.cell_size, 1, max_rows).read({"": image_file(n_rows)})[""]

@@ -14,6 +14,7 @@ from ggtool.engine.request import Request
 from ggtool.engine.settings import EngineSettings, ImageSettings
 from ggtool.errors import RequestError
 from ggtool.formats.gguf_read import read_gguf
+from ggtool.models.image_encoder import ImageEncoder
 from ggtool.text.image_marks import IMAGE_ROW
 
 IMAGES = ImageSettings(read_gguf(ENCODER), max_rows=128)
@@ -107,7 +108,18 @@ def test_version_2_opens_under_any_settings(grafted, key_type):
     tokens, done = generate(engine, prompt, max_tokens=8, images=[A, B])
     cold, _ = generate(seeing(grafted, key_type=key_type), prompt, max_tokens=8, images=[A, B])
     assert tokens == cold
-    assert done.timings.n_cached == (len(TWO_SMALL) if key_type == "f16" else 9)
+    # An earlier encoder wrote its images' rows, with other bits. So at most the text before them is reused.
+    assert done.timings.n_cached == (0 if key_type == "f16" else 9)
+
+
+def test_version_2_holds_the_whole_state_after_its_images(grafted, monkeypatch):
+    as_first_written = property(lambda encoder: f"{encoder.shape} {encoder.backend.arithmetic}")
+    monkeypatch.setattr(ImageEncoder, "arithmetic", as_first_written)
+    engine, prompt = seeing(grafted), [*TWO_SMALL, 7]
+    engine.restore_slot(0, DATA / "slot-v2.zip")
+    tokens, done = generate(engine, prompt, max_tokens=8, images=[A, B])
+    cold, _ = generate(seeing(grafted), prompt, max_tokens=8, images=[A, B])
+    assert ids(tokens) == ids(cold) and done.timings.n_cached == len(TWO_SMALL)
 
 
 @pytest.mark.parametrize(
@@ -122,16 +134,20 @@ def test_rows_must_match_their_images(prompt, images, message):
 
 
 @pytest.mark.gpu
-def test_the_encoder_leaves_a_gpu_before_any_of_the_cache_does():
+def test_the_encoder_leaves_a_gpu_only_if_nothing_fits_with_it_or_it_is_told_to():
+    images = ImageSettings(IMAGES.encoder)
+
     def plan(**changes):
-        settings = EngineSettings(**{"images": IMAGES, "n_ctx": 4096, "spec_type": "none"} | changes)
+        settings = EngineSettings(**{"images": images, "n_ctx": 4096, "spec_type": "none"} | changes)
         return plan_memory(read_gguf(TRUNK), settings, target_of("opencl"))
 
     roomy = plan()
-    assert roomy.items["vision"] > ENCODER.stat().st_size / 2 and not roomy.layout.encoder.is_apart
-    for apart in (plan(vram_bytes=roomy.device_bytes - 1), plan(images=replace(IMAGES, offloads=False))):
-        assert apart.layout.encoder.is_apart and "vision" not in apart.items and apart.kv_vram_cells == 4096
-        assert apart.device_bytes == roomy.device_bytes - roomy.items["vision"]
+    tight = plan(vram_bytes=roomy.device_bytes - 1)
+    assert (tight.image_encoder, tight.layout.encoder.max_rows) == ("device", 4096) and tight.kv_vram_cells < 4096
+    without = roomy.device_bytes - roomy.items["vision"]
+    for apart in (plan(vram_bytes=without), plan(images=replace(images, offloads=False))):
+        assert (apart.image_encoder, apart.layout.encoder.max_rows) == ("host", 1024)
+        assert "vision" not in apart.items and (apart.device_bytes, apart.kv_vram_cells) == (without, 4096)
     engine = seeing(TRUNK, backend="opencl", images=replace(IMAGES, offloads=False))
     assert len(generate(engine, TWO_SMALL, max_tokens=2, images=[A, B])[0]) == 2
     assert (engine.backend.name, engine.images._encoder.backend.name) == ("opencl", "cpu")

@@ -1,21 +1,32 @@
 """The image encoder, and its rows in the trunk, against what transformers and llama.cpp gave."""
 
+from collections import Counter
+from dataclasses import replace
+
 import numpy as np
 import pytest
-from support.backends import BACKENDS, Model, on_every_kernel_set, open_backend, relative_error, same_bits
+from support.backends import BACKENDS, Model, count, on_every_kernel_set, open_backend, relative_error, same_bits
 from support.files import ENCODER, TRUNK, rewrite
 from support.images import FILES, GOLDEN, noise, read_image, saved
 
+from ggtool.backends import ops
+from ggtool.backends.base import Backend
+from ggtool.backends.gpu.backend import GpuBackend
+from ggtool.backends.gpu.program import GpuProgram
+from ggtool.backends.gpu.streaming import StreamedMatrices
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.metadata import string, u32
+from ggtool.formats.tensors import F16, Q8_0
 from ggtool.models import image_encoder
 from ggtool.models.batch import Span
 from ggtool.models.image_encoder import ImageEncoder, normalized, patches_of
 from ggtool.models.image_rows import FIRST_IMAGE_ID, PlacedImage, rope_places
+from ggtool.models.image_weights import feed_forward
 from ggtool.text import image_marks
 from ggtool.text.tokenizer import Tokenizer
 from ggtool.weights.architecture import check_model
+from ggtool.weights.codecs import read_floats
 from ggtool.weights.vision import check_encoder
 
 FILE = read_gguf(ENCODER)
@@ -27,6 +38,7 @@ PLACED = [
     PlacedImage(int(start), PICTURES[name].grid, GOLDEN[f"{name}_rows"])
     for start, name in zip(STARTS, FILES, strict=True)
 ]
+SMALL = read_image(saved(noise(0, 224, 192)))
 
 
 def rows_of(backend, *pictures):
@@ -55,11 +67,52 @@ def test_rows_are_those_of_transformers(backend):
 
 
 @pytest.mark.parametrize("backend", BACKENDS[1:])
-def test_chunks_and_earlier_images_change_no_bit(backend, monkeypatch):
-    small = read_image(saved(noise(0, 224, 192)))
-    whole = rows_of(open_backend(backend), small)
-    monkeypatch.setattr(image_encoder, "_CHUNK_PATCHES", 80)
-    assert same_bits(rows_of(open_backend(backend), PICTURES["resized"], small)[66:], whole)
+def test_chunks_groups_of_heads_and_earlier_images_change_no_bit(backend, monkeypatch):
+    whole = rows_of(open_backend(backend), SMALL)
+    for name, value in {"_CHUNK_PATCHES": 80, "_MAX_CACHE_BYTES": 0, "_MIN_GROUP_HEADS": 2}.items():
+        monkeypatch.setattr(image_encoder, name, value)
+    assert same_bits(rows_of(open_backend(backend), PICTURES["resized"], SMALL)[66:], whole)
+
+
+@pytest.mark.parametrize("api", ["cuda", "opencl"])
+def test_borrowed_scratch_and_streamed_weights_give_the_bits_of_resident_ones(api, monkeypatch):
+    picture = read_image(saved(noise(0, 96, 96)))
+    monkeypatch.setattr(image_encoder, "_CHUNK_PATCHES", 20)
+    with monkeypatch.context() as resident:
+        for name in ("streamed_matrix", "buffers_in", "slow_buffer"):
+            resident.setattr(GpuBackend, name, getattr(Backend, name))
+        expected = rows_of(open_backend(api), picture)
+
+    backend = open_backend(api)
+    encoder = ImageEncoder(FILE, SHAPE, backend, 128)
+    rooms = [backend.buffer_in(room, (backend._scratch[room].n_bytes // 4,)) for room in ("large", "small")]
+    other = backend.compile([ops.Gelu(count(backend, 1), backend.buffer((1, 16)))])
+    backend.load()
+    steps = encoder.encode(picture)
+    with pytest.raises(StopIteration) as end:
+        while True:
+            next(steps)
+            other()  # stands for another slot's pass, which may leave anything in the rooms
+            for room in rooms:
+                backend.write(room, np.full(room.shape, np.nan))
+    assert same_bits(end.value.value, expected)
+
+
+def test_weights_cross_the_bus_once_if_nothing_else_runs(monkeypatch):
+    uploads = Counter()
+    monkeypatch.setattr(image_encoder, "_CHUNK_PATCHES", 20)
+    monkeypatch.setattr(StreamedMatrices, "upload", lambda matrices, _: uploads.update([matrices]))
+    monkeypatch.setattr(GpuProgram, "play", lambda *_: None)
+    rows_of(open_backend("opencl"), SMALL)
+    assert list(uploads.values()) == [1] * (3 + 2 * SHAPE.n_layers)
+
+
+def test_only_a_quantized_file_has_its_float_matrix_rounded():
+    up, down = feed_forward(FILE, "v.blk.0.", may_round=True)
+    assert (up.matrix.shape, down.matrix.shape, down.matrix.type) == ((192, 96), (96, 192), Q8_0)
+    assert not read_floats(up.matrix, range(176, 192)).any() and not up.read_bias()[176:].any()
+    floats = {name: replace(tensor, type=F16) for name, tensor in FILE.tensors.items()}
+    assert feed_forward(replace(FILE, tensors=floats), "v.blk.0.", may_round=True)[1].matrix.type == F16
 
 
 def test_the_prompt_has_the_recorded_tokens_and_positions():

@@ -33,5 +33,5 @@ def test_what_requests_need_takes_no_device_and_can_be_sent(grafted, monkeypatch
     text = text_model(find_files(replace(SETTINGS, model=str(grafted), backend="auto", temp=0.3)))
     sent = pickle.loads(pickle.dumps(text))
     assert (sent.alias, sent.n_positions, sent.sampling.temperature) == (grafted.name, 256, 0.3)
-    assert (sent.image_reader.min_rows, sent.image_reader.max_rows) == (8, 4096)
+    assert (sent.image_reader.min_rows, sent.image_reader.max_rows) == (8, 1024)
     assert sent.tokenizer.encode("the river") == text.tokenizer.encode("the river")

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -24,8 +24,10 @@ from ggtool.weights.architecture import DeltaNetShape
 Program = Callable[[], None]
 Pass = Callable[[], bytes]  # runs a model to its end, and returns what it computed
 TIMED_WIDTHS = (4, 16, 32, 64, 128)  # passes of these rows meet every choice of kernel that any width has
-# What memory is for. All of it is in the back end's fast memory, except the last two.
-Item = Literal["weights", "head", "kv", "recurrent", "scratch", "graphs", "vision", "slow_kv", "slow_tables"]
+# What memory is for. The slow items are in host memory on a GPU, and the others in the back end's fast memory.
+SlowItem = Literal["slow_kv", "slow_tables", "slow_vision"]
+Item = Literal["weights", "head", "kv", "recurrent", "scratch", "graphs", "vision"] | SlowItem
+SLOW_ITEMS: tuple[SlowItem, ...] = get_args(SlowItem)
 # Memory that buffers take turns in. `Choose` may overwrite both rooms, and `Attention` the large one.
 Room = Literal["large", "small"]
 
@@ -50,6 +52,7 @@ class Backend(ABC):
     name: str
     description: str  # for people: what it runs on
     is_queued = False  # whether a program only starts when it is called, and `read` and `wait` wait for it
+    is_exact = False  # whether it is an oracle, for which no model should trade accuracy for speed
 
     def __init__(self) -> None:
         self.ledger: Counter[Item] = Counter()
@@ -91,10 +94,12 @@ class Backend(ABC):
 
     @contextmanager
     def counting_as(self, item: Item) -> Iterator[None]:
-        """Count all the memory that is asked for within as `item`."""
+        """Count all the fast memory that is asked for within as `item`."""
         before = self.ledger.copy()
         yield
-        self.ledger = before + Counter({item: self.ledger.total() - before.total()})
+        added = self.ledger - before
+        slow = Counter[Item]({kind: added[kind] for kind in SLOW_ITEMS})
+        self.ledger = before + slow + Counter({item: added.total() - slow.total()})
 
     def wait(self) -> None:
         return
@@ -129,6 +134,14 @@ class Backend(ABC):
 
     def buffer_in(self, room: Room, shape: tuple[int, ...]) -> Buffer:
         """Return floats that last until anything else in the room is written."""
+        return self.buffers_in(room, [shape])[0]
+
+    def buffers_in(self, room: Room, shapes: Sequence[tuple[int, ...]]) -> list[Buffer]:
+        """Return floats that lie side by side in a room, and last until anything else there is written."""
+        return [self.buffer(shape) for shape in shapes]
+
+    def slow_buffer(self, shape: tuple[int, ...]) -> Buffer:
+        """Return floats for the image encoder that only `CopyRows` touches. So they may lie in slow memory."""
         return self.buffer(shape)
 
     @abstractmethod
@@ -186,7 +199,9 @@ class Backend(ABC):
     def _load_rows(self, tensor: StoredTensor, rows: range, storage: Any) -> None: ...
 
     def matrix(self, tensor: StoredTensor, item: Item = "weights") -> Matrix:
-        storage = self._matrix_storage(tensor, item)
+        return self._read_into(tensor, self._matrix_storage(tensor, item))
+
+    def _read_into(self, tensor: StoredTensor, storage: Any) -> Matrix:
         for rows in row_runs(tensor):
             self._unread.append(_Unread(len(rows) * tensor.row_bytes, partial(self._load_rows, tensor, rows, storage)))
         return Matrix(tensor, storage)
@@ -195,12 +210,23 @@ class Backend(ABC):
         """Return a matrix that only `Embed` reads, a few rows at a time. So it may lie in slow memory."""
         return self.matrix(tensor, item)
 
+    def streamed_matrix(self, tensor: StoredTensor) -> Matrix:
+        """Return a matrix of the image encoder, for the next program that is compiled and no other.
+
+        It may lie in slow memory, and be copied to the small room for that program, which must leave the room alone.
+        """
+        return self.matrix(tensor)
+
+    def _when_loading(self, work: Callable[[], None]) -> None:
+        """Have `load` do some work, after it has read all that was asked for so far."""
+        self._unread.append(_Unread(0, work))
+
     def deferred(
         self, shape: tuple[int, ...], dtype: DTypeLike, item: Item, read: Callable[[], NDArray[Any]]
     ) -> Buffer:
         """Return a buffer that `load` fills with what `read` returns."""
         buffer = self.buffer(shape, dtype, item)
-        self._unread.append(_Unread(0, lambda: self.write(buffer, read())))
+        self._when_loading(lambda: self.write(buffer, read()))
         return buffer
 
     def constant(self, values: NDArray[Any], item: Item = "scratch") -> Buffer:

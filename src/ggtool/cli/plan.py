@@ -44,6 +44,7 @@ def describe_plan(settings: Settings) -> dict[str, Any]:
         "host_bytes": plan.host_bytes,
         "disk_bytes": plan.disk_bytes,
         "prompt_cache_bytes": plan.cache_bytes,
+        "image_encoder": plan.image_encoder,
         "items": plan.items,
     }
 
@@ -63,3 +64,5 @@ def plan(settings: Settings, as_json: Json = False) -> None:
     for label, key in (("host memory", "host_bytes"), ("prompt cache", "prompt_cache_bytes"), ("disk", "disk_bytes")):
         if result[key]:
             print(f"  {label:<16}{format_gib(result[key]):>10}")
+    if result["image_encoder"]:
+        print(f"\nImages are encoded on the {result['image_encoder']}.")

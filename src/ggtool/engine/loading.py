@@ -65,7 +65,8 @@ def load_planned(file: Gguf, settings: EngineSettings, target: Target, plan: Pla
     backend.load()
     backend.warm_up(list(_typical_passes(models)))
     if layout.encoder and layout.encoder.is_apart:
-        log.info("images are encoded on the CPU, so that the GPU's memory is left to the KV cache")
+        has_no_room = settings.images and settings.images.offloads
+        log.info("images are encoded on the CPU%s", ", since the GPU has no room for that" if has_no_room else "")
         host = Target("cpu").backend(settings.n_threads)
         models = replace(models, encoder=layout.encoder.build(host))
         host.load()

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 MAX_DRAFT = 32
 KEPT_ROWS_BYTES = 256 << 20  # of recent images, for a prompt that must be read again
+MIN_IMAGE_ROWS, MAX_CPU_IMAGE_ROWS, MAX_GPU_IMAGE_ROWS = 8, 1024, 4096  # the defaults
 _INT_MAX = 2**31 - 1
 
 Temperature = Annotated[float, Interval(ge=0, le=100)]
@@ -50,8 +51,14 @@ class Sampling:
 @dataclass(frozen=True)
 class ImageSettings:
     encoder: "Gguf"
-    max_rows: int = 4096
+    max_rows: int | None = None  # None is by where the encoder runs
+    min_rows: int | None = None
     offloads: bool = True  # the encoder may run on a GPU
+
+    def row_limits(self, is_on_gpu: bool) -> tuple[int, int]:
+        """Return the fewest and the most rows of an image. A limit that is given moves the other's default."""
+        most = self.max_rows or max(self.min_rows or 0, MAX_GPU_IMAGE_ROWS if is_on_gpu else MAX_CPU_IMAGE_ROWS)
+        return self.min_rows or min(most, MIN_IMAGE_ROWS), most
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from ggtool.engine.settings import EngineSettings, ImageSettings
+from ggtool.engine.settings import EngineSettings
 from ggtool.recipe.engine_keys import EngineKeys
 from ggtool.recipe.image_keys import ImageKeys
 from ggtool.recipe.model_keys import ModelKeys
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Settings(ServerKeys, ImageKeys, EngineKeys, ModelKeys):
     def engine(self, encoder: "Gguf | None" = None) -> EngineSettings:
-        images = ImageSettings(encoder, self.image_rows()[1], self.mmproj_offload) if encoder else None
+        images = self.image_settings(encoder) if encoder else None
         return replace(super().engine(), max_prefill_rows=self.batch_size, images=images)
 
 

@@ -1,9 +1,9 @@
 """`resolve`: settings go in, and one value comes out that holds all that loading and serving need."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ggtool.backends.select import Target, on_sound_device, open_target
-from ggtool.engine.build.assembly import lay_out
+from ggtool.engine.build.assembly import Layout, lay_out
 from ggtool.engine.build.plan import Plan
 from ggtool.formats.images import ImageReader
 from ggtool.recipe.schema import Settings
@@ -23,8 +23,16 @@ class Resolved:
     plan: Plan
 
 
+def _image_reader(layout: Layout) -> ImageReader | None:
+    encoder = layout.encoder
+    return ImageReader(encoder.shape.cell_size, encoder.min_rows, encoder.max_rows) if encoder else None
+
+
 def text_model(files: ModelFiles) -> TextModel:
-    """Work out what requests need to know of the model. It reads only headers, and opens no device."""
+    """Work out what requests need to know of the model. It reads only headers, and opens no device.
+
+    So its limits for an image are those of the CPU.
+    """
     file, settings = files.model, with_files_read(files.settings)
     card, layout = card_for(file, settings), lay_out(file, files.engine_settings, False, files.drafter)
     return TextModel(
@@ -37,14 +45,19 @@ def text_model(files: ModelFiles) -> TextModel:
         n_vocab=check_model(file).n_vocab,
         n_slots=layout.capacity.n_slots,
         n_positions=layout.capacity.n_positions,
-        image_reader=ImageReader(layout.encoder.shape.cell_size, *settings.image_rows()) if layout.encoder else None,
+        image_reader=_image_reader(layout),
     )
 
 
 def resolve_files(files: ModelFiles) -> Resolved:
     """Open the device, and plan files that are already prepared."""
     text, first = text_model(files), open_target(files.settings.backend, files.settings.device)
-    return on_sound_device(first, lambda target: Resolved(files, text, target, plan_on(target, files)))
+
+    def resolve_on(target: Target) -> Resolved:
+        plan = plan_on(target, files)
+        return Resolved(files, replace(text, image_reader=_image_reader(plan.layout)), target, plan)
+
+    return on_sound_device(first, resolve_on)
 
 
 def resolve(settings: Settings) -> Resolved:

@@ -104,7 +104,8 @@ class Memory:
             try:
                 self._pin(region)
             except DeviceError as error:
-                log.warning("the embedding takes %s of VRAM beyond the plan: %s", format_bytes(region.n_bytes), error)
+                size = format_bytes(region.n_bytes)
+                log.warning("%s could not be pinned on the host, and takes VRAM beyond the plan: %s", size, error)
                 self._take_vram([region])
         self._stream.wait()
 

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from ggtool import _native, system
-from ggtool.backends.base import Backend, Item, Pass, Program, Room
+from ggtool.backends.base import SLOW_ITEMS, Backend, Item, Pass, Program, Room
 from ggtool.backends.extents import Extent, tier_runs
 from ggtool.backends.gpu import tuning
 from ggtool.backends.gpu.arguments import Region
@@ -41,6 +42,7 @@ from ggtool.backends.gpu.lowering.delta_net import record_bytes, state_bytes
 from ggtool.backends.gpu.lowering.products import to_fragments
 from ggtool.backends.gpu.panels import CUDA_DRAFTER_PANELS, GPU_PANELS
 from ggtool.backends.gpu.program import GpuProgram, scratch_needs
+from ggtool.backends.gpu.streaming import StreamedMatrices
 from ggtool.backends.ops import INPUT_TYPES, Activations, Buffer, KvCache, KvShape, Matrix, Op, RecurrentState
 from ggtool.backends.panels import panels_of
 from ggtool.backends.repack_cache import RepackCache
@@ -76,6 +78,9 @@ class GpuBackend(Backend):
         self._regions: list[Region] = []
         self._tiers: list[Tiers] = []
         self._scratch: dict[str, Region] = {}
+        self._streamed: dict[GpuProgram, StreamedMatrices] = {}
+        self._next_streamed = StreamedMatrices()  # for the next program that is compiled
+        self._last_program: GpuProgram | None = None
         self._repacked = RepackCache(GPU_PANELS, CUDA_DRAFTER_PANELS)
 
     @property
@@ -117,7 +122,7 @@ class GpuBackend(Backend):
         return self.device.is_busy()
 
     def _counted(self, n_bytes: int, item: Item, multiple: int = ALIGNMENT) -> Region:
-        region = Region(round_up(n_bytes, multiple), on_host=item in ("slow_kv", "slow_tables"))
+        region = Region(round_up(n_bytes, multiple), on_host=item in SLOW_ITEMS)
         self.ledger[item] += region.n_bytes
         return region
 
@@ -143,9 +148,13 @@ class GpuBackend(Backend):
         self.ledger[item] += self._inputs.region.n_bytes - array.offset
         return Buffer(shape, array)
 
-    def buffer_in(self, room: Room, shape: tuple[int, ...]) -> Buffer:
-        region = self._shared_region(room, 4 * math.prod(shape), "scratch")
-        return Buffer(shape, Array(region, 0, np.dtype(np.float32)))
+    def buffers_in(self, room: Room, shapes: Sequence[tuple[int, ...]]) -> list[Buffer]:
+        *offsets, n_bytes = accumulate((round_up(4 * math.prod(shape), ALIGNMENT) for shape in shapes), initial=0)
+        region, dtype = self._shared_region(room, n_bytes, "scratch"), np.dtype(np.float32)
+        return [Buffer(shape, Array(region, offset, dtype)) for shape, offset in zip(shapes, offsets, strict=True)]
+
+    def slow_buffer(self, shape: tuple[int, ...]) -> Buffer:
+        return self.buffer(shape, item="slow_vision")
 
     def write(self, buffer: Buffer, rows: Sequence[Any] | NDArray[Any]) -> None:
         if isinstance(array := buffer.handle, InputArray):
@@ -155,14 +164,14 @@ class GpuBackend(Backend):
             data = np.ascontiguousarray(rows, array.dtype)
             if len(data) > buffer.shape[0] or data.shape[1:] != buffer.shape[1:]:
                 raise ValueError(f"rows of shape {data.shape} do not fit a buffer of shape {buffer.shape}")
-            self.device.upload(array.region, 0, data.reshape(-1).view(np.uint8))
+            self.device.upload(array.region, array.offset, data.reshape(-1).view(np.uint8))
 
     def read(self, buffer: Buffer, n_rows: int) -> NDArray[Any]:
         if isinstance(array := buffer.handle, InputArray):
             return array.mirror[:n_rows].copy()
         data = np.empty((min(n_rows, buffer.shape[0]), *buffer.shape[1:]), array.dtype)
         if data.size:
-            self.device.download(array.region, 0, np.frombuffer(data, np.uint8))
+            self.device.download(array.region, array.offset, np.frombuffer(data, np.uint8))
         return data
 
     def read_later(self, buffer: Buffer, n_rows: int) -> Callable[[], NDArray[Any]]:
@@ -183,7 +192,7 @@ class GpuBackend(Backend):
         # Only products need fragments. Reordering a table would send all of it over the bus and back.
         layout = weight_layout(tensor.type, None if item == "slow_tables" else self.name)
         n_bytes = math.prod(GPU_PANELS.shape(tensor))
-        matrix = StoredMatrix(self._region(n_bytes, item), layout, n_bytes // (4 * layout.unit_words))
+        matrix = StoredMatrix(self._region(n_bytes, item), layout, n_bytes)
         self._unordered += [matrix] * layout.in_fragments
         return matrix
 
@@ -191,10 +200,17 @@ class GpuBackend(Backend):
         """Return a matrix in host memory. Kernels read its rows over the bus, so a queued token needs no wait."""
         return self.matrix(tensor, "slow_tables")
 
+    def streamed_matrix(self, tensor: StoredTensor) -> Matrix:
+        offset, n_bytes = self._next_streamed.n_bytes, math.prod(GPU_PANELS.shape(tensor))
+        region = self._shared_region("small", offset + n_bytes, "scratch")
+        storage = StoredMatrix(region, weight_layout(tensor.type, self.name), n_bytes, offset)
+        self._next_streamed.matrices.append(storage)
+        return self._read_into(tensor, storage)
+
     def _load_rows(self, tensor: StoredTensor, rows: range, storage: StoredMatrix) -> None:
         mapped, part = self._repacked.find(tensor), panels_of(rows)
         panels = GPU_PANELS.repack(self._repacker, tensor, rows) if mapped is None else mapped[part]
-        self.device.upload(storage.region, part.start * panels.shape[1], panels.reshape(-1))
+        self.device.upload(storage.region, storage.offset + part.start * panels.shape[1], panels.reshape(-1))
 
     def activation_form(self, weight_type: TensorType) -> ActivationForm:
         return weight_layout(weight_type, self.name).activation_form
@@ -270,14 +286,21 @@ class GpuBackend(Backend):
         while self._stale:
             inputs = self._stale.pop()
             device.upload(inputs.region, 0, inputs.mirror)
+        if program in self._streamed and program is not self._last_program:  # any other may have used the room
+            self._streamed[program].upload(device)
+        self._last_program = program
         program.play(device)
 
     def compile(self, ops: Sequence[Op], /) -> Program:
         for op in ops:
             for name, n_bytes in scratch_needs(op, self.name).items():
                 self._shared_region(name, n_bytes, "scratch")
-        self.programs.append(GpuProgram(ops, self._scratch, self.variants))
-        return partial(self._play, self.programs[-1])
+        self.programs.append(program := GpuProgram(ops, self._scratch, self.variants))
+        if (streamed := self._next_streamed).matrices:
+            self._streamed[program], self._next_streamed = streamed, StreamedMatrices()
+            self.ledger["slow_vision"] += streamed.n_bytes
+            self._when_loading(lambda: streamed.keep_on_host(self.device))
+        return partial(self._play, program)
 
     def reserve_graphs(self, max_rows: int) -> None:
         for program in self.programs:

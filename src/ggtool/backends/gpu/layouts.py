@@ -5,7 +5,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 from ggtool import _native
-from ggtool.backends.gpu.arguments import Region
+from ggtool.backends.gpu.arguments import Region, View
 from ggtool.backends.gpu.device import Api
 from ggtool.backends.ops import KvShape
 from ggtool.formats.tensors import Q3_0, TensorType
@@ -62,7 +62,17 @@ def weight_layout(kind: TensorType, api: Api | None = None) -> WeightLayout:
 class StoredMatrix:
     region: Region
     layout: WeightLayout
-    n_units: int  # in all its panels
+    n_bytes: int
+    offset: int = 0  # in the region
+
+    @property
+    def start(self) -> View:
+        return View(self.region, self.offset)
+
+    @property
+    def n_units(self) -> int:
+        """The number of units in all its panels."""
+        return self.n_bytes // (4 * self.layout.unit_words)
 
 
 @dataclass(frozen=True)

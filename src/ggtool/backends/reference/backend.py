@@ -39,6 +39,7 @@ _KERNELS: dict[type, Callable[[Any], None]] = {
 
 class ReferenceBackend(HostBackend):
     name = "reference"
+    is_exact = True
     description = "reference (NumPy)"
 
     def tier_boundary(self, n_cells: int) -> None:

@@ -26,6 +26,7 @@ _KV_TYPES = {kind.name.lower(): kind for kind in CACHE_TYPES}
 class EncoderLayout:
     file: Gguf
     shape: VisionShape
+    min_rows: int
     max_rows: int
     is_apart: bool  # on the CPU, while the trunk is on a GPU
 
@@ -93,7 +94,8 @@ def lay_out(file: Gguf, settings: EngineSettings, is_gpu: bool, draft_file: Gguf
     if (images := settings.images) is None:
         return layout
     shape, is_apart = check_encoder(images.encoder, arch), is_gpu and not images.offloads
-    return replace(layout, encoder=EncoderLayout(images.encoder, shape, images.max_rows, is_apart))
+    limits = images.row_limits(is_gpu and not is_apart)
+    return replace(layout, encoder=EncoderLayout(images.encoder, shape, *limits, is_apart))
 
 
 def _language_models(file: Gguf, backend: Backend, layout: Layout) -> Models:

@@ -4,9 +4,10 @@ import shutil
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from ggtool import system
-from ggtool.backends.base import Item
+from ggtool.backends.base import SLOW_ITEMS, Item
 from ggtool.backends.select import GPU_APIS, Target
 from ggtool.engine.build.assembly import Layout, assemble, lay_out
 from ggtool.engine.settings import KEPT_ROWS_BYTES, EngineSettings
@@ -53,6 +54,13 @@ class Plan:
     @property
     def device_bytes(self) -> int:
         return sum(self.items.values())
+
+    @property
+    def image_encoder(self) -> Literal["device", "host"] | None:
+        """Where images are encoded: on a GPU, or by the CPU."""
+        if not (encoder := self.layout.encoder):
+            return None
+        return "device" if self.backend in GPU_APIS and not encoder.is_apart else "host"
 
     def shortfalls(self) -> Iterator[str]:
         for place, needed, limit in (
@@ -111,7 +119,7 @@ class _MemorySearch:
             process_bytes += layout.encoder.build(Target("cpu").backend(only_count=True)).backend.ledger["vision"]
         elif layout.encoder:
             items["vision"] = backend.ledger["vision"]
-        slow_bytes = backend.ledger["slow_kv"] + backend.ledger["slow_tables"]
+        slow_bytes = sum(backend.ledger[item] for item in SLOW_ITEMS)
         if not self._target.is_gpu:
             items["reserve"] = process_bytes
             return Plan(self._target.name, tiered, self._budget, items, sum(items.values()), slow_bytes)
@@ -120,15 +128,15 @@ class _MemorySearch:
         return Plan(self._target.name, tiered, self._budget, items, host_bytes, 0, backend.largest_region_bytes)
 
     def plan(self, settings: EngineSettings) -> Plan:
-        """Return the plan that comes nearest to fitting."""
+        """Return the plan that comes nearest to fitting. The encoder leaves a card only if nothing fits with it."""
+        plan, images = self._fullest(settings), settings.images
+        if images and plan.image_encoder == "device" and not plan.fits:
+            return self._fullest(replace(settings, images=replace(images, offloads=False)))
+        return plan
+
+    def _fullest(self, settings: EngineSettings) -> Plan:
+        """Return the plan with the most positions in the fast tier that the budget and the settings allow."""
         layout = lay_out(self._file, settings, self._target.is_gpu, self._draft_file)
-        if self._target.is_gpu and layout.encoder and not layout.encoder.is_apart:
-            # Every step reads the KV cache, so the encoder gets only the VRAM that this leaves.
-            pinned = settings.kv_vram_cells
-            n_cells = layout.capacity.n_positions if pinned is None else pinned // settings.n_slots
-            if (together := self._count(settings, layout, n_cells)).device_bytes <= self._budget.device_bytes:
-                return together
-            layout = replace(layout, encoder=replace(layout.encoder, is_apart=True))
         if settings.kv_vram_cells is not None:
             return self._count(settings, layout, settings.kv_vram_cells // settings.n_slots)
         flat = self._count(settings, layout, layout.capacity.n_positions)

@@ -110,8 +110,8 @@ def prepare(node: Preparation, context: Context) -> Iterator[Launch]:
         n_partials = _THREADS // 32 if device.api == "cuda" else _THREADS
         shared_bytes = max(shared_bytes, 4 * _GATE_ROWS * (n_outputs + 1) * n_partials)
     if node.next_matrix and files[-1].endswith(".cu") and not device.overlaps_launches and width <= MAX_NARROW_ROWS:
-        weights = node.next_matrix.handle.region
+        weights = node.next_matrix.handle
         n_ahead_groups = min(context.variants.pick("MiB prefetched", _AHEAD_MIB) << 20, weights.n_bytes) // _AHEAD_BYTES
-        arguments = replace(arguments, ahead=weights)
+        arguments = replace(arguments, ahead=weights.start)
     n_groups = arguments.n_row_groups + arguments.n_gate_groups + n_ahead_groups
     yield Launch(files, macros, launch.kernel, (n_groups, 1, 1), _THREADS, shared_bytes, arguments)

@@ -62,12 +62,12 @@ class ReorderArguments(Structure):
 
 
 def projection(product: ops.Product, out: ops.Buffer) -> Projection:
-    return Projection(product.matrix.handle.region, product.bias, out, out.shape[1])
+    return Projection(product.matrix.handle.start, product.bias, out, out.shape[1])
 
 
 def to_fragments(matrix: StoredMatrix) -> Launch:
     files, unit_bytes = ("weights.h", "cuda/to_fragments.cu"), 4 * matrix.layout.unit_words
-    arguments = ReorderArguments(matrix.region)
+    arguments = ReorderArguments(matrix.start)
     return Launch(files, matrix.layout.macros, "to_fragments", (matrix.n_units, 1, 1), 32, unit_bytes, arguments)
 
 
