@@ -275,6 +275,14 @@ def wait_for_exit_of_parent(parent: int) -> None:
             time.sleep(1)
 
 
+def lower_priority(pid: int) -> None:
+    """Make a process give way to others. On Linux that holds only for the threads that it has yet to start."""
+    import psutil
+
+    with suppress(psutil.Error):
+        psutil.Process(pid).nice(vars(psutil)["BELOW_NORMAL_PRIORITY_CLASS"] if sys.platform == "win32" else 10)
+
+
 def leave_no_core_dump() -> None:
     if sys.platform == "win32":
         win32.show_no_crash_dialog()

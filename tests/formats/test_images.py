@@ -1,5 +1,6 @@
 """Reading image files: their size, the ways that they are saved, and what is refused."""
 
+import io
 import struct
 import subprocess
 import sys
@@ -9,11 +10,11 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image, ImageFile
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 from support.images import FILES, GOLDEN, noise, read_image, saved
 
 from ggtool.errors import RequestError
-from ggtool.formats.images import MAX_IMAGE_BYTES, MAX_IMAGES, ImageReader
+from ggtool.formats.images import MAX_IMAGE_BYTES, ImageReader
 
 COLOURS = noise(0, 8, 6).resize((128, 96), Image.Resampling.NEAREST)
 GREYS = COLOURS.convert("L")
@@ -111,23 +112,18 @@ def claiming(kind, side):
 
 
 @pytest.mark.parametrize(
-    ("files", "message"),
+    ("file", "message"),
     [
-        *(
-            ([claiming(kind, 50_000)], "1: the image has more than the limit")
-            for kind in ("PNG", "JPEG", "GIF", "WEBP")
-        ),
-        ([claiming("PNG", 8000)] * 16, "16: with this image the prompt passes"),
-        ([FILES["exact"]] * MAX_IMAGES, "256: a prompt may have at most 256"),
-        ([bytes(MAX_IMAGE_BYTES + 1)], "1: the image is larger than the limit of 32.0 MB"),
-        *(([file], "1: it is not a PNG") for file in (b"", b"<svg/>", saved(COLOURS, "TIFF"), saved(COLOURS, "BMP"))),
+        *((claiming(kind, 50_000), "the image has more than the limit") for kind in ("PNG", "JPEG", "GIF", "WEBP")),
+        (bytes(MAX_IMAGE_BYTES + 1), "the image is larger than the limit of 32.0 MB"),
+        *((file, "it is not a PNG") for file in (b"", b"<svg/>", saved(COLOURS, "TIFF"), saved(COLOURS, "BMP"))),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_limits_are_checked_before_any_image_is_decoded(files, message, monkeypatch):
+def test_limits_are_checked_before_an_image_is_decoded(file, message, monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("it was decoded"))
-    with pytest.raises(RequestError, match=f"^{message}"):
-        ImageReader(32, 8, 4096).read({str(index): file for index, file in enumerate([FILES["exact"], *files])})
+    with pytest.raises(RequestError, match=f"^it: {message}"):
+        read_image(file)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux caps an address space")
@@ -135,7 +131,7 @@ def test_a_huge_claim_is_refused_under_a_memory_cap():
     script = (
         "import resource, sys, psutil, PIL.Image; from ggtool.formats.images import ImageReader\n"
         "resource.setrlimit(resource.RLIMIT_AS, [psutil.Process().memory_info().vms + (64 << 20)] * 2)\n"
-        "ImageReader(32, 8, 4096).read({'it': sys.stdin.buffer.read()})"
+        "ImageReader(32, 8, 4096).read('it', sys.stdin.buffer.read())"
     )
     result = subprocess.run([sys.executable, "-c", script], input=claiming("PNG", 50_000), capture_output=True)
     assert b"RequestError: it: the image has more than the limit of 64,000,000 pixels" in result.stderr
@@ -154,16 +150,27 @@ def test_a_damaged_file_is_refused_by_name_or_decodes_again(kind, place, byte):
         assert picture.pixels().shape == (32 * picture.grid[0], 32 * picture.grid[1], 3)
 
 
-def test_a_file_that_was_read_before_is_not_decoded_again(monkeypatch):
-    reader = ImageReader(32, 8, 4096)
-    first = reader.read(FILES)
-    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("it was decoded"))
-    assert reader.read(FILES) == first
-    assert all(np.array_equal(picture.pixels(), GOLDEN[f"{name}_pixels"]) for name, picture in first.items())
+@pytest.mark.parametrize("orientation", range(10))
+def test_each_orientation_turns_as_in_pillow(orientation):
+    (exif := Image.Exif())[0x112] = orientation
+    file = saved(COLOURS, exif=exif)
+    assert np.array_equal(read_image(file).pixels(), ImageOps.exif_transpose(Image.open(io.BytesIO(file))))
 
 
-def test_a_prompt_carries_only_so_many_pixels(monkeypatch):
-    monkeypatch.setattr("ggtool.formats.images.MAX_DECODED_BYTES", 2 * 96 * 96 * 3)
-    pictures = ImageReader(32, 8, 4096).read({str(seed): saved(noise(seed)) for seed in range(3)}).values()
-    assert [picture.decoded is not None for picture in pictures] == [True, True, False]
-    assert np.array_equal([picture.pixels() for picture in pictures], [noise(seed) for seed in range(3)])
+def test_a_png_may_have_megabytes_of_metadata():
+    (info := PngImagePlugin.PngInfo()).add_itxt("XML:com.adobe.xmp", "<rdf:li>a</rdf:li>" * 70_000, zip=True)
+    assert np.array_equal(read_image(saved(COLOURS, pnginfo=info, icc_profile=bytes(1_200_000))).pixels(), COLOURS)
+
+
+@pytest.mark.parametrize("tag", [0x10F, 0x11A, 0x128, 0x8769], ids=["make", "resolution", "unit", "pointer"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_an_exif_tag_of_any_type_leaves_the_image_and_its_orientation(kind, tag):
+    def with_entries(*entries):
+        table = b"".join(struct.pack("<HHI4s", *entry) for entry in sorted([(0x112, 3, 1, b"\6"), *entries]))
+        exif = b"Exif\0\0II*\0\x08\0\0\0" + struct.pack("<H", len(table) // 12) + table + bytes(4)
+        return read_image(saved(COLOURS, kind, exif=exif))
+
+    expected = with_entries()
+    assert expected.grid == (4, 3)
+    for field_type in range(1, 14):
+        assert with_entries((tag, field_type, 1, b"\x08")).digest == expected.digest

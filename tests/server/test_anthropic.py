@@ -94,7 +94,7 @@ def test_an_image_from_a_tool_is_a_placeholder_and_one_from_the_user_is_refused(
     with caplog.at_level(logging.INFO):
         claude.messages.create(**ASK | {"messages": [user([notes]), call, result, user("And?")]})
     assert "user\nRain" in http.prompt and "<tool_response>\nError: [image omitted" in http.prompt
-    assert "messages.2.content.0.content.0 is not text" in caplog.text
+    assert "messages.2.content.0.content.0: the model sees a placeholder" in caplog.text
     with pytest.raises(anthropic.BadRequestError, match=r"messages\.0\.content\.0\.type: this model reads only text"):
         claude.messages.create(**ASK | {"messages": [user([image])]})
 

@@ -1,18 +1,20 @@
 """Images on each API, through the official SDKs."""
 
 import base64
+import re
 from concurrent.futures import Future
 
 import pytest
 from support.chats import WEATHER, user
 from support.files import ENCODER
 from support.images import FILES, GOLDEN, as_base64, data_url, noise, read_image, saved
-from support.processes import post
+from support.processes import post, wait_until
 from support.scripted import scripted_server
 
 from ggtool.text.image_marks import IMAGE_ROW
 
 FIRST, SECOND = saved(noise(0, 128, 96)), saved(noise(1, 256, 256))
+CHAT = "/v1/chat/completions"
 AN_IMAGE = "<|vision_start|><|vision_end|>"
 
 
@@ -119,31 +121,58 @@ def test_a_users_text_is_never_taken_for_an_image(http):
     assert reply.status_code == 200 and len(http.request_seen.images) == 1 and "<__media__><|image_pad|>" in http.prompt
 
 
-@pytest.mark.parametrize(
-    ("role", "part", "message"),
-    [
-        ("user", image_part("OWN/health"), "opens no address or file"),
-        ("user", image_part(ENCODER.as_uri()), "opens no address or file"),
-        ("user", {"type": "input_image", "file_id": "a"}, "opens no address or file"),
-        ("user", image_part("data:image/png;base64,é*"), "not valid base64"),
-        ("user", image_part(data_url(b"%PDF")), "not a PNG, JPEG, GIF or WebP"),
-        ("tool", image_part(data_url(FIRST[:900])), "damaged"),
-        ("system", image_part(data_url(FIRST)), "a system message cannot hold an image"),
-        ("user", {"type": "input_audio"}, "reads only text and images"),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_bad_image_is_a_400_that_says_which(http, role, part, message):
-    part = image_part(str(http.base_url.join("/health"))) if "OWN/" in str(part) else part
-    good = image_part(data_url(FIRST))
-    content = [{"type": "text", "text": "a"} if role == "system" else good, part]
-    reply = http.post("/v1/chat/completions", json={"messages": [user([good]), {"role": role, "content": content}]})
-    error = reply.json()["error"]["message"]
-    assert reply.status_code == 400 and error.startswith("messages.1.content.1") and message in error
+BAD_PARTS = {
+    "opens no address or file": [image_part(ENCODER.as_uri()), {"type": "input_image", "file_id": "a"}, image_part("")],
+    "not valid base64": [image_part("data:image/png;base64,é*")],
+    "not a PNG, JPEG, GIF or WebP": [image_part(data_url(file)) for file in (b"<!doctype html>", b"<svg/>", b"")],
+    "damaged": [image_part(data_url(FIRST[:900]))],
+    "reads only text and images": [{"type": "input_audio"}],
+}
+
+
+@pytest.mark.parametrize("problem", BAD_PARTS)
+def test_a_bad_image_is_a_400_in_the_newest_user_message_and_elsewhere_a_placeholder(http, problem):
+    own_address = [image_part(str(http.base_url.join("/health")))] * ("address" in problem)
+    for part in BAD_PARTS[problem] + own_address:
+        content = [image_part(data_url(FIRST)), part]
+        reply = http.post(CHAT, json={"messages": [user("a"), user(content)]})
+        error = reply.json()["error"]["message"]
+        assert reply.status_code == 400 and error.startswith("messages.1.content.1") and problem in error
+        post(http, CHAT, messages=[user(content), {"role": "tool", "content": content}], max_tokens=1)
+        assert len(re.findall(rf"\[\w+ omitted: [^]]*{problem}", http.prompt)) == len(http.request_seen.images) == 2
+
+
+def test_an_image_in_a_system_message_is_a_placeholder(http):
+    post(http, CHAT, messages=[{"role": "system", "content": [image_part(data_url(FIRST))]}, user("a")], max_tokens=1)
+    assert "omitted: a system message cannot hold an image]" in http.prompt and not http.request_seen.images
+
+
+def test_a_computer_calls_screenshot_is_an_image(http):
+    screenshot = {"type": "computer_screenshot", "image_url": data_url(FIRST)}
+    items = [
+        {"type": "computer_call", "call_id": "a", "action": {"type": "screenshot"}},
+        {"type": "computer_call_output", "call_id": "a", "output": screenshot},
+    ]
+    post(http, "/v1/responses", input=items, max_output_tokens=1)
+    assert f"<tool_response>\n{AN_IMAGE}\n</tool_response>" in http.prompt and len(http.request_seen.images) == 1
+
+
+def test_twelve_screenshots_of_megabytes_are_served(http):
+    large = [image_part(data_url(saved(noise(seed, 32, 32)) + bytes(2_300_000))) for seed in range(12)]
+    post(http, CHAT, messages=[user(large)], max_tokens=1)
+    assert len(http.request_seen.images) == 12 and wait_until(lambda: http.router.intake.n_bytes == 0)
+
+
+def test_only_the_window_limits_the_number_of_images(http):
+    counts = [
+        post(http, f"{CHAT}/input_tokens", messages=[user([image_part(data_url(FIRST))] * n)]) for n in (0, 1, 999)
+    ]
+    none, one, many = (count["input_tokens"] for count in counts)
+    assert many - none == 999 * (one - none) > 0
 
 
 def test_images_count_against_the_context(http):
-    reply = http.post("/v1/chat/completions", json={"messages": [user([image_part(data_url(SECOND))] * 64)]})
+    reply = http.post(CHAT, json={"messages": [user([image_part(data_url(SECOND))] * 64)]})
     assert reply.status_code == 400 and reply.json()["error"]["n_prompt_tokens"] > 64 * 64
 
 

@@ -1,8 +1,11 @@
 """A costly request is slow or fails alone, and a limit is named. benchmarks/server_isolation.py has the times."""
 
+import asyncio
 import json
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
 import numpy as np
 import psutil
@@ -13,10 +16,13 @@ from support.files import TRUNK
 from support.processes import post, wait_until
 from support.scripted import scripted_server
 
-from ggtool.engine.request import Done, MaskPendingError, Request
+from ggtool.engine.request import ContextExceededError, Done, MaskPendingError, Request
 from ggtool.errors import RequestError
 from ggtool.processes import workers
+from ggtool.prompting.chat import Chat, prepare_chat
+from ggtool.prompting.messages import ChatMessage
 from ggtool.server.apis import bodies
+from ggtool.server.http import intake
 
 YES = {"prompt": "a", "grammar": 'root ::= "yes"'}
 OBJECTS = [{"properties": {f"{i} {j}": {} for j in range(1000)}} for i in range(50)]
@@ -90,6 +96,44 @@ def test_a_grammars_worker_that_dies_between_two_masks_is_replaced_in_mid_reply(
 )
 def test_a_refusal_names_its_limit(http, path, body, limit):
     assert f"limit of {limit}" in refusal(http.post(path, content=body))
+
+
+def test_a_text_of_many_windows_is_refused_before_it_is_rendered(http, monkeypatch):
+    model = http.router.only_model.process.text
+    monkeypatch.setattr(model.template, "prompt", lambda *_: pytest.fail("it was rendered"))
+    with pytest.raises(ContextExceededError):
+        prepare_chat(model, Chat([ChatMessage("tool", ["a" * (9 << 20)])]), Request([]))
+
+
+@pytest.mark.parametrize(("path", "status"), [("/completion", 413), ("/nothing", 404)])
+def test_a_client_that_sends_its_whole_body_first_can_read_the_refusal(http, monkeypatch, path, status):
+    monkeypatch.setattr(intake, "MAX_BODY_BYTES", 1 << 20)
+    with closing(HTTPConnection(http.base_url.host, http.base_url.port)) as connection:
+        connection.request("POST", path, bytes(32 << 20), {"Connection": "close"})
+        response = connection.getresponse()
+        assert response.status == status and (b"the limit of 1 MiB" in response.read()) == (status == 413)
+
+
+def test_large_bodies_share_a_limit_and_one_that_stalls_gives_up_its_share(http, monkeypatch):
+    monkeypatch.setattr(intake, "MAX_BODY_BYTES", 8 << 20)
+    padded = b'{"content": "a"}'.ljust(5 << 20)
+    with closing(HTTPConnection(http.base_url.host, http.base_url.port)) as slow:
+        slow.request("POST", "/tokenize", padded, {"Content-Length": str(len(padded) + 2)})
+        wait_until(lambda: http.router.intake.n_bytes == len(padded))
+        refused = http.post("/tokenize", content=padded)
+        assert refused.status_code == 503 and "the limit of 8 MiB together" in refused.text
+        assert http.post("/tokenize", content=padded[: 4 << 20]).status_code == 200
+        with monkeypatch.context() as patch:
+            patch.setattr(intake, "STALL_SECONDS", 0.01)
+            slow.send(b" ")
+            assert slow.getresponse().status == 408
+    assert http.post("/tokenize", content=padded).status_code == 200
+
+
+def test_the_server_itself_parses_no_large_body_to_find_its_model(http, monkeypatch):
+    monkeypatch.setattr("ggtool.server.http.router.parse_body", lambda *_: pytest.fail("it was parsed here"))
+    body = json.dumps({"prompt": "🙂" * 50_000, "model": "a"}).encode()
+    assert asyncio.run(http.router.address([body])) == ("a", False)
 
 
 @pytest.mark.parametrize(("limit", "count"), [("MAX_VALUES", 5), ("MAX_CONTAINERS", 4)])

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from support.files import DATA, TRUNK
-from support.processes import events, ggtool, post, server
+from support.processes import events, ggtool, post, server, status_for_a_claim
 
 GOLDEN = np.load(DATA / "bonsai-tiny.npz")
 PROMPT = GOLDEN["short_tokens"].tolist()
@@ -292,7 +292,6 @@ def test_concurrent_clients_each_get_their_own_reply(http):
         (CLAUDE, {"messages": MESSAGES, "mcp_servers": [{}]}, "mcp_servers"),
         (RESPONSES, {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
         (RESPONSES, {"input": [{"type": "compaction_trigger"}]}, "input.0.type"),
-        (RESPONSES, {"input": [{"type": "function_call_output"}]}, "input.0.output"),
         (RESPONSES, {}, "input"),
         ("/v1/completions", {"prompt": ["a"] * 129}, "prompt"),
         ("/v1/completions", {"prompt": [[1, 512]]}, "prompt"),
@@ -333,7 +332,7 @@ def test_limits_are_refused_before_any_stream(http):
     huge = "~" * (4 << 20)
     for path, body in (("/completion", {"prompt": huge}), (CHAT, {"messages": [{"role": "user", "content": huge}]})):
         assert http.post(path, json=body).json()["error"]["n_prompt_tokens"] == pytest.approx(len(huge), rel=0.001)
-    assert http.post("/tokenize", content=bytes(33 << 20)).status_code == 413
+    assert status_for_a_claim(http, "/tokenize", 1 << 30 | 1) == 413
     at_limit, past = (
         http.post(
             "/apply-template",

@@ -9,7 +9,17 @@ from prometheus_client.parser import text_string_to_metric_families
 from support.chats import user
 from support.files import TRUNK
 from support.platforms import IS_WINDOWS
-from support.processes import client_for, events, ggtool, model_processes, post, server, start, wait_until
+from support.processes import (
+    client_for,
+    events,
+    ggtool,
+    model_processes,
+    post,
+    server,
+    start,
+    status_for_a_claim,
+    wait_until,
+)
 
 N_CTX = 65536  # so that a reply without a limit outlasts its test
 FLAGS = ("--backend", "cpu", "-t", 1, "--temp", 0, "--spec-type", "none", "-c", N_CTX, "--sleep-idle-seconds", 0.3)
@@ -50,9 +60,9 @@ def test_it_sleeps_through_status_routes_and_refusals_and_wakes_as_it_was(http):
         http.post("/completion", json={"prompt": "a"}, headers={"x-api-key": "wrong"}),
         http.post("/completion", json={"prompt": "a"}, headers={"origin": "https://other.example"}),
         http.post(http.base_url.join("/completion"), json={"prompt": "a"}),
-        http.post("/completion", content=bytes(33 << 20)),
     ]
-    assert [response.status_code for response in refused] == [401, 403, 404, 413]
+    assert [response.status_code for response in refused] == [401, 403, 404]
+    assert status_for_a_claim(http, "/completion", 1 << 31) == 413
     assert not psutil.Process(http.process.pid).children()
 
     stream = http.post("/completion", json={"prompt": "abc", "n_predict": 5, "ignore_eos": True, "stream": True})

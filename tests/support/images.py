@@ -14,7 +14,7 @@ FILES = {name: path.read_bytes() for name, path in IMAGES.items()}
 
 
 def read_image(file, min_rows=8, max_rows=4096):
-    return ImageReader(32, min_rows, max_rows).read({"it": file})["it"]
+    return ImageReader(32, min_rows, max_rows).read("it", file)
 
 
 def saved(image, kind="PNG", **options):

@@ -6,7 +6,8 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection
 
 import httpx2
 import psutil
@@ -67,6 +68,14 @@ def post(http, path, **body):
     response = http.post(path, json=body)
     assert response.status_code == 200, response.text
     return response.json()
+
+
+def status_for_a_claim(http, path, n_bytes):
+    """Return the status of a POST that announces a body of that size, and sends none of it."""
+    with closing(HTTPConnection(http.base_url.host, http.base_url.port, timeout=120)) as connection:
+        headers = {**http.headers, "content-length": str(n_bytes)}
+        connection.request("POST", http.base_url.path.rstrip("/") + path, headers=headers)
+        return connection.getresponse().status
 
 
 def wait_until(condition):

@@ -42,7 +42,7 @@ class Conversation:
         """Add an image to the next message, and return the tokens that it takes."""
         if self._model.image_reader is None:
             raise RequestError(name, NO_ENCODER)
-        self._pictures.append(self._model.image_reader.read({name: file})[name])
+        self._pictures.append(self._model.image_reader.read(name, file))
         return self._pictures[-1].n_rows
 
     @property

@@ -1,12 +1,12 @@
-"""From an image file to the pixels that an encoder takes."""
+"""Decodes an image file to the pixels that an encoder takes."""
 
 import hashlib
 import io
 import math
 import warnings
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,11 +20,18 @@ if TYPE_CHECKING:
 
 MAX_IMAGE_BYTES = 32_000_000
 MAX_IMAGE_PIXELS = 64_000_000
-MAX_IMAGES = 256  # in one prompt
-MAX_TOTAL_PIXELS = 1_000_000_000
-MAX_DECODED_BYTES = 64 << 20  # of pixels that one prompt carries to the engine
+_MAX_METADATA_BYTES = 64 << 20  # in a PNG, once inflated. Editors write megabytes of XMP
 _FORMATS = ("PNG", "JPEG", "GIF", "WEBP")
-_N_REMEMBERED = 4096
+_ORIENTATION = 0x112  # an EXIF tag
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 @dataclass(frozen=True)
@@ -56,26 +63,34 @@ def pixels_of(_: object, picture: Picture) -> NDArray[np.uint8]:
 
 def _open(file: bytes) -> "Image":
     """Open an image, which reads only its header."""
-    from PIL import Image
+    from PIL import Image, PngImagePlugin
 
     # Pillow refuses twice its limit as soon as it has a size, before any decoder takes memory.
     Image.MAX_IMAGE_PIXELS = MAX_IMAGE_PIXELS // 2
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = _MAX_METADATA_BYTES
     warnings.filterwarnings("ignore", module=r"PIL\.")
     return Image.open(io.BytesIO(file), formats=_FORMATS)
 
 
 def _upright_on_white(image: "Image") -> "Image":
     """Decode the first frame to RGB, turned as its EXIF data says and laid on white."""
-    from PIL import Image, ImageOps
+    from PIL import Image
 
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()
+    turn = None
+    with suppress(Exception):  # the pixels are good, whatever is wrong with the metadata
+        turn = _TURNS.get(image.getexif().get(_ORIENTATION, 1))
+    # Each step makes a copy of up to 256 MB, so none is taken without need.
+    if turn:
+        image = image.transpose(Image.Transpose[turn])
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
         values = np.asarray(image)
         is_clear = values == image.info.get("transparency", -1)
         image = Image.fromarray(np.where(is_clear, np.uint8(255), (values >> 8).astype(np.uint8)))
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+        image = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _resized(image: "Image", grid: tuple[int, int], cell_size: int) -> NDArray[np.uint8]:
@@ -85,10 +100,13 @@ def _resized(image: "Image", grid: tuple[int, int], cell_size: int) -> NDArray[n
 
 
 @contextmanager
-def _blaming(name: str) -> Iterator[None]:
+def _checking(name: str, file: bytes) -> Iterator[None]:
+    """Refuse a file that is too large, or that Pillow fails on inside the block."""
     from PIL import UnidentifiedImageError
     from PIL.Image import DecompressionBombError
 
+    if len(file) > MAX_IMAGE_BYTES:
+        raise RequestError(name, f"the image is larger than the limit of {format_bytes(MAX_IMAGE_BYTES)}")
     try:
         yield
     except DecompressionBombError:
@@ -101,26 +119,13 @@ def _blaming(name: str) -> Iterator[None]:
         raise RequestError(name, f"the image is damaged: {error}") from None
 
 
-def _check_limits(files: Mapping[str, bytes]) -> None:
-    n_pixels = 0
-    for index, (name, file) in enumerate(files.items()):
-        if index == MAX_IMAGES:
-            raise RequestError(name, f"a prompt may have at most {MAX_IMAGES} images")
-        if len(file) > MAX_IMAGE_BYTES:
-            raise RequestError(name, f"the image is larger than the limit of {format_bytes(MAX_IMAGE_BYTES)}")
-        with _blaming(name):
-            n_pixels += math.prod(_open(file).size)
-        if n_pixels > MAX_TOTAL_PIXELS:
-            raise RequestError(name, f"with this image the prompt passes the limit of {MAX_TOTAL_PIXELS:,} pixels")
-
-
+@dataclass(frozen=True)
 class ImageReader:
     """Decodes image files and scales them for one encoder."""
 
-    def __init__(self, cell_size: int, min_rows: int, max_rows: int) -> None:
-        self.cell_size, self.min_rows, self.max_rows = cell_size, min_rows, max_rows
-        # By a file's hash, its grid and digest: a client sends every image again with each turn.
-        self._known: dict[bytes, tuple[tuple[int, int], bytes]] = {}
+    cell_size: int
+    min_rows: int
+    max_rows: int
 
     def grid_of(self, height: int, width: int) -> tuple[int, int]:
         """Return the grid nearest to the image's own size that is within the limits."""
@@ -135,25 +140,17 @@ class ImageReader:
         longer = min(max(grid), self.max_rows // shorter)
         return (longer, shorter) if height > width else (shorter, longer)
 
-    def _picture(self, file: bytes) -> Picture:
-        pixels = None
-        if (known := self._known.pop(key := hashlib.sha256(file).digest(), None)) is None:
+    def read(self, name: str, file: bytes) -> Picture:
+        """Decode a file. An error gives it that `name`, and one for a limit comes before any decoding."""
+        with _checking(name, file):
             image = _upright_on_white(_open(file))
             grid = self.grid_of(image.height, image.width)
             pixels = _resized(image, grid, self.cell_size)
-            known = grid, hashlib.sha256(repr(grid).encode() + pixels.tobytes()).digest()
-        self._known[key] = known
-        if len(self._known) > _N_REMEMBERED:
-            del self._known[next(iter(self._known))]
-        return Picture(file, known[0], self.cell_size, known[1], pixels)
+        digest = hashlib.sha256(repr(grid).encode() + pixels.tobytes()).digest()
+        return Picture(file, grid, self.cell_size, digest, pixels)
 
-    def read(self, files: Mapping[str, bytes]) -> dict[str, Picture]:
-        """Read a prompt's images, each by the name that an error gives it. Limits are checked before any decoding."""
-        _check_limits(files)
-        pictures, n_bytes = {}, 0
-        for name, file in files.items():
-            with _blaming(name):
-                picture = self._picture(file)
-            n_bytes += 0 if picture.decoded is None else picture.decoded.nbytes
-            pictures[name] = picture if n_bytes <= MAX_DECODED_BYTES else replace(picture, decoded=None)
-        return pictures
+    def measure(self, name: str, file: bytes) -> Picture:
+        """Read only a file's header, which is enough to count its rows. The picture may not decode."""
+        with _checking(name, file):
+            width, height = _open(file).size
+        return Picture(file, self.grid_of(height, width), self.cell_size, hashlib.sha256(file).digest())

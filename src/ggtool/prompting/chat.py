@@ -107,6 +107,7 @@ def _opener(model: TextModel, prompt: ChatPrompt) -> int | None:
 
 def prepare_chat(model: TextModel, chat: Chat, request: Request) -> tuple[PreparedRequest, Callable[[], ReplyParser]]:
     """Give `request` the chat's prompt and rules. Also return what makes a parser, since each reply needs its own."""
+    model.check_huge_prompt([part for message in chat.messages for part in (*message.parts, message.thought)])
     prompt, max_tokens, rule = chat_prompt(model, chat), request.max_tokens, None
     model.check_prompt_text(prompt.text)
     n_room = model.room_after(len(prompt.tokens))  # before any grammar is built

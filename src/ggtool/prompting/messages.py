@@ -12,6 +12,8 @@ from ggtool.text.tools import Toolbox, to_json
 
 _NO_RESULT = "[no result]"
 
+Reading = Picture | str  # of an image: its picture, or why it has none
+
 
 @dataclass(frozen=True)
 class Attachment:
@@ -19,7 +21,7 @@ class Attachment:
 
     field: str
     kind: str
-    address: str | None  # of an image: a `data:` URL, base64 or a link. None for any other kind
+    image: Reading | None  # None for any other kind
 
 
 @dataclass(frozen=True)

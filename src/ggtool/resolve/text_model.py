@@ -1,6 +1,7 @@
 """What it takes to turn a conversation into tokens, without the weights. A worker process gets a copy."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 
@@ -10,7 +11,7 @@ from ggtool.engine.request import ContextExceededError
 from ggtool.engine.settings import Sampling
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
-from ggtool.formats.images import ImageReader
+from ggtool.formats.images import ImageReader, Picture
 from ggtool.formats.metadata import Metadata
 from ggtool.formats.typed_text import read_typed_file
 from ggtool.recipe.schema import Settings
@@ -20,6 +21,8 @@ from ggtool.text import image_marks
 from ggtool.text.chat_template import NAMED_TEMPLATES, ChatTemplate, compile_template
 from ggtool.text.grammars.token_masks import TokenMasks
 from ggtool.text.tokenizer import Tokenizer
+
+_HUGE = 1 << 23  # characters, or rows of images
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,13 @@ class TextModel:
         """Refuse text that cannot fit before it is tokenized, which for megabytes would take seconds and gigabytes."""
         if n_tokens := self.tokenizer.estimate_if_over(image_marks.shown(text), self.n_positions):
             raise ContextExceededError(n_tokens, self.n_positions)
+
+    def check_huge_prompt(self, parts: Sequence[object]) -> None:
+        """Refuse texts and pictures that are many windows long, before a template or a list of tokens copies them."""
+        if sum(map(len, texts := [part for part in parts if isinstance(part, str)])) > _HUGE:
+            self.check_prompt_text("".join(texts))
+        if (n_rows := sum(part.n_rows for part in parts if isinstance(part, Picture))) > _HUGE:
+            self.room_after(n_rows)
 
     def room_after(self, n_prompt_tokens: int) -> int:
         if n_prompt_tokens >= self.n_positions:

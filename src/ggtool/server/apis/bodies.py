@@ -1,9 +1,9 @@
-"""Reading request bodies, and the fields that every generating route shares."""
+"""Parses request bodies, and declares the fields that every generating route shares."""
 
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from dataclasses import fields, replace
 from itertools import chain
 from typing import Annotated, Any, TypeVar
@@ -25,6 +25,7 @@ from ggtool.engine.settings import (
 )
 from ggtool.errors import RequestError
 from ggtool.models.chooser import MAX_TOP
+from ggtool.prompting.images import SentImage
 from ggtool.prompting.prepared import answer_grammar
 from ggtool.resolve.text_model import TextModel
 from ggtool.server.apis.wire import Json
@@ -51,11 +52,21 @@ class Body(BaseModel):
 
     model_config = ConfigDict(strict=True, defer_build=True)
 
+    def _nested(self) -> list["Body"]:
+        values = chain.from_iterable(
+            value if isinstance(value, list) else [value] for value in vars(self).values() if value
+        )
+        return [each for each in values if isinstance(each, Body)]
+
+    def images(self) -> Iterator[SentImage]:
+        """Yield the images that it holds, at any depth."""
+        for each in self._nested():
+            yield from each.images()
+
     def is_costly(self, model: TextModel) -> bool:
         """Whether it holds a grammar or an image at any depth. A few bytes of either can take seconds."""
-        given = {name: value for name, value in vars(self).items() if value not in (None, "", [])}
-        inner = chain.from_iterable(value if isinstance(value, list) else [value] for value in given.values())
-        return bool(given.keys() & _COSTLY) or any(isinstance(each, Body) and each.is_costly(model) for each in inner)
+        given = {name for name, value in vars(self).items() if value not in (None, "", [])}
+        return bool(given & _COSTLY) or any(each.is_costly(model) for each in self._nested())
 
 
 B = TypeVar("B", bound=Body)
@@ -85,6 +96,8 @@ def _whole_if_it_can_be(written: str) -> int | float:
 
 def _check_size(data: bytes) -> None:
     """Refuse JSON with too many values, which would take seconds and gigabytes to parse."""
+    if data.count(b",") < MAX_VALUES and data.count(b"{") + data.count(b"[") <= MAX_CONTAINERS:
+        return  # with no copy, which for a body full of images would be large
     unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
     outside_strings = b"".join(unescaped.split(b'"', 4 * MAX_VALUES)[::2])  # a key and its value have four quotes
     if outside_strings.count(b",") >= MAX_VALUES:
@@ -106,10 +119,6 @@ def parse_body(data: bytes, kind: type[B]) -> B:
         return kind.model_validate_json(json.dumps(json.loads(data, parse_float=_whole_if_it_can_be)))
     except ValidationError as error:
         raise _request_error(error) from None
-
-
-def parse_and_work(model: TextModel, chunks: list[bytes], kind: type[B], work: Callable[[B, TextModel], T]) -> T:
-    return work(parse_body(b"".join(chunks), kind), model)
 
 
 def refuse_unsupported(**asked: object) -> None:

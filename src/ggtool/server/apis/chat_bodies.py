@@ -1,7 +1,8 @@
-"""What the three chat APIs share in a request."""
+"""Declares what the three chat APIs share in a request."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from annotated_types import Len
@@ -11,7 +12,7 @@ from ggtool.engine.request import Request
 from ggtool.engine.settings import Count
 from ggtool.errors import RequestError
 from ggtool.prompting.chat import Chat, chat_prompt, prepare_chat
-from ggtool.prompting.images import with_pictures
+from ggtool.prompting.images import SentImage, with_pictures
 from ggtool.prompting.messages import Attachment, ChatMessage, MessagePart, ToolReference
 from ggtool.prompting.notices import notice
 from ggtool.prompting.prepared import PreparedRequest, schema_grammar
@@ -26,7 +27,7 @@ from ggtool.text.tools import Toolbox
 
 Verbosity = Literal["low", "medium", "high"]
 _VERBOSITY_LINES = {"low": "Keep your answers brief.", "high": "Give detailed answers."}
-MESSAGE_COUNT = Len(1, 1 << 15)
+MESSAGE_COUNT = Len(1, 1 << 16)  # a message takes five tokens or more
 MAX_TOKENIZED = 8 << 20  # characters, where no context bounds them
 SchemaField = Annotated[Json | None, Field(alias="schema")]  # the name is taken by pydantic
 
@@ -44,21 +45,27 @@ class ContentPart(Body):
     tool_name: str | None = None
     image_url: Any = None
 
-    def image_address(self) -> str | None:
-        """Return an image's address, which is empty if it comes without its content, or None for another part."""
-        if self.type not in ("image_url", "input_image", "image"):
+    def take_image_address(self) -> object:
+        """Return an image's address and forget it, since it may hold megabytes."""
+        given, self.image_url = self.image_url, None
+        return given.get("url") if isinstance(given, dict) else given
+
+    @cached_property
+    def image(self) -> SentImage | None:
+        if self.type not in ("image_url", "input_image", "image", "computer_screenshot"):
             return None
-        address = self.image_url.get("url") if isinstance(self.image_url, dict) else self.image_url
-        return address if isinstance(address, str) else ""
+        return SentImage(address if isinstance(address := self.take_image_address(), str) else "")
+
+    def images(self) -> Iterator[SentImage]:
+        return iter([self.image]) if self.image else super().images()
 
     def read(self, field: str) -> list[MessagePart]:
-        if self.type in ("text", "input_text", "output_text", "reasoning_text", "summary_text"):
-            return [needed(self.text, f"{field}.text")]
+        """Read the part. A missing text is empty: to refuse it in a history would fail every later turn."""
+        if self.type in ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal"):
+            return [self.text or self.refusal or ""]
         if self.type == "tool_reference":
-            return [ToolReference(needed(self.tool_name or self.name, f"{field}.tool_name"))]
-        if self.type == "refusal":
-            return [needed(self.refusal, f"{field}.refusal")]
-        return [Attachment(field, self.type, self.image_address())]
+            return [ToolReference(self.tool_name or self.name or "")]
+        return [Attachment(field, self.type, self.image.reading if self.image else None)]
 
 
 def parts_of(field: str, content: str | Sequence[ContentPart] | None) -> list[MessagePart]:
@@ -67,9 +74,9 @@ def parts_of(field: str, content: str | Sequence[ContentPart] | None) -> list[Me
     return [part for index, given in enumerate(content or ()) for part in given.read(f"{field}.{index}")]
 
 
-def leave_out_hosted(fields: list[str], n_others: int) -> None:
+def leave_out_hosted(fields: list[str], may_refuse: bool) -> None:
     """Pass over tools that a vendor runs, such as web search, which agents offer beside their own."""
-    if fields and not n_others:
+    if fields and may_refuse:
         raise RequestError(f"{fields[0]}.type", "this server runs no tools of its own")
     for field in fields:
         notice("%s is a tool for the server to run, so the model is not offered it", field)
@@ -124,6 +131,7 @@ class ChatBody(GenerationBody):
         chat = self.chat(model)
         texts = (part for message in chat.messages for part in message.parts if isinstance(part, str))
         check_tokenized("messages", *texts)  # before they are rendered
+        model.check_huge_prompt([part for message in chat.messages for part in message.parts])
         prompt = chat_prompt(model, chat)
         check_tokenized("messages", prompt.text)
         return encoded(self.count_fields | {"input_tokens": len(prompt.tokens)})

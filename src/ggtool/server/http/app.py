@@ -26,6 +26,7 @@ from ggtool.server.http import page, status
 from ggtool.server.http.exchange import Exchange, Handler
 from ggtool.server.http.generation import act_on_slot, answer, generate
 from ggtool.server.http.guard import KeyGuard, SiteGuard
+from ggtool.server.http.intake import with_readable_refusals
 from ggtool.server.http.responses import error_response
 from ggtool.server.http.router import Router
 
@@ -92,7 +93,7 @@ def create_app(router: Router, keys: Sequence[str]) -> ASGIApp:
         allow_headers=["*"],
         expose_headers=["Retry-After"],
     )
-    guarded = SiteGuard(shared, settings, has_keys=bool(keys))
+    guarded = with_readable_refusals(SiteGuard(shared, settings, has_keys=bool(keys)))
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         """Answer 503 to a request that the server's stop cancels, such as one whose client is still sending."""

@@ -7,25 +7,25 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ggtool.errors import GgtoolError
 from ggtool.resolve.text_model import TextModel
-from ggtool.server.apis.bodies import B, parse_and_work, parse_body
+from ggtool.server.apis.bodies import B
 from ggtool.server.apis.errors import StreamedRefusal, refusal_events
 from ggtool.server.apis.wire import KEEP_ALIVE, encode_in_pieces
 from ggtool.server.errors import StatusError
-from ggtool.server.http.responses import log_refusal, read_body
+from ggtool.server.http.guard import key_owner
+from ggtool.server.http.intake import STALL_SECONDS
+from ggtool.server.http.preparing import prepare
+from ggtool.server.http.responses import log_refusal
 from ggtool.server.http.router import Router
 from ggtool.server.pool.process import ModelProcess
 
 T = TypeVar("T")
 Handler = Callable[["Exchange"], Awaitable[None]]
-STALL_SECONDS = 60  # for a client to take more of its reply. One that never did would keep every other model out
-_SMALL_BYTES = 64 << 10  # a body of this size takes a thread milliseconds, if it has no grammar or image
 _BLOCK_BYTES = 64 << 10  # of a reply. Other requests get the event loop between two blocks
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
@@ -49,12 +49,16 @@ class Exchange(Response):
         self._is_waiting, self._has_started, self._is_writing = True, False, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._router.check_open()
+        async with self._router.intake.body_of(self.http) as chunks:
+            self._send, self._chunks = send, chunks
+            await self._answer_unless_left(receive)
+
+    async def _answer_unless_left(self, receive: Receive) -> None:
         async def disconnected() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        self._router.check_open()
-        self._send, self._chunks = send, await read_body(self.http)
         tasks = [asyncio.create_task(self._answer()), asyncio.create_task(disconnected())]
         if self._can_stream and (seconds := self._router.settings.sse_ping_interval) > 0:
             tasks.append(asyncio.create_task(self._fill_silences(seconds)))
@@ -95,14 +99,12 @@ class Exchange(Response):
             await asyncio.sleep(seconds - (time.monotonic() - self._last_sent) % seconds)
 
     async def prepare(self, kind: type[B], work: Callable[[B, TextModel], T]) -> T:
-        """Parse the body and run `work` on it: on a thread if that is sure to be quick, or else in a worker."""
-        model, chunks, self._chunks = self.process.text, self._chunks, []
-        if sum(map(len, chunks)) <= _SMALL_BYTES and not (body := parse_body(b"".join(chunks), kind)).is_costly(model):
-            return await run_in_threadpool(work, body, model)
-        return await asyncio.wrap_future(self.process.workers.submit("body", parse_and_work, chunks, kind, work))
+        """Parse the body and run `work` on it."""
+        return await prepare(self.process, key_owner(self.http), self._chunks, kind, work)
 
     async def _flush(self, is_last: bool) -> None:
         body, self._block = bytes(self._block), bytearray()
+        # A client that never read on would keep every other model out.
         async with asyncio.timeout(STALL_SECONDS if self._router.pool.reloads else None):
             if not self._has_started:
                 self._has_started, length = True, [(b"content-length", b"%d" % len(body))] * is_last

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
 from ggtool.recipe.schema import Settings
-from ggtool.server.http.responses import read_body
+from ggtool.server.http.intake import read_body
 
 Routes = dict[str, Callable[[Request], Awaitable[Response]]]
 MAX_MARKDOWN_BYTES = 1 << 18

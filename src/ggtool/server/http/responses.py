@@ -1,4 +1,4 @@
-"""Bytes in and out: a request's body, a JSON response, and an error as a response and a line in the log."""
+"""Writes JSON responses, and an error as a response and a line in the log."""
 
 import logging
 
@@ -13,20 +13,7 @@ from ggtool.server.errors import StatusError
 
 log = logging.getLogger(__name__)
 
-MAX_BODY_BYTES = 32 << 20
 RETRY_AFTER_SECONDS = 1
-
-
-async def read_body(http: Request, max_bytes: int = MAX_BODY_BYTES) -> list[bytes]:
-    """Read a body in chunks, since to join a large one would hold up the event loop."""
-    limit = f"{max_bytes >> 20} MiB" if max_bytes >> 20 else f"{max_bytes >> 10} KiB"
-    chunks, n_bytes, stream = list[bytes](), 0, http.stream()
-    while max(n_bytes, int(http.headers.get("content-length", 0))) <= max_bytes:
-        if not (chunk := await anext(stream)):
-            return chunks
-        chunks.append(chunk)
-        n_bytes += len(chunk)
-    raise StatusError(413, f"body: it is larger than the limit of {limit}")
 
 
 class JsonResponse(JSONResponse):

@@ -12,6 +12,7 @@ from ggtool.recipe.schema import Settings
 from ggtool.resolve.text_model import with_files_read
 from ggtool.server.apis.bodies import Body, parse_body
 from ggtool.server.errors import StatusError
+from ggtool.server.http.intake import Intake
 from ggtool.server.pool.folder import Folder
 from ggtool.server.pool.model import Model
 from ggtool.server.pool.pool import Pool
@@ -43,6 +44,7 @@ class Router:
         flags = {key: value for key, value in vars(read).items() if key in given or value != getattr(settings, key)}
         self.pool, self.workers, self.started = Pool(read), Workers(dict, MAX_PREPARING), int(time.time())
         self._first_launch, self._folder = Launch(read, flags if is_auto else None), Folder(read, flags, is_auto)
+        self.intake = Intake()
         self.only_model = None if settings.models_dir else Model("", self._launch)
 
     def _launch(self) -> Launch:
@@ -65,9 +67,9 @@ class Router:
 
     async def address(self, chunks: list[bytes]) -> tuple[str | None, bool]:
         """Return the model that a body names, and whether it asks for a stream."""
-        if sum(map(len, chunks)) <= _SMALL_BYTES:
+        if (n_bytes := sum(map(len, chunks))) <= _SMALL_BYTES:
             return _read_address(None, chunks)
-        return await asyncio.wrap_future(self.workers.submit("body", _read_address, chunks))
+        return await asyncio.wrap_future(self.workers.submit("body", _read_address, chunks.copy(), n_bytes=n_bytes))
 
     async def named_by(self, http: Request, chunks: list[bytes]) -> Model:
         name = None if self.only_model else (await self.address(chunks))[0]

@@ -12,7 +12,8 @@ from ggtool.server.apis.llama.metrics import metrics_text
 from ggtool.server.apis.llama.status import describe_slots, model_props, router_props
 from ggtool.server.apis.wire import Json
 from ggtool.server.errors import StatusError
-from ggtool.server.http.responses import JsonResponse, log_refusal, read_body
+from ggtool.server.http.intake import read_body
+from ggtool.server.http.responses import JsonResponse, log_refusal
 from ggtool.server.http.router import Router
 from ggtool.server.pool.model import Model
 from ggtool.server.pool.pool import Lease

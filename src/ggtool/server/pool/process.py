@@ -16,6 +16,7 @@ from ggtool.processes.child import Child
 from ggtool.processes.workers import Workers
 from ggtool.resolve.text_model import TextModel
 from ggtool.server.errors import SHUTTING_DOWN
+from ggtool.server.pool.pictures import Pictures
 from ggtool.server.pool.protocol import Call, Facts, Launch, Method
 
 MAX_PREPARING = 2  # requests in workers at once: a slow one leaves room for the others
@@ -46,6 +47,7 @@ class ModelProcess:
         self.exit_code: int | None = None
         self.problem = ""  # why it exited unasked
         self.workers = Workers(dict)  # which prepare its requests, once they have its tokenizer
+        self.pictures: Pictures | None = None  # if it reads images
         self._changed, self._loop = changed, asyncio.get_running_loop()
         self._ids, self._calls = itertools.count(), dict[int, asyncio.Queue[Any]]()
         self._child, self._writer = Child("ggtool.server.pool.host:host_model", label), ThreadPoolExecutor(1, "calls")
@@ -63,6 +65,8 @@ class ModelProcess:
                     messages = self._child.receive()
                     for text in (each for each in messages if isinstance(each, TextModel)):
                         self.text, self.workers = text, Workers(text.bare().with_tokenizer, MAX_PREPARING, self.label)
+                        if text.image_reader:
+                            self.pictures = Pictures(text.image_reader, text.n_positions, self.label)
                         with suppress(GgtoolError):  # which the load will report
                             text.with_tokenizer()  # while the weights load
                     self._loop.call_soon_threadsafe(self._take, messages)
@@ -91,6 +95,8 @@ class ModelProcess:
         for answers in self._calls.values():
             answers.put_nowait(GgtoolError(self._farewell))
         self.workers.close(self._farewell)
+        if self.pictures:
+            self.pictures.worker.close(self._farewell)
         self.has_exited.set()
         # This process's tokenizer takes 230 MB for the 27B, and is free once the last requests have let go of it.
         self._loop.call_later(0.5, self._loop.run_in_executor, None, system.return_freed_memory)

@@ -55,12 +55,15 @@ class _Block(ContentPart):
     source: _Source | str | None = None
     citations: Any = None
 
-    def image_address(self) -> str | None:
-        if self.type == "image" and isinstance(self.source, _Source) and self.source.type == "base64":
-            return self.source.data or ""
-        if self.type == "image" and isinstance(self.source, _Source) and isinstance(self.source.url, str):
-            return self.source.url
-        return super().image_address()
+    def take_image_address(self) -> object:
+        if not isinstance(source := self.source, _Source):
+            return super().take_image_address()
+        self.source = None
+        return source.data if source.type == "base64" else source.url
+
+    @property
+    def wants_citations(self) -> bool:
+        return isinstance(self.citations, dict) and bool(self.citations.get("enabled"))
 
     def _inner(self, field: str) -> list[MessagePart]:
         return parts_of(f"{field}.content", None if isinstance(self.content, dict) else self.content)
@@ -69,7 +72,6 @@ class _Block(ContentPart):
         return ChatMessage("tool", self._inner(field), tool_call_id=self.tool_use_id, is_error=bool(self.is_error))
 
     def read(self, field: str) -> list[MessagePart]:
-        refuse_unsupported(**{f"{field}.citations": isinstance(self.citations, dict) and self.citations.get("enabled")})
         source = self.source
         if self.type == "search_result":
             return list(filter(None, [self.title, str(source or ""), *self._inner(field)]))
@@ -92,7 +94,7 @@ class _Message(Body):
             if block.type == "tool_result":
                 results.append(block.tool_result(place))
             elif block.type == "tool_use":
-                calls.append(past_call(needed(block.name, f"{place}.name"), block.input or {}, block.id))
+                calls.append(past_call(block.name or "", block.input or {}, block.id))
             elif block.type in ("thinking", "redacted_thinking"):
                 thoughts.append(block.thinking or _hidden_thought(block.signature or ""))
             else:
@@ -148,7 +150,7 @@ class MessagesBody(ChatBody):
     def _toolbox(self) -> Toolbox:
         given = {f"tools.{index}": tool for index, tool in enumerate(self.tools or ())}
         hosted = [field for field, tool in given.items() if tool.type not in (None, "custom")]
-        leave_out_hosted(hosted, len(given) - len(hosted))
+        leave_out_hosted(hosted, may_refuse=len(hosted) == len(given))
         choice = self.tool_choice or _ToolChoice()
         may_defer = not any("tool_search" in str(given[field].type) for field in hosted)  # else nothing finds them
         return Toolbox(
@@ -160,6 +162,10 @@ class MessagesBody(ChatBody):
 
     def chat(self, model: TextModel) -> Chat:
         refuse_unsupported(container=self.container, mcp_servers=self.mcp_servers, n=(self.n or 1) > 1)
+        # Only the newest message can still be taken back.
+        field, newest = f"messages.{len(self.messages) - 1}.content", self.messages[-1].content
+        for index, block in enumerate(newest if isinstance(newest, list) else ()):
+            refuse_unsupported(**{f"{field}.{index}.citations": block.wants_citations})
         messages = [ChatMessage("system", parts_of("system", self.system))] if self.system else []
         for index, message in enumerate(self.messages):
             messages += message.messages(f"messages.{index}")

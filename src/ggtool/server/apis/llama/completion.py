@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, Any
 
 from annotated_types import MaxLen
@@ -11,7 +12,7 @@ from ggtool.engine.request import Done, Progress, Request, Token, check_tokens
 from ggtool.engine.settings import Sampling
 from ggtool.errors import RequestError
 from ggtool.models.chooser import MAX_TOP
-from ggtool.prompting.images import read_images
+from ggtool.prompting.images import SentImage, picture_of
 from ggtool.prompting.prepared import PreparedRequest
 from ggtool.resolve.text_model import TextModel
 from ggtool.server.apis.bodies import MAX_CHOICES, OTHER_SAMPLERS, Body, GenerationBody, Many, TopCount
@@ -25,14 +26,23 @@ class _PromptObject(Body):
     prompt_string: str
     multimodal_data: Many[str] | None = None
 
+    @cached_property
+    def sent_images(self) -> list[SentImage]:
+        addresses, self.multimodal_data = self.multimodal_data, None
+        return list(map(SentImage, addresses or ()))
 
-def _with_images(model: TextModel, request: Request, text: str, files: Sequence[str]) -> Request:
+    def images(self) -> Iterator[SentImage]:
+        return iter(self.sent_images)
+
+
+def _with_images(model: TextModel, request: Request, text: str, files: Sequence[SentImage]) -> Request:
     first, *others = text.split(image_marks.MEDIA_MARKER)
-    pictures = read_images(model, {f"multimodal_data.{index}": file for index, file in enumerate(files)})
+    pictures = [picture_of(model, f"multimodal_data.{index}", file.reading) for index, file in enumerate(files)]
     if len(others) != len(files):
         problem = f"it has {len(others)} of {image_marks.MEDIA_MARKER} for {len(files)} images"
         raise RequestError("prompt_string", problem)
     model.check_prompt_text(text)
+    model.check_huge_prompt(pictures)
     marked = first + "".join(image_marks.mark(index) + piece for index, piece in enumerate(others))
     model.room_after(len(tokens := image_marks.encode(model.tokenizer, marked, pictures)))
     return replace(request, prompt=tokens, images=pictures)
@@ -40,8 +50,8 @@ def _with_images(model: TextModel, request: Request, text: str, files: Sequence[
 
 def _with_prompt(model: TextModel, request: Request, prompt: str | int | _PromptObject | Sequence[object]) -> Request:
     if isinstance(prompt, _PromptObject):
-        if prompt.multimodal_data:
-            return _with_images(model, request, prompt.prompt_string, prompt.multimodal_data)
+        if prompt.sent_images:
+            return _with_images(model, request, prompt.prompt_string, prompt.sent_images)
         prompt = prompt.prompt_string
     parts = [prompt] if isinstance(prompt, str | int) else prompt
     model.check_prompt_text("".join(part for part in parts if isinstance(part, str)))

@@ -22,7 +22,7 @@ from ggtool.text.tools import RAW_INPUT, Tool, past_call
 
 
 class _Invocation(Body):
-    name: str
+    name: str | None = None  # a stream that broke off may have left a call without one
     arguments: str | Json | None = None
     input: str | None = None
 
@@ -34,9 +34,9 @@ class _Call(Body):
 
     def for_template(self, field: str) -> Json:
         if self.custom:
-            return past_call(self.custom.name, {RAW_INPUT: self.custom.input or ""}, self.id)
+            return past_call(self.custom.name or "", {RAW_INPUT: self.custom.input or ""}, self.id)
         function = needed(self.function, f"{field}.function")
-        return past_call(function.name, function.arguments or {}, self.id)
+        return past_call(function.name or "", function.arguments or {}, self.id)
 
 
 class _Part(ContentPart):
@@ -57,8 +57,6 @@ class _Message(Body):
     tool_call_id: str | None = None
 
     def message(self, field: str) -> ChatMessage:
-        if self.content is None and self.role in ("system", "developer", "user"):
-            raise RequestError(f"{field}.content", f"a {self.role} message needs it")
         thoughts = [self.reasoning] if isinstance(self.reasoning, str) else []
         parts = [] if isinstance(self.content, list) else parts_of(field, self.content or self.refusal)
         for index, part in enumerate(self.content if isinstance(self.content, list) else ()):
@@ -122,6 +120,8 @@ class ChatCompletionBody(ChatBody):
             moderation=self.moderation,
             web_search_options=self.web_search_options is not None,
         )
+        if (newest := self.messages[-1]).role == "user" and newest.content is None:
+            raise RequestError(f"messages.{len(self.messages) - 1}.content", "a user message needs it")
         if self.stream and (custom := next((tool for tool in tools if tool.is_custom), None)):
             raise RequestError(custom.field, "a chat stream has no form for its calls; use /v1/responses")
         return self.chat_of(

@@ -54,6 +54,10 @@ def _members(field: str, tools: Sequence[_Tool] | None) -> Iterator[tuple[str, s
             yield f"{field}.{index}.tools.{inner}", given.name, tool
 
 
+class _Screenshot(ContentPart):
+    type: Literal["computer_screenshot", "input_image"]
+
+
 class _Item(Body):
     type: str | None = None
     id: str | None = None
@@ -67,7 +71,7 @@ class _Item(Body):
     input: str | None = None
     action: Any = None
     operation: Any = None
-    output: str | Many[ContentPart] | Json | Many[Json] | None = None
+    output: str | Many[ContentPart] | _Screenshot | Json | Many[Json] | None = None
     tools: Many[_Tool] | None = None
 
     def _references(self) -> list[MessagePart]:
@@ -77,7 +81,9 @@ class _Item(Body):
         return ChatMessage("assistant", tool_calls=[past_call(name, arguments or {}, self.call_id)])
 
     def _result(self, field: str) -> ChatMessage:
-        output: Any = needed(self.output, field)
+        if isinstance(self.output, _Screenshot):
+            return ChatMessage("tool", self.output.read(field), tool_call_id=self.call_id)
+        output: Any = self.output or ""
         is_text = isinstance(output, str) or all(isinstance(part, ContentPart) for part in output)
         return ChatMessage("tool", parts_of(field, output if is_text else to_json(output)), tool_call_id=self.call_id)
 
@@ -85,13 +91,13 @@ class _Item(Body):
         """Read the item. One that only another server can read gives None, since a client cannot take it back."""
         kind = self.type or ("item_reference" if self.id and not self.role else "message")
         if kind == "message":
-            parts = parts_of(f"{field}.content", needed(self.content, f"{field}.content"))
+            parts = parts_of(f"{field}.content", self.content)
             return ChatMessage("system" if self.role == "developer" else needed(self.role, f"{field}.role"), parts)
         if kind == "reasoning":
             parts = parts_of(f"{field}.content", self.content or self.summary)
             return ChatMessage("assistant", thought="\n".join(part for part in parts if isinstance(part, str)))
         if kind in ("function_call", "custom_tool_call"):
-            name = full_name(self.namespace, needed(self.name, f"{field}.name"))
+            name = full_name(self.namespace, self.name or "")
             return self._call(name, self.arguments if kind == "function_call" else {RAW_INPUT: self.input or ""})
         if kind in _OWN_SHAPES:
             return self._call(kind.removesuffix("_call"), to_json(self.action or self.operation))
@@ -103,8 +109,6 @@ class _Item(Body):
             return self._result(f"{field}.output")
         if kind == "additional_tools":
             return ChatMessage("system", self._references())
-        if kind == "compaction_trigger":
-            raise RequestError(f"{field}.type", "this server does not compact; ask the model for a summary")
         notice("input: the model cannot read an item of the type %r", shortened(kind, 64))
         is_summary = kind == "compaction"
         return ChatMessage("user", ["[A summary of the earlier conversation is omitted.]"]) if is_summary else None
@@ -196,7 +200,7 @@ class ResponsesBody(ChatBody):
             if place == "tools" or tool.name not in known:  # a search can find one twice
                 known.add(tool.name)
                 tools.append(replace(tool, is_deferred=is_late or (tool.is_deferred and has_search)))
-        leave_out_hosted(hosted, len(tools))
+        leave_out_hosted(hosted, may_refuse=bool(self.tools and not tools))  # the history may have brought them
         return tools
 
     def _messages(self) -> list[ChatMessage]:
@@ -218,6 +222,9 @@ class ResponsesBody(ChatBody):
         for name in ("previous_response_id", "conversation", "prompt"):
             if getattr(self, name):
                 raise RequestError(name, "this server stores nothing; send the whole conversation as input")
+        if self._items and self._items[-1].type == "compaction_trigger":
+            field = f"input.{len(self._items) - 1}.type"
+            raise RequestError(field, "this server does not compact; ask the model for a summary")
         refuse_unsupported(background=self.background, moderation=self.moderation, n=(self.n or 1) > 1)
         text, toolbox = self.text or _Text(), toolbox_of(self._tools(), self.tool_choice, self.parallel_tool_calls)
         grammar = text.format.grammar("text.format") if text.format else None
