@@ -151,3 +151,11 @@ def test_the_encoder_leaves_a_gpu_only_if_nothing_fits_with_it_or_it_is_told_to(
     engine = seeing(TRUNK, backend="opencl", images=replace(IMAGES, offloads=False))
     assert len(generate(engine, TWO_SMALL, max_tokens=2, images=[A, B])[0]) == 2
     assert (engine.backend.name, engine.images._encoder.backend.name) == ("opencl", "cpu")
+
+
+def test_owners_share_no_encoded_rows():
+    engine, counts = seeing(TRUNK), []
+    for owner in "aba":
+        generate(engine, TWO_SMALL, max_tokens=1, images=[A, B], owner=owner, cache_prompt=False)
+        counts.append(engine.images.n_encoded)
+    assert counts == [2, 4, 4]

@@ -56,11 +56,13 @@ def test_a_converted_model_gives_the_logits_of_transformers(name, backend, tmp_p
     np.testing.assert_allclose(Model(path, backend).logits(TOKENS), expected, atol=5e-5)
 
 
-def test_a_multimodal_checkpoint_converts_with_the_head_that_a_graft_gives(tmp_path):
+def test_a_multimodal_checkpoint_converts_with_the_head_that_a_graft_gives(tmp_path, caplog):
+    caplog.set_level("INFO", "ggtool")
     config, head = CONFIGS["qwen35"], head_weights()
     trunk = {name.replace("model.", "model.language_model."): values for name, values in trunk_weights(config).items()}
     vision = {"model.visual.blocks.0.attn.qkv.weight": np.zeros((2, 2), np.float32)}
     whole = convert(tmp_path / "whole", {"model_type": "qwen3_5", "text_config": config}, trunk | head | vision)
+    assert "vision tower is left out" in caplog.text
 
     bare = convert(tmp_path / "bare", config, trunk_weights(config))
     (tmp_path / "whole/model-00001-of-00002.safetensors").unlink()  # a graft needs only the head's shard

@@ -80,10 +80,12 @@ def test_an_encoder_is_no_model_and_serves_those_of_its_subfolder(tmp_path):
 
 def test_a_flag_beats_a_models_recipe_which_cannot_change_the_port(tmp_path, caplog):
     (tmp_path / "m.toml").write_text("model = 'x'\nparallel = 4\nseed = 4\nn_gpu_layers = 0\napi_key = 'k'", "utf-8")
-    servers = Settings(models_dir=str(tmp_path), parallel=1, seed=1, top_k=1, alias="z", head="of-another.gguf")
+    servers = Settings(
+        api_key=["own"], models_dir=str(tmp_path), parallel=1, seed=1, top_k=1, alias="z", head="of-another.gguf"
+    )
     found = Folder(servers, flags={"parallel": 1}).find("m").read_launch().settings
     assert (found.parallel, found.seed, found.top_k, found.backend, found.alias) == (1, 4, 1, "cpu", "m")
-    assert found.api_key is found.head is None and "api_key" in caplog.text
+    assert found.api_key == ["own"] and found.head is None and "api_key" in caplog.text
 
 
 def test_nothing_is_loaded_to_list_or_to_refuse(http, claude):

@@ -16,6 +16,7 @@ from ggtool.models.image_encoder import Floats, ImageEncoder
 from ggtool.models.image_rows import FIRST_IMAGE_ID, PlacedImage
 from ggtool.text.image_marks import IMAGE_ROW
 
+_Key = tuple[str, int]  # an image's owner, since a quick reply would show that another had sent it, and its first id
 _TURN_SECONDS = 0.05  # of encoding, between two rounds of the other slots
 _DECODE_WAIT_SECONDS = 0.001
 _DECODER = futures.ThreadPoolExecutor(1, "decode")
@@ -50,8 +51,8 @@ class Images:
         self._digest.update(encoder.position_table.data)
         for chunk in (chunk for tensor in encoder.file.tensors.values() for chunk in tensor.chunks()):
             self._digest.update(chunk)
-        self._kept: dict[int, Floats] = {}  # by first id, least recently used first
-        self._encoding: tuple[int, Generator[bool | None, None, Floats]] | None = None
+        self._kept: dict[_Key, Floats] = {}  # least recently used first
+        self._encoding: tuple[_Key, Generator[bool | None, None, Floats]] | None = None
         # For a picture that comes without its pixels. A server puts a worker process here.
         self.decode: Callable[[Picture], futures.Future[Any]] = lambda picture: _DECODER.submit(picture.pixels)
 
@@ -60,19 +61,19 @@ class Images:
         prompt = list(request.prompt)
         for picture, image in zip(request.images, placed, strict=True):
             digest = self._digest.copy()
-            digest.update(picture.digest + request.owner.encode())  # or its kept rows would show who else sent it
+            digest.update(picture.digest)
             first = FIRST_IMAGE_ID + int.from_bytes(digest.digest()) % FIRST_IMAGE_ID
             prompt[image.start : image.stop] = range(first, first + picture.n_rows)
         return replace(request, prompt=prompt)
 
-    def _next_missing(self, slot: Slot) -> tuple[int, Picture] | None:
+    def _next_missing(self, slot: Slot) -> tuple[_Key, Picture] | None:
         """Give the slot's next pass the rows that are at hand, and return the first image that it still lacks."""
         job, position = slot.running, len(slot.consumed)
         for picture, image in zip(job.request.images, job.images, strict=True):
             if image.stop <= position:
                 image.rows = None
             elif image.rows is None and image.start < position + self._prefill_rows:
-                if (key := job.tokens[image.start]) not in self._kept:
+                if (key := (job.request.owner, job.tokens[image.start])) not in self._kept:
                     return key, picture
                 image.rows = self._kept[key] = self._kept.pop(key)
         return None
@@ -88,7 +89,7 @@ class Images:
             picture = replace(picture, decoded=decoding.result())
         return (yield from self._encoder.encode(picture))
 
-    def _encode_for_a_turn(self, missing: dict[Slot, tuple[int, Picture]]) -> None:
+    def _encode_for_a_turn(self, missing: dict[Slot, tuple[_Key, Picture]]) -> None:
         if self._encoding is None or self._encoding[0] not in dict(missing.values()):
             key, picture = next(iter(missing.values()))
             self._encoding = key, self._steps(picture)
