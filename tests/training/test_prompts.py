@@ -79,7 +79,9 @@ def test_another_system_prompt_is_another_job():
 
 @pytest.mark.parametrize("separator", [",", ";", "\t"])
 def test_a_table_is_read_by_its_header(tmp_path, separator):
-    table = f'Id| Prompt|System\n1|{TEXTS[0]}\n||\n2|"Say ""two"", please."|Be brief.\n'.replace("|", separator)
+    table = f'My prompts\n\nId| Prompt|System\n1|{TEXTS[0]}\n||\n2|"Say ""two"", please."|Be brief.\n'.replace(
+        "|", separator
+    )
     assert read(tmp_path, table, "a.csv") == [[asking(TEXTS[0])], [[SYSTEM, *asking(TEXTS[1])]]]
 
 

@@ -7,7 +7,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from itertools import groupby, zip_longest
+from itertools import groupby, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +19,7 @@ from ggtool.training.prompts import Chat, asking
 log = logging.getLogger(__name__)
 
 MAX_CHARACTERS = 256_000_000
+_MAX_TITLE_LINES = 20  # above a table's header
 _RULE = re.compile(r"^[ \t]*---+[ \t]*$", re.MULTILINE)
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"')
 _SPACE = re.compile(r"\s*")
@@ -99,23 +100,32 @@ def _from_json(text: str, path: Path) -> list[list[Message]]:
     return conversations
 
 
-def _from_table(text: str, path: Path) -> list[list[Message]]:
-    """Read a spreadsheet's rows as records. The separator is the one under which the header names a prompt."""
-    csv.field_size_limit(MAX_CHARACTERS)
-    try:
+def _find_header(lines: io.StringIO, path: Path) -> tuple[int, str, list[str]]:
+    """Read up to the row that names a prompt's column. Return its line, the separator that it has, and the names."""
+    for number, line in enumerate(islice(lines, _MAX_TITLE_LINES), 1):
         for separator in ",;\t":
-            rows = csv.reader(io.StringIO(text.lstrip("\n")), delimiter=separator)
-            if set(names := [name.strip().lower() for name in next(rows, [])]) & set(_TEXTS):
-                break
-        else:
-            raise ValueError(f"the first row must name the columns, and one of them {', '.join(_TEXTS)}")
+            if set(names := [name.strip().lower() for name in next(csv.reader([line], delimiter=separator))]) & set(
+                _TEXTS
+            ):
+                return number, separator, names
+    raise GgtoolError(f"{path}: a row at the top must name the columns, and one of them {', '.join(_TEXTS)}")
+
+
+def _from_table(text: str, path: Path) -> list[list[Message]]:
+    """Read a spreadsheet's rows as records."""
+    csv.field_size_limit(MAX_CHARACTERS)
+    n_before, separator, names = _find_header(lines := io.StringIO(text), path)
+    if n_before > 1:
+        log.info("%s: the table starts at line %d", path, n_before)
+    rows = csv.reader(lines, delimiter=separator)
+    try:
         conversations = list[list[Message]]()
         for row in rows:
             if any(row[len(names) :]):
-                raise ValueError("it has more cells than the first row; put quotes around a text with a separator")
+                raise ValueError("it has more cells than the header; put quotes around a text with a separator")
             conversations += _conversations(dict(zip_longest(names, row[: len(names)], fillvalue="")))
     except (csv.Error, ValueError) as error:
-        raise GgtoolError(f"{path}: line {rows.line_num}: {error}") from None
+        raise GgtoolError(f"{path}: line {n_before + rows.line_num}: {error}") from None
     return conversations
 
 
