@@ -4,7 +4,7 @@ import asyncio
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from queue import SimpleQueue
 from types import SimpleNamespace
@@ -67,7 +67,8 @@ def threaded_server(settings, keys=(), port=0, on_load=lambda client, model: Non
         try:
             yield client
         finally:
-            router.pool.is_stopping = True
+            with suppress(RuntimeError):  # it has stopped by itself
+                server._http.closing.get_loop().call_soon_threadsafe(router.pool.stopping.set)
             client.outcome.exception()
 
 

@@ -3,12 +3,10 @@
 import asyncio
 import ipaddress
 import logging
-import math
 import signal
 import socket
 import ssl
-import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
@@ -56,6 +54,12 @@ def _tls_files(settings: Settings) -> dict[str, str]:
 
 class _Http(uvicorn.Server):
     capture_signals = nullcontext  # type: ignore[assignment]  # it would close the port, where a drain answers 503
+    closing: asyncio.Future[None]
+
+    async def main_loop(self) -> None:
+        """Renew the Date header each second. uvicorn's own loop wakes ten times as often, on the model's cores."""
+        while not (self.closing.done() or await self.on_tick(0)):
+            await asyncio.wait([self.closing], timeout=1)
 
 
 class Server:
@@ -79,30 +83,31 @@ class Server:
             except LoadError as error:
                 raise GgtoolError(error.problem) from None
 
-    async def _wait_until(self, is_over: Callable[[], bool], seconds: float = -1) -> None:
-        deadline = time.monotonic() + seconds if seconds >= 0 else math.inf
-        while not is_over() and time.monotonic() < deadline:
-            if (await asyncio.wait([self._serving], timeout=0.1))[0]:
-                raise GgtoolError("the HTTP server stopped")
+    async def _drain(self, seconds: float) -> None:
+        log.info(DRAINING)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds if seconds >= 0 else None):
+                while not self._router.pool.is_idle:
+                    await asyncio.sleep(0.05)
 
     async def run(self) -> None:
-        """Serve until the pool `is_stopping`, and then drain. To cancel it fails the requests that are left."""
+        """Serve until the pool's `stopping` is set, and then drain. To cancel it fails the requests that are left."""
         pool, drain_seconds = self._router.pool, self._router.settings.drain_timeout
-        self._serving = asyncio.create_task(self._http.serve(self._listeners))
+        self._http.closing, serving = asyncio.Future(), asyncio.create_task(self._http.serve(self._listeners))
+        serving.add_done_callback(lambda _: pool.stopping.set())  # its error is raised below
         try:
             await self._load()
             self.is_ready, scheme = True, "https" if self._http.config.is_ssl else "http"
             for host, port, *_ in (listener.getsockname() for listener in self._listeners):
                 log.info("listening on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
-            await self._wait_until(lambda: pool.is_stopping)
+            await pool.stopping.wait()
             if drain_seconds and not (pool.is_idle or pool.failure):
-                log.info(DRAINING)
-                await self._wait_until(lambda: pool.is_idle, drain_seconds)
+                await self._drain(drain_seconds)
         finally:
             self._router.workers.close(SHUTTING_DOWN)
             await pool.close()
-            self._http.should_exit = True
-            await self._serving
+            self._http.closing.set_result(None)
+            await serving
         if pool.failure:
             raise GgtoolError(pool.failure)
 
@@ -110,12 +115,12 @@ class Server:
         """Drain on the first SIGTERM, and stop at once on any other. asyncio itself cancels this on Ctrl-C."""
         loop, task, pool = asyncio.get_running_loop(), asyncio.current_task(), self._router.pool
 
-        def stop(*_: object) -> None:
-            if task and (pool.is_stopping or not self.is_ready):
-                loop.call_soon_threadsafe(task.cancel)
-            pool.is_stopping = True
+        def stop() -> None:
+            if task and (pool.stopping.is_set() or not self.is_ready):
+                task.cancel()
+            pool.stopping.set()
 
-        system.on_stop_request(stop)
+        system.on_stop_request(lambda *_: loop.call_soon_threadsafe(stop))
         try:
             await self.run()
         finally:

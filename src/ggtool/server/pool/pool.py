@@ -36,7 +36,7 @@ class Pool:
     """Starts and stops the models' processes as requests come and go. It belongs to the event loop."""
 
     def __init__(self, settings: Settings) -> None:
-        self.is_stopping = False
+        self.stopping = asyncio.Event()  # once it is set, new requests are refused
         self.reloads = bool(settings.models_dir) or settings.sleep_idle_seconds > 0
         self.failure: str | None = None  # of a model that is never reloaded, which ends the server
         self._settings = settings
@@ -61,7 +61,7 @@ class Pool:
         return "loading" if model.process or self.waiting(model) else "sleeping" if model.is_asleep else "unloaded"
 
     def refuse_if_stopping(self) -> None:
-        if self.is_stopping:
+        if self.stopping.is_set():
             raise StatusError(503, SHUTTING_DOWN)
 
     def enter(self, model: Model) -> Lease:
@@ -163,8 +163,9 @@ class Pool:
             if self.reloads:
                 log.error("%s failed: %s", model.title, process.problem)
             else:
-                self.failure, self.is_stopping = f"the model failed: {process.problem}", True
-        elif not self.is_stopping:
+                self.failure = f"the model failed: {process.problem}"
+                self.stopping.set()
+        elif not self.stopping.is_set():
             log.info("%s is %s", model.title, "asleep" if model.is_asleep else "unloaded")
 
     async def unload(self, model: Model) -> None:
@@ -178,7 +179,7 @@ class Pool:
 
     async def close(self) -> None:
         """Fail the requests that are left, and wait for every process to exit."""
-        self.is_stopping = True
+        self.stopping.set()
         for model in set(self._leases.values()):
             self._refuse(model, StatusError(503, SHUTTING_DOWN))
         for process in (processes := list(self._running.values())):
