@@ -212,3 +212,20 @@ def test_a_stand_in_is_refused_once_its_round_is_over(grafted):
     engine.trunk.run([Span(0, 0, [1, stand_in], n_outputs=1)], [Rule()])
     with pytest.raises(ValueError, match="does not fit"):
         engine.trunk.run([Span(0, 0, [1, stand_in], n_outputs=1)], [Rule()])
+
+
+@pytest.mark.parametrize("n_slots", [1, 3])
+def test_plans_made_ahead_and_tokens_emitted_late_change_no_reply(grafted, n_slots):
+    """One reply ends at its limit, one at a stop string, and one copies its prompt."""
+    plain = engine_for(grafted, spec_type="none")
+    word = "".join(token.text for token in generate(plain, SHORT, BIASED, 40)[0][30:33])
+    requests = [Request(SHORT, GREEDY, 37), Request(SHORT, BIASED, 60, stop=[word]), Request(LONG * 2, GREEDY, 50)]
+    engine = engine_for(grafted, spec_type="auto", n_slots=n_slots, n_ctx=1024 * n_slots)
+    engine.chain.queues_drafts = engine.backend.is_queued = True
+    verdicts, still_holds = [], engine.chain._still_holds
+    engine.chain._still_holds = lambda *plan: verdicts.append(still_holds(*plan)) or verdicts[-1]
+    found, expected = (
+        [(tokens, done.reason) for tokens, done in generate_together(each, requests)] for each in (engine, plain)
+    )
+    assert found == expected and [reason for _, reason in found] == ["limit", "word", "limit"]
+    assert any(verdicts)

@@ -3,6 +3,7 @@
 import itertools
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from typing import Any
@@ -44,6 +45,7 @@ class Job:
         self._emit = emit
         self._tokenizer = tokenizer
         self._text = TextStream(request.stop, request.stop_after)
+        self._unpublished: deque[tuple[int, Choice]] = deque()
         self._masks: list[Mask | None] = []  # of its next token, and after each token of `_masked_draft`
         self._masked_draft: list[int] = []
         self._has_draft_failed = False  # the constraint raised an error somewhere in a draft from here
@@ -121,6 +123,7 @@ class Job:
             self._emit(Progress(len(self.request.prompt), self.timings.n_cached, n_processed, seconds))
 
     def fail(self, error: GgtoolError) -> None:
+        self.publish()
         self.is_over = True
         self._emit(Failed(error))
 
@@ -138,7 +141,7 @@ class Job:
         self._emit(Done(reason, self._text.stop_found, self._slot, self.sampler.seed, self.timings))
 
     def take(self, choice: Choice) -> None:
-        """Add the trunk's next token to the reply."""
+        """Add the trunk's next token to the reply. Its event waits for `publish`, unless it may end the reply."""
         start = time.thread_time()
         self._take(choice)
         self.credit -= time.thread_time() - start + len(choice.top) * _TOP_SECONDS
@@ -166,11 +169,19 @@ class Job:
 
         self.tokens.append(token)
         timings.n_predicted += 1
+        self._unpublished.append((token, choice))
         is_end = token in self.end_ids
-        piece = b"" if is_end else self._tokenizer.piece(token, show_control=False)
-        text = self._text.push(piece, is_last=is_end or self.n_wanted == 0)
-        self._emit(Token(token, text, choice.logprob, choice.top))
+        if (is_last := is_end or self.n_wanted == 0) or self.request.stop or timings.n_predicted == 1:
+            self.publish(is_last)
         if self._text.stop_found is not None:
             self._finish("word")
-        elif is_end or self.n_wanted == 0:
+        elif is_last:
             self._finish("eos" if is_end else self._limit_reason)
+
+    def publish(self, is_last: bool = False) -> None:
+        """Turn the tokens that were taken into text, and emit them."""
+        while self._unpublished:
+            token, choice = self._unpublished.popleft()
+            piece = b"" if token in self.end_ids else self._tokenizer.piece(token, show_control=False)
+            text = self._text.push(piece, is_last=is_last and not self._unpublished)
+            self._emit(Token(token, text, choice.logprob, choice.top))

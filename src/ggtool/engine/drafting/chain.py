@@ -25,6 +25,13 @@ class _Queued:
     host_seconds: float
 
 
+@dataclass(slots=True)
+class _Plan:
+    offers: dict[Slot, list[Offer]]
+    chosen: dict[Slot, Offer]  # cut to the lengths to draft
+    is_alone: bool
+
+
 class Chain:
     """Where the back end queues its programs, drafts go out with the pass that verifies them, and `resolve` follows."""
 
@@ -40,6 +47,7 @@ class Chain:
         # A second drafter with passes of its own would wait for them, and so for whatever was queued.
         self.queues_drafts = backend.is_queued and len(self.learned) == 1
         self._queued: _Queued | None = None
+        self._next_plan: _Plan | None = None
         self._band = settings.width_band
         self._last_position = settings.draft_depth_max or layout.capacity.n_positions
         self._suppliers: dict[Slot, Drafter] = {}  # of this round's drafts
@@ -52,11 +60,12 @@ class Chain:
 
     def begin(self, slot: Slot) -> None:
         self._stopped.discard(slot)
+        self._next_plan = None
         for drafter in self.drafters:
             drafter.begin(slot)
 
     def _offers(self, slot: Slot) -> list[Offer]:
-        """A draft never runs past the reply's limit."""
+        """Return what each drafter offers for a slot. A draft never runs past the reply's limit."""
         if len(slot.consumed) >= self._last_position:
             if slot not in self._stopped:
                 log.info(
@@ -119,14 +128,34 @@ class Chain:
         self._credit(queued.drafter, queued.drafts)
         return seconds - queued.host_seconds
 
-    def draft(self, slots: Sequence[Slot], is_alone: bool) -> dict[Slot, Draft]:
-        """A slot whose drafter comes up empty gives its rows to the next in the chain."""
-        self._suppliers = {}
-        if not (self.drafters and slots):
-            return {}
+    def _plan(self, slots: Sequence[Slot], is_alone: bool) -> _Plan:
         offers = {slot: self._offers(slot) for slot in slots}
         max_rows = max(drafter.max_length for drafter in self.drafters) if is_alone else self._band - len(slots)
-        planned, drafts = self.planner.plan(offers, max(0, max_rows)), dict[Slot, Draft]()
+        return _Plan(offers, self.planner.plan(offers, max(0, max_rows)), is_alone)
+
+    def plan_ahead(self, slots: Sequence[Slot], is_alone: bool) -> None:
+        """Plan the next round's drafts while the card works on this one, by what is known so far."""
+        if slots and self.queues_drafts and isinstance(self.planner, MeasuringPlanner):
+            self._next_plan = self._plan(slots, is_alone)
+
+    def _can_deliver(self, slot: Slot, offer: Offer) -> bool:
+        """Whether an offer that was made a round ago stands. A copy's does only if its match has gone on since."""
+        if len(slot.consumed) >= self._last_position or len(offer.odds) >= slot.running.n_wanted:
+            return False
+        return offer.drafter in self.learned or max(offer.drafter.offer(slot), default=0) >= offer.odds[0]
+
+    def _still_holds(self, plan: _Plan, slots: Sequence[Slot], is_alone: bool) -> bool:
+        has_same_slots = (list(plan.offers), plan.is_alone) == (slots, is_alone)
+        return has_same_slots and all(self._can_deliver(slot, offer) for slot, offer in plan.chosen.items())
+
+    def draft(self, slots: Sequence[Slot], is_alone: bool) -> dict[Slot, Draft]:
+        """Return this round's drafts. A slot whose drafter comes up empty gives its rows to the next in the chain."""
+        self._suppliers, plan, self._next_plan = {}, self._next_plan, None
+        if not (self.drafters and slots):
+            return {}
+        if plan is None or not self._still_holds(plan, slots, is_alone):
+            plan = self._plan(slots, is_alone)
+        offers, planned, drafts = plan.offers, plan.chosen, dict[Slot, Draft]()
         for drafter in self.drafters:
             if lengths := {slot: len(offer.odds) for slot, offer in planned.items() if offer.drafter is drafter}:
                 drafts |= self._ask(drafter, lengths)

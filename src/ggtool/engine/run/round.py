@@ -48,6 +48,7 @@ class Rounds:
     def __init__(self, trunk: Trunk, chain: Chain, cache: PromptCache, prefill_rows: int) -> None:
         self._trunk, self._chain, self._cache, self._prefill_rows = trunk, chain, cache, prefill_rows
         self._backend, self._chooser = trunk.recorder.backend, trunk.chooser
+        self._unpublished: list[Job] = []
         self.n_passes = 0
 
     def run(self, slots: Sequence[Slot]) -> None:
@@ -56,6 +57,13 @@ class Rounds:
                 self._choose_late(job)
         if slots := [slot for slot in slots if not slot.running.is_over]:
             self._run_pass(slots)
+        if not self._backend.is_queued:
+            self._publish()
+
+    def _publish(self) -> None:
+        """Emit the last round's tokens. On a GPU that waits until the card has its next work."""
+        while self._unpublished:
+            self._unpublished.pop().publish()
 
     def _choose_late(self, job: Job) -> None:
         """Choose the token whose mask came too late for its own round."""
@@ -64,6 +72,7 @@ class Rounds:
         job.held_logits = None
         (choice,) = self._chooser.choose(_verify_rules(job, [], [], self._chooser.max_slot_adjustments))()
         job.take(choice)
+        job.publish()
 
     def _run_pass(self, slots: Sequence[Slot]) -> None:
         chain = self._chain
@@ -89,6 +98,8 @@ class Rounds:
             slot.n_kept = 0
         for drafter in chain.drafters:
             drafter.after_pass(spans)
+        self._publish()
+        chain.plan_ahead(decoding, is_alone=len(slots) == 1)
         choices, first_row = collect(), 0
         if len(decoding) == len(slots):
             chain.planner.add_cost(None, len(choices), time.perf_counter() - start - draft_seconds)
@@ -145,6 +156,7 @@ class Rounds:
     def _settle(self, slot: Slot, draft: Draft, choices: Sequence[Choice]) -> None:
         """Give the job the trunk's tokens for as long as its draft foretold them."""
         job, n_verified, n_accepted = slot.running, min(len(draft.tokens), len(choices)), 0
+        self._unpublished.append(job)
         job.timings.n_drafted += n_verified
         job.timings.n_rounds += job.is_decoding
         for row, choice in enumerate(choices):
