@@ -5,7 +5,6 @@ what it has counted to counts.json there.
 """
 
 import json
-import os
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -157,13 +156,15 @@ class TimedCard(Device):
     def bind(self, steps: Sequence[Step]) -> Callable[[], object]:
         return self._launch
 
-    def _sleep_until(self, deadline: float) -> None:
-        """Sleep, and then spin for the last moments so as to return on time."""
-        while (left := deadline - time.perf_counter()) > 0:
-            time.sleep(left - _SPIN_SECONDS) if left > _SPIN_SECONDS else os.sched_yield()
+    def _wait_until(self, deadline: float) -> None:
+        """Sleep with the GIL released, and spin for the last moments so as to return on time."""
+        if (seconds := deadline - time.perf_counter() - _SPIN_SECONDS) > 0:
+            time.sleep(seconds)
+        while time.perf_counter() < deadline:
+            pass
 
     def wait(self) -> None:
-        self._sleep_until(self.busy_until)
+        self._wait_until(self.busy_until)
 
     def is_busy(self) -> bool:
         return time.perf_counter() < self.busy_until
@@ -176,7 +177,7 @@ class TimedCard(Device):
         if region in self._choices:
             data[:] = self._choices[region].view(np.uint8)[: len(data)]
         deadline = self.busy_until
-        return lambda: self._sleep_until(deadline)
+        return lambda: self._wait_until(deadline)
 
     def download(self, region: Region, offset: int, data: NDArray[np.uint8]) -> None:
         self.download_later(region, data)()
