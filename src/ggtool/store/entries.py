@@ -6,12 +6,13 @@ import logging
 import os
 import re
 from collections.abc import Container, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from ggtool import system
+from ggtool.errors import GgtoolError
 from ggtool.formats.output import PART_PATTERN, whole_or_nothing
 
 log = logging.getLogger(__name__)
@@ -97,6 +98,14 @@ KERNELS = Entry("kernels", "kernels")  # the one entry of its kind, whose files 
 def kernel_files() -> list[Path]:
     """List the back ends' files, whose names end in a hash. Other names are ignored, as in `entries`."""
     return [path for path in KERNELS.folder.glob("*") if re.search(r"[0-9a-f]{16}\.(cubin|json)$", path.name)]
+
+
+def keep_kernel_file(path: Path, data: bytes) -> None:
+    """Write one of `kernel_files`. It only saves time, so a failure is ignored."""
+    with suppress(OSError, GgtoolError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with whole_or_nothing(path, len(data), []) as file:
+            file.write(data)
 
 
 def entries(kind: Kind) -> list[Entry]:

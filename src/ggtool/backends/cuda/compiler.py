@@ -7,10 +7,9 @@ from typing import Any
 
 from cuda.bindings import nvrtc
 
-from ggtool import system
 from ggtool.backends.gpu.device import DeviceError, Source
-from ggtool.errors import GgtoolError, shortened
-from ggtool.formats.output import whole_or_nothing
+from ggtool.errors import shortened
+from ggtool.store.entries import KERNELS, keep_kernel_file
 
 PRELUDE = ("cuda/ptx.h", "cuda/prelude.h")
 
@@ -66,14 +65,11 @@ def compile_source(source: Source, arch: int) -> Compiled:
 def cached_cubin(source: Source, arch: int) -> bytes:
     """A cache entry is its cubin's SHA-256 and then the cubin. One that is damaged is compiled again."""
     key = hashlib.sha256(repr((source.text(PRELUDE), _options(arch), version())).encode()).hexdigest()
-    path = system.cache_folder() / "kernels" / f"{key[:32]}.cubin"
+    path = KERNELS.folder / f"{key[:32]}.cubin"
     with suppress(OSError):
         entry = path.read_bytes()
         if hashlib.sha256(entry[32:]).digest() == entry[:32]:
             return entry[32:]
     cubin = compile_source(source, arch).cubin
-    with suppress(OSError, GgtoolError):  # the cache only saves time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with whole_or_nothing(path, len(cubin), []) as file:
-            file.write(hashlib.sha256(cubin).digest() + cubin)
+    keep_kernel_file(path, hashlib.sha256(cubin).digest() + cubin)
     return cubin

@@ -1,41 +1,25 @@
 """Time a card's variants within whole passes at its first start, and keep the choices in the cache folder."""
 
-import hashlib
-import json
 import logging
-import time
+import timeit
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from ggtool import __version__, system
 from ggtool.backends.base import Pass
 from ggtool.backends.gpu.device import DeviceInfo, FailedCheckError
 from ggtool.backends.gpu.lowering.context import Variants
-from ggtool.errors import GgtoolError
-from ggtool.formats.output import whole_or_nothing
+from ggtool.store.measurements import Measurement
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1  # of the file, and part of its name
 _N_REPEATS = 5
 _LEAST_GAIN = 0.005  # over the best so far, so that noise does not choose
 
 
-def _path(device: DeviceInfo) -> Path:
-    card = repr((device.name, device.driver, __version__)).encode()
-    return system.cache_folder() / "kernels" / f"variants-{_VERSION}-{hashlib.sha256(card).hexdigest()[:16]}.json"
-
-
 def _seconds(run: Pass) -> float:
-    times = []
-    for _ in range(_N_REPEATS):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    return min(timeit.repeat(run, number=1, repeat=_N_REPEATS))
 
 
 def _choose(
@@ -59,9 +43,9 @@ def tune(variants: Variants, device: DeviceInfo, forget: Callable[[], None], pas
 
     `forget` drops the launches that were made for earlier choices.
     """
-    path = _path(device)
+    measurement = Measurement("variants", (device.name, device.driver))
     with suppress(OSError, ValueError):
-        variants.chosen = TypeAdapter(dict[str, int]).validate_json(path.read_bytes())
+        variants.chosen = TypeAdapter(dict[str, int]).validate_json(measurement.path.read_bytes())
     n_known = len(variants.chosen)
     for run in passes:
         variants.offered.clear()
@@ -75,8 +59,4 @@ def tune(variants: Variants, device: DeviceInfo, forget: Callable[[], None], pas
                 seconds = _choose(variants, forget, run, name, expected, seconds)
     forget()
     if len(variants.chosen) > n_known:
-        data = json.dumps(variants.chosen, indent=1).encode()
-        with suppress(OSError, GgtoolError):  # the cache only saves time
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with whole_or_nothing(path, len(data), []) as file:
-                file.write(data)
+        measurement.keep(variants.chosen)
