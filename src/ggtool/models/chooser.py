@@ -97,20 +97,18 @@ class Chooser:
             first_choice=self._first_choice,
         )
 
-    def record_logits(self, r: Recorder, hidden: Buffer, output: Linear) -> Buffer:
-        """Record the product with `output`. Returns the buffer that gets the output rows of `hidden`."""
+    def record_logits(self, r: Recorder, hidden: Buffer, output: Linear) -> None:
+        """Record the product of `output` with the rows of `hidden` that need logits."""
         n_outputs, shape = r.batch.n_outputs, (self.hidden.shape[0], hidden.shape[1])
         chosen = self.hidden if shape == self.hidden.shape else self._backend.buffer(shape)
         r.ops.append(ops.CopyRows(n_outputs, hidden, r.batch.output_rows, chosen, None))
         (product,) = r.prepare(chosen, None, [output], n_outputs)
         r.ops.append(ops.MatMul(n_outputs, (product,), (self.logits,)))
-        return chosen
 
-    def record(self, r: Recorder, hidden: Buffer, output: Linear) -> Buffer:
-        """Record the logits and then the choice, for a drafter. Returns what `record_logits` does."""
-        chosen = self.record_logits(r, hidden, output)
+    def record(self, r: Recorder, hidden: Buffer, output: Linear) -> None:
+        """Record the logits and then the choice, for a drafter."""
+        self.record_logits(r, hidden, output)
         r.ops.append(replace(self.op, n_rows=r.batch.n_outputs))
-        return chosen
 
     def compile(self) -> None:
         """Compile the program of `choose`."""

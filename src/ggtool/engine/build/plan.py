@@ -1,6 +1,5 @@
 """Plans a model's memory: how much it needs, where the KV cache's tiers meet, and what to change if it cannot fit."""
 
-import shutil
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from ggtool.backends.select import GPU_APIS, Target
 from ggtool.engine.build.assembly import Layout, assemble, lay_out
 from ggtool.engine.settings import KEPT_ROWS_BYTES, EngineSettings
 from ggtool.errors import GgtoolError
+from ggtool.formats import output
 from ggtool.formats.gguf_read import Gguf
 from ggtool.progress import format_gib
 from ggtool.rounding import ceil_div
@@ -92,8 +92,8 @@ def _vram_reserve(target: Target, settings: EngineSettings) -> int:
 
 
 def _budget(target: Target, settings: EngineSettings) -> Budget:
-    host_bytes, cache = settings.ram_free_bytes or system.available_memory_bytes(), system.cache_folder().absolute()
-    disk_bytes = shutil.disk_usage(next(folder for folder in (cache, *cache.parents) if folder.exists())).free
+    host_bytes = settings.ram_free_bytes or system.available_memory_bytes()
+    disk_bytes = output.free_bytes(system.cache_folder())
     if not target.is_gpu:
         return Budget(host_bytes, host_bytes, disk_bytes, is_unified=True)
     info = target.device.info if target.device else None

@@ -1,8 +1,8 @@
 """How a drafter's tokens have been faring."""
 
 import math
-
-from ggtool.engine.drafting.base import cumulative_odds
+from itertools import accumulate
+from operator import mul
 
 _START_TRIES, _START_HITS = 5, 3.3  # of a first token, as if seen
 _HOPE = 0.9  # one more first token is always taken to have this chance
@@ -26,7 +26,7 @@ class Acceptance:
         for tries, hits in zip(self._tries[1:], self._hits[1:], strict=True):
             chances.append((hits + _BORROWED_TRIES * chances[-1]) / (tries + _BORROWED_TRIES))
         hopeful = min(1, first + _OPTIMISM * math.sqrt(first * (1 - first) / n_tries))
-        return [hopeful, *cumulative_odds(chances)[1:]]
+        return [hopeful, *list(accumulate(chances, mul))[1:]]
 
     def add(self, n_asked: int, n_accepted: int) -> None:
         for position in range(min(n_asked, n_accepted + 1)):

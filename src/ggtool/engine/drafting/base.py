@@ -1,7 +1,7 @@
 """What a drafter provides."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ggtool.engine.slot import Slot
@@ -67,10 +67,3 @@ class Drafter(ABC):
     def after_pass(self, spans: Mapping[Slot, Span]) -> None:
         """The slots have consumed the certain rows of the trunk's pass, and not yet its drafts."""
         return
-
-
-def cumulative_odds(chances: Sequence[float]) -> list[float]:
-    odds, product = [], 1.0
-    for chance in chances:
-        odds.append(product := product * chance)
-    return odds
