@@ -91,10 +91,7 @@ class XmlArguments:
 
 
 def _is_json_of(text: str, types: frozenset[str]) -> bool:
-    try:
-        return text == text.strip() and type_name(from_json(text, allow_inf_nan=False)) in types
-    except ValueError:
-        return False
+    return text == text.strip() and is_json(text) and type_name(from_json(text)) in types
 
 
 def is_json(text: str) -> bool:

@@ -50,8 +50,10 @@ def every_schema(schema: Any) -> Iterator[Schema]:
             pending += (node[key] for key in _INNER if key in node)
 
 
-def _target(reference: str, root: Schema) -> Any:
-    """None if there is no such place."""
+def referred_to(node: Schema, root: Schema) -> Any:
+    """Return the part of `root` that a schema's `$ref` names, or None."""
+    if not (reference := part_of(node, "$ref", str)).startswith("#"):
+        return None
     target: Any = root
     for key in reference.split("/")[1:]:
         if isinstance(target, list):
@@ -60,23 +62,15 @@ def _target(reference: str, root: Schema) -> Any:
     return target
 
 
-def referred_to(node: Schema, root: Schema) -> Any:
-    """Return the part of `root` that a schema's `$ref` names, or None."""
-    return _target(reference, root) if (reference := part_of(node, "$ref", str)).startswith("#") else None
-
-
 def self_contained(schema: Schema, root: Schema) -> Schema:
     """A part of `root`, with a copy of each other part that it refers to."""
     numbers: dict[str, int] = {}
     wanted: list[Any] = [schema]
 
     def renumber(node: Schema) -> Schema:
-        if (
-            not (reference := part_of(node, "$ref", str)).startswith("#")
-            or (target := _target(reference, root)) is None
-        ):
+        if (target := referred_to(node, root)) is None:
             return node
-        if reference not in numbers:
+        if (reference := node["$ref"]) not in numbers:
             numbers[reference] = len(numbers)
             wanted.append(target)
         return node | {"$ref": f"#/$defs/{numbers[reference]}"}
@@ -96,8 +90,8 @@ def _visit(schema: object, root: Schema) -> Iterator[Schema | None]:
         node = pending.pop(0)
         node = node if isinstance(node, dict) else {}
         inner = [branch for key in ("anyOf", "oneOf", "allOf") for branch in part_of(node, key, list)]
-        if (reference := part_of(node, "$ref", str)).startswith("#"):
-            inner.append(_target(reference, root))
+        if part_of(node, "$ref", str).startswith("#"):
+            inner.append(referred_to(node, root))
         is_leaf = not inner or any(key in node for key in ("type", "enum", "const", "properties"))
         pending += [] if is_leaf else inner
         yield node if is_leaf else None
