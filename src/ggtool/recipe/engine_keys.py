@@ -8,7 +8,7 @@ from pydantic import BeforeValidator
 
 from ggtool.engine.build.drafter_kinds import DRAFTERS
 from ggtool.engine.settings import MAX_DRAFT, DraftSampling, EngineSettings, HostMemory, Probability
-from ggtool.recipe.setting import Positions, Size, Text, drafting_key, runtime_key, setting
+from ggtool.recipe.setting import Positions, Size, Text, automatic, drafting_key, runtime_key, setting
 
 CacheType = Literal["f16", "q8_0", "q4_0", "q3_0", "f32"]
 DraftLength = Annotated[int, Interval(ge=0, le=MAX_DRAFT)]
@@ -24,11 +24,6 @@ def _chain_of(value: object) -> str:
     return ",".join(names)
 
 
-def _automatic(choice: int | None) -> BeforeValidator:
-    """Return a validator that reads -1, which is llama-server's "decide for me", as `choice`."""
-    return BeforeValidator(lambda value: choice if str(value).strip() == "-1" else value)
-
-
 @dataclass(frozen=True)
 class EngineKeys:
     backend: Literal["auto", "cuda", "opencl", "cpu", "reference"] = runtime_key(
@@ -37,7 +32,7 @@ class EngineKeys:
     device: Text | None = runtime_key(
         "device", "The device to run on, as `ggtool doctor` names it: CUDA0, OpenCL1 or CPU.", "-dev"
     )
-    threads: Annotated[Annotated[int, Interval(ge=1, le=1024)] | None, _automatic(None)] = runtime_key(
+    threads: Annotated[Annotated[int, Interval(ge=1, le=1024)] | None, automatic(None)] = runtime_key(
         "n_threads",
         "CPU threads. Default: one for each physical core, less the efficiency cores on Windows and macOS.",
         "-t",
@@ -45,7 +40,7 @@ class EngineKeys:
     ctx_size: Positions | None = runtime_key(
         "n_ctx", "Positions, shared by the slots; 0 is the model's window. Default: up to 32768 a slot.", "-c"
     )
-    parallel: Annotated[int, Interval(ge=1, le=64), _automatic(1)] = runtime_key(
+    parallel: Annotated[int, Interval(ge=1, le=64), automatic(1)] = runtime_key(
         "n_slots", "Slots: requests that run at once.", "-np"
     )
     kv_unified: bool = runtime_key("kv_unified", "Give each slot the whole context, not a share.", "-kvu", "-no-kvu")

@@ -4,19 +4,15 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Self
 
 from annotated_types import Interval
-from pydantic import BeforeValidator
 
 from ggtool.engine.settings import MAX_CPU_IMAGE_ROWS, MAX_GPU_IMAGE_ROWS, MIN_IMAGE_ROWS, ImageSettings
 from ggtool.errors import GgtoolError
-from ggtool.recipe.setting import Text, setting
+from ggtool.recipe.setting import Text, automatic, setting
 
 if TYPE_CHECKING:
     from ggtool.formats.gguf_read import Gguf
 
-# llama-server spells "the default" as -1.
-_Rows = Annotated[
-    Annotated[int, Interval(ge=1, le=16384)] | None, BeforeValidator(lambda n: None if str(n).strip() == "-1" else n)
-]
+_Rows = Annotated[Annotated[int, Interval(ge=1, le=16384)] | None, automatic(None)]
 
 
 @dataclass(frozen=True)

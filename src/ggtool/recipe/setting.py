@@ -26,6 +26,11 @@ def _size_in_bytes(value: object) -> int:
 Size = Annotated[int, BeforeValidator(_size_in_bytes)]
 
 
+def automatic(choice: int | None) -> BeforeValidator:
+    """Return a validator that reads -1, which is llama-server's "decide for me", as `choice`."""
+    return BeforeValidator(lambda value: choice if str(value).strip() == "-1" else value)
+
+
 @dataclass(frozen=True)
 class About:
     group: Group
