@@ -1,4 +1,4 @@
-"""The forms that a model takes on its way to being served: as given, converted, made runnable, and grafted.
+"""The forms that a model takes on its way to being served: as given, converted, and grafted.
 
 A form that is made is kept in the cache, under a key that is known without asking the hub. So once it
 exists, nothing that it was made from is needed.
@@ -123,56 +123,40 @@ Form = Given | _Cached
 
 
 class Converted(_Cached):
-    """A checkpoint or GGUF file, quantized to another type."""
+    """A checkpoint or GGUF file in another type. With no type named, only matrices that no back end runs change."""
 
-    def __init__(self, given: Given, type_name: str) -> None:
-        super().__init__(f"{given.name}-{type_name}", _identity(given.source), given.source)
+    def __init__(self, given: Given, type_name: str | None) -> None:
+        super().__init__(f"{given.name}-{type_name or 'runnable'}", _identity(given.source), given.source)
         self._given, self._type_name = given, type_name
+
+    @cached_property
+    def _to_make_runnable(self) -> list[StoredTensor]:
+        return [] if self._type_name else _unrunnable(read_gguf(self._given.path, header_only=True))
+
+    def _options(self) -> "Options":
+        from ggtool.rewrite.quantize.job import Options
+        from ggtool.rewrite.type_choice import rules_to_make_runnable
+
+        return Options(rules_to_make_runnable(self._to_make_runnable))
 
     def _predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
         from ggtool.rewrite.quantize.job import plan_output
 
-        header = plan_output(self._given.source, self._type_name, self._output)
-        return header, [*self._given.steps(), Step(f"convert to {self._type_name}", header.file_bytes, self._output)]
+        header = plan_output(self._given.source, self._type_name, self._output, self._options())
+        action = f"convert to {self._type_name}"
+        if before := self._to_make_runnable:
+            n, after = len(before), [header.tensors[tensor.name] for tensor in before]
+            old, new = (" and ".join(sorted({tensor.type.name for tensor in each})) for each in (before, after))
+            growth = format_bytes(sum(each.n_bytes for each in after) - sum(each.n_bytes for each in before))
+            action = f"convert {n} matrices from {old}, which no back end runs, to {new}: {growth} more memory"
+        return header, [*self._given.steps(), Step(action, header.file_bytes, self._output)]
 
     def _write(self) -> None:
         from ggtool.rewrite.quantize.job import quantize
 
         self._given.prepare()
         log.info("converting %s to %s", self._given.source, self._output)
-        quantize(self._given.source, self._type_name, self._output)
-
-
-class Runnable(_Cached):
-    """A GGUF file in which the matrices that no back end runs have been given a type that they do."""
-
-    def __init__(self, given: Given) -> None:
-        super().__init__(f"{given.name}-runnable", _identity(given.source), given.source)
-        self._given = given
-
-    def _options(self, file: Gguf) -> "Options":
-        from ggtool.rewrite.quantize.job import Options
-        from ggtool.rewrite.type_choice import rules_to_make_runnable
-
-        return Options(rules_to_make_runnable(_unrunnable(file)))
-
-    def _predict(self, header_only: bool) -> tuple[Gguf, list[Step]]:
-        from ggtool.rewrite.quantize.job import plan_output
-
-        file = read_gguf(self._given.path, header_only=True)
-        header, before = plan_output(self._given.source, None, self._output, self._options(file)), _unrunnable(file)
-        after = [header.tensors[tensor.name] for tensor in before]
-        old, new = (" and ".join(sorted({tensor.type.name for tensor in each})) for each in (before, after))
-        growth = format_bytes(sum(each.n_bytes for each in after) - sum(each.n_bytes for each in before))
-        action = f"convert {len(before)} matrices from {old}, which no back end runs, to {new}: {growth} more memory"
-        return header, [*self._given.steps(), Step(action, header.file_bytes, self._output)]
-
-    def _write(self) -> None:
-        from ggtool.rewrite.quantize.job import quantize
-
-        options = self._options(read_gguf(self._given.prepare()))
-        log.info("converting %s to %s", self._given.source, self._output)
-        quantize(self._given.source, None, self._output, options=options)
+        quantize(self._given.source, self._type_name, self._output, options=self._options())
 
 
 def _unrunnable(file: Gguf) -> list[StoredTensor]:
@@ -183,7 +167,7 @@ def _typed(given: Given, type_name: str | None, checkpoint_type: str) -> Form:
     converted = Converted(given, type_name or checkpoint_type)
     if (type_name or not given.source.partition("@")[0].endswith(".gguf")) and converted.ready:
         return converted
-    if (runnable := Runnable(given)).ready and type_name is None:
+    if (runnable := Converted(given, None)).ready and type_name is None:
         return runnable
     if is_safetensors(given.path):
         return converted
