@@ -6,23 +6,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import fields, replace
 from itertools import chain
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from annotated_types import Interval, MaxLen
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, create_model
 
 from ggtool.engine.request import Request
-from ggtool.engine.settings import (
-    Count,
-    DryFactor,
-    Penalty,
-    Probability,
-    RepeatPenalty,
-    Sampling,
-    Seed,
-    Temperature,
-    TopK,
-)
+from ggtool.engine.settings import Count, RepeatPenalty, Sampling
 from ggtool.errors import RequestError
 from ggtool.models.chooser import MAX_TOP
 from ggtool.prompting.images import SentImage
@@ -168,31 +158,27 @@ _SAMPLERS: dict[str, Json] = {
 _SAMPLER_LETTERS = dict(zip("edkpmt", _SAMPLERS, strict=True))
 
 
-class GenerationBody(_OtherSamplers):
+if TYPE_CHECKING:
+    _SamplingBody = _OtherSamplers
+else:
+    _optional = {option.name: (option.type | None, None) for option in fields(Sampling)}
+    _SamplingBody = create_model("_SamplingBody", __base__=_OtherSamplers, **_optional)
+
+
+class GenerationBody(_SamplingBody):
+    """The fields of every generating route. It inherits Sampling's, and widens those that have other spellings."""
+
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_progress: bool | None = None
     timings_per_token: bool | None = None
     id_slot: Count | None = None
-    temperature: Temperature | None = None
-    top_k: TopK | None = None
-    top_p: Probability | None = None
-    min_p: Probability | None = None
-    seed: Seed | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
     repeat_penalty: RepeatPenalty | None = Field(
         None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
     )
-    repeat_last_n: Count | None = None
-    dry_multiplier: DryFactor | None = None
-    dry_base: DryFactor | None = None
-    dry_allowed_length: Count | None = None
-    dry_penalty_last_n: Count | None = None
     dry_sequence_breakers: Stops | None = None
     samplers: str | Many[str] | None = None
     logit_bias: dict[str, _Bias] | Many[tuple[int | str, _Bias]] | None = None
-    ignore_eos: bool | None = None
     stop: _Stop | Stops | None = None
     cache_prompt: bool | None = None
     max_tokens: Count | None = None
