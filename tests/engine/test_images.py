@@ -1,6 +1,8 @@
 """Requests with images, in the engine: the same bits however they are reached, and what the caches compare."""
 
+from concurrent.futures import Future
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -159,3 +161,32 @@ def test_owners_share_no_encoded_rows():
         generate(engine, TWO_SMALL, max_tokens=1, images=[A, B], owner=owner, cache_prompt=False)
         counts.append(engine.images.n_encoded)
     assert counts == [2, 4, 4]
+
+
+def test_encoding_takes_no_more_of_the_clock_than_the_other_slots_rounds(monkeypatch):
+    def encode(picture):
+        for _ in range(3):
+            clock.now += 8
+            yield
+        return (yield from real_encode(picture))
+
+    engine, clock = seeing(TRUNK, n_slots=2), SimpleNamespace(now=0)
+    real_encode, reply = engine.images._encoder.encode, []
+    monkeypatch.setattr("ggtool.engine.run.images.time", SimpleNamespace(perf_counter=lambda: clock.now))
+    monkeypatch.setattr(engine.images._encoder, "encode", encode)
+    engine.submit(Request(SHORT, replace(GREEDY, ignore_eos=True)), reply.append)
+    engine.submit(Request([*[IMAGE_ROW] * 9, 5], images=[A]), lambda event: None)
+    while not engine.images.n_encoded:
+        engine.step()
+        clock.now += 1
+    assert len(reply) == 3 * 8
+
+
+def test_decoding_is_cancelled_when_its_request_has_left():
+    engine, decodings = seeing(TRUNK), []
+    engine.images.decode = lambda picture: decodings.append(Future()) or decodings[-1]
+    for picture in (A, B):
+        job = engine.submit(Request([*[IMAGE_ROW] * 9, 5], images=[replace(picture, decoded=None)]), lambda event: None)
+        engine.step()
+        job.cancel()
+    assert [decoding.cancelled() for decoding in decodings] == [True, False]

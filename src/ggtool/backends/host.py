@@ -34,7 +34,10 @@ class HostBackend(Backend):
         return Buffer(shape, self.zeros(shape, dtype, item))
 
     def write(self, buffer: Buffer, rows: Sequence[Any] | NDArray[Any]) -> None:
-        buffer.handle[: len(rows)] = rows
+        target = buffer.handle[: len(rows)]
+        if isinstance(rows, np.ndarray) and rows.dtype.names and rows.dtype == target.dtype:
+            target, rows = target.view(f"V{rows.itemsize}"), rows.view(f"V{rows.itemsize}")  # or each field is a pass
+        target[:] = rows
 
     def read(self, buffer: Buffer, n_rows: int) -> NDArray[Any]:
         return np.array(buffer.handle[:n_rows])

@@ -120,7 +120,7 @@ class Sampler:
         spare_places = itertools.count(len(self._biases))
         places = [self._bias_places[token] if token in self._biases else next(spare_places) for token in changes]
         rows = np.empty(next(spare_places), ops.ADJUSTMENT)
-        rows[: len(self._biases)] = self._bias_rows
+        rows[: len(self._biases)].view(np.uint8)[:] = self._bias_rows.view(np.uint8)  # or each field is a pass
         rows[places] = list(changes.values())
         return rows
 

@@ -53,6 +53,7 @@ class Images:
             self._digest.update(chunk)
         self._kept: dict[_Key, Floats] = {}  # least recently used first
         self._encoding: tuple[_Key, Generator[bool | None, None, Floats]] | None = None
+        self._next_turn = 0.0  # by `perf_counter`, while other slots can run
         # For a picture that comes without its pixels. A server puts a worker process here.
         self.decode: Callable[[Picture], futures.Future[Any]] = lambda picture: _DECODER.submit(picture.pixels)
 
@@ -82,8 +83,11 @@ class Images:
         """Encode a picture in short steps. True is yielded while another thread or process decodes it."""
         if picture.decoded is None:
             decoding = self.decode(picture)
-            while not futures.wait([decoding], _DECODE_WAIT_SECONDS).done:
-                yield True
+            try:
+                while not futures.wait([decoding], _DECODE_WAIT_SECONDS).done:
+                    yield True
+            finally:
+                decoding.cancel()  # if its requests have left
             if error := decoding.exception():
                 raise DecodingError(f"an image could not be decoded: {error}")
             picture = replace(picture, decoded=decoding.result())
@@ -109,8 +113,12 @@ class Images:
             self.n_encoded += 1
 
     def ready(self, slots: Sequence[Slot]) -> list[Slot]:
-        """Return the slots that have every row for their next pass. For the others, encoding goes on a little."""
+        """Return the slots that have every row for their next pass. For the others, encoding goes on a little.
+
+        After each turn of encoding, the slots that can run get as long for their rounds.
+        """
         missing = {slot: wanted for slot in slots if slot.running.images and (wanted := self._next_missing(slot))}
-        if missing:
+        if missing and ((start := time.perf_counter()) >= self._next_turn or len(missing) == len(slots)):
             self._encode_for_a_turn(missing)
+            self._next_turn = 2 * time.perf_counter() - start
         return [slot for slot in slots if slot not in missing]
