@@ -52,7 +52,7 @@ def ours(path: Path, n_rows: int) -> tuple[float, int]:
     backend, max_rows = Target("cpu").backend(), max(n_rows, MAX_CPU_IMAGE_ROWS)
     encoder = ImageEncoder(read_gguf(path), SHAPE, backend, max_rows)
     backend.load()
-    picture = ImageReader(SHAPE.cell_size, 1, max_rows).read({"": image_file(n_rows)})[""]
+    picture = ImageReader(SHAPE.cell_size, 1, max_rows).read("", image_file(n_rows))
     return seconds(lambda: list(encoder.encode(picture))), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
 
 
@@ -88,7 +88,7 @@ def request_seconds(trunk: Path, path: Path, counts: tuple[int, ...], n_rows: in
     engine, reader = load_engine(read_gguf(trunk), settings), ImageReader(SHAPE.cell_size, 1, n_rows)
 
     def ask(files: dict[str, bytes]) -> None:
-        prompt, pictures = [*[IMAGE_ROW] * n_rows, 1] * len(files), list(reader.read(files).values())
+        prompt, pictures = [*[IMAGE_ROW] * n_rows, 1] * len(files), [reader.read(*item) for item in files.items()]
         list(engine.generate(Request(prompt, max_tokens=1, images=pictures)))
 
     requests = [{str(i): image_file(n_rows, 1000 * run + i) for i in range(n)} for run, n in enumerate((1, *counts))]

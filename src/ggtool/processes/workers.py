@@ -77,14 +77,9 @@ class Workers:
     A thread talks to each, so that no caller ever waits on a pipe.
     """
 
-    def __init__(
-        self, make_context: Callable[[], object], n_processes: int = 1, label: str = "", is_background: bool = False
-    ) -> None:
-        """Each process calls `make_context` as it starts, under no limit, and gives the result to every task.
-
-        One that `is_background` gives way to a model that wants the same core.
-        """
-        self._make_context, self._label, self._is_background = make_context, label, is_background
+    def __init__(self, make_context: Callable[[], object], n_processes: int = 1, label: str = "") -> None:
+        """Each process calls `make_context` as it starts, under no limit, and gives the result to every task."""
+        self._make_context, self._label = make_context, label
         self._threads = ThreadPoolExecutor(n_processes, "worker")
         self._idle: list[Child] = []  # the one that was used last has the warmest caches
         self._farewell: str | None = None
@@ -127,8 +122,6 @@ class Workers:
             return child
         try:
             child = Child(f"{__name__}:run_tasks", self._label, _ONE_THREAD, is_quiet=True)
-            if self._is_background:
-                system.lower_priority(child.process.pid)
             child.send(self._make_context)
             while not (self._farewell or child.receive(_WATCH_SECONDS)):
                 pass

@@ -196,7 +196,7 @@ class Host:
         if grammar := answer_grammar(model):
             matcher_for(model.masks, grammar)  # the server's own, which every request would meet
         self._free_workers = [Workers(model.bare().with_tokenizer) for _ in range(model.n_slots)]
-        self._workers = [*self._free_workers, decoder := Workers(dict, is_background=True)]
+        self._workers = [*self._free_workers, decoder := Workers(dict)]
         if model.engine.backend.is_queued:
             start_early(model, self._free_workers[-1])
         if model.engine.images:

@@ -24,7 +24,7 @@ class Pictures:
     """
 
     def __init__(self, reader: ImageReader, n_positions: int, label: str = "") -> None:
-        self.worker = Workers(partial(replace, reader), 1, label, is_background=True)
+        self.worker = Workers(partial(replace, reader), 1, label)
         self._n_positions = n_positions
         self._known: dict[tuple[str, bytes], Reading] = {}  # with no file or pixels, least recently used first
 
