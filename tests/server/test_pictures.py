@@ -1,4 +1,4 @@
-"""Which of a request's images the server decodes, and in what order. tests/soak/test_images.py has the times."""
+"""Which images the server decodes, and in what order. tests/soak/test_image_histories.py has the times."""
 
 import asyncio
 from concurrent.futures import Future

@@ -1,5 +1,6 @@
 """`--models-dir`."""
 
+import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from support.chats import user
 from support.files import ENCODER, TRUNK
 from support.platforms import ask_to_stop
 from support.processes import events, model_processes, post, server, wait_until
+from support.scripted import threaded_server
 
 from ggtool.errors import GgtoolError
 from ggtool.recipe.schema import Settings
@@ -76,6 +78,34 @@ def test_an_encoder_is_no_model_and_serves_those_of_its_subfolder(tmp_path):
 
     assert encoders() == {"plain": None, "seeing": str(tmp_path / "seeing/eyes.gguf")}
     assert encoders(vision=False) == {"plain": None, "seeing": None}
+
+
+def test_the_listing_says_which_models_read_images_before_any_has_loaded(tmp_path):
+    (tmp_path / "seeing").mkdir()
+    for name, source in {"plain": TRUNK, "seeing/mmproj": ENCODER, "seeing/m": TRUNK}.items():
+        shutil.copy(source, tmp_path / f"{name}.gguf")
+    (tmp_path / "recipe.toml").write_text("model = 'plain.gguf'\nvision = true", "utf-8")
+    with threaded_server(Settings(models_dir=str(tmp_path))) as http:
+        entries = http.get("/v1/models").json()["data"]
+    assert [(each["id"], each["source"], each["architecture"]["input_modalities"]) for each in entries] == [
+        ("plain", "models_dir", ["text"]),
+        ("recipe", "preset", ["text", "image"]),
+        ("seeing", "models_dir", ["text", "image"]),
+    ]
+
+
+def test_a_stream_tells_of_new_models_loads_and_failures_and_ends_with_the_server(tmp_path, monkeypatch):
+    monkeypatch.setattr("ggtool.server.http.model_events.SCAN_SECONDS", 0)
+    (tmp_path / "empty.gguf").touch()
+    with threaded_server(Settings(models_dir=str(tmp_path))) as http, http.stream("GET", "/models/sse") as response:
+        changes = (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: "))
+        (tmp_path / "new.toml").touch()
+        assert next(changes) == {"model": "*", "event": "models_reload"}
+        post(http, "/models/load", model="empty")
+        assert next(changes) == {"model": "empty", "event": "model_status", "data": {"status": "loading"}}
+        assert next(changes)["data"] == {"status": "unloaded", "exit_code": 1}
+        http.router.pool.stopping.set()
+        assert not list(changes)
 
 
 def test_a_flag_beats_a_models_recipe_which_cannot_change_the_port(tmp_path, caplog):

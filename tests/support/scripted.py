@@ -55,12 +55,12 @@ def threaded_server(settings, keys=(), port=0, on_load=lambda client, model: Non
 
     def load(self, launch, load=host.Host.load):
         load(self, launch)
-        client.host, client.router = self, router
+        client.host = self
         on_load(client, self._model)
 
     router = Router(settings)
     with listen("127.0.0.1", port) as listener, client_for(listener.getsockname()[1]) as client:
-        server = Server(router, keys, [listener])
+        server, client.router = Server(router, keys, [listener]), router
         with mock.patch.object(process, "Child", _ThreadChild), mock.patch.object(host.Host, "load", load):
             client.outcome = ThreadPoolExecutor(1).submit(asyncio.run, server.run())
             wait_until(lambda: server.is_ready or (client.outcome.done() and client.outcome.result()))

@@ -27,6 +27,7 @@ from ggtool.server.http.exchange import Exchange, Handler
 from ggtool.server.http.generation import act_on_slot, answer, generate
 from ggtool.server.http.guard import KeyGuard, SiteGuard
 from ggtool.server.http.intake import with_readable_refusals
+from ggtool.server.http.model_events import model_events
 from ggtool.server.http.responses import error_response
 from ggtool.server.http.router import Router
 
@@ -34,6 +35,7 @@ _HEALTH = {"/health": status.health, "/v1/health": status.health}
 _GETS = {
     "/v1/models": status.models,
     "/models": status.models,
+    "/models/sse": model_events,
     "/v1/models/{name:path}": status.one_model,
     "/props": status.props,
     "/slots": status.slots,

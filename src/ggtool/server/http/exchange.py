@@ -1,4 +1,4 @@
-"""One POST to a model, from the wait for that model to the last byte of the reply."""
+"""Carries out one POST to a model, from the wait for that model to the last byte of the reply."""
 
 import asyncio
 import time
@@ -20,7 +20,7 @@ from ggtool.server.errors import StatusError
 from ggtool.server.http.guard import key_owner
 from ggtool.server.http.intake import STALL_SECONDS
 from ggtool.server.http.preparing import prepare
-from ggtool.server.http.responses import log_refusal
+from ggtool.server.http.responses import STREAM_HEADERS, log_refusal
 from ggtool.server.http.router import Router
 from ggtool.server.pool.process import ModelProcess
 
@@ -30,8 +30,7 @@ _BLOCK_BYTES = 64 << 10  # of a reply. Other requests get the event loop between
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # for nginx
+    *((name.encode(), value.encode()) for name, value in STREAM_HEADERS.items()),
 ]
 
 

@@ -14,6 +14,7 @@ from ggtool.server.errors import StatusError
 log = logging.getLogger(__name__)
 
 RETRY_AFTER_SECONDS = 1
+STREAM_HEADERS = {"cache-control": "no-cache", "x-accel-buffering": "no"}  # the second is for nginx
 
 
 class JsonResponse(JSONResponse):

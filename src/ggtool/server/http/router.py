@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection
 from typing import Any
 
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 
 from ggtool.processes.workers import Workers
@@ -14,7 +15,7 @@ from ggtool.server.apis.bodies import Body, parse_body
 from ggtool.server.errors import StatusError
 from ggtool.server.http.intake import Intake
 from ggtool.server.pool.folder import Folder
-from ggtool.server.pool.model import Model
+from ggtool.server.pool.model import Model, Preview
 from ggtool.server.pool.pool import Pool
 from ggtool.server.pool.process import MAX_PREPARING
 from ggtool.server.pool.protocol import Launch
@@ -60,6 +61,9 @@ class Router:
     def models(self) -> list[Model]:
         self.check_open()
         return [self.only_model] if self.only_model else self._folder.models()
+
+    async def previews(self) -> dict[str, Preview]:
+        return {} if self.only_model else await run_in_threadpool(self._folder.previews)
 
     def find(self, name: str | None) -> Model:
         self.check_open()

@@ -15,7 +15,7 @@ from ggtool.server.errors import StatusError
 from ggtool.server.http.intake import read_body
 from ggtool.server.http.responses import JsonResponse, log_refusal
 from ggtool.server.http.router import Router
-from ggtool.server.pool.model import Model
+from ggtool.server.pool.model import Model, Preview
 from ggtool.server.pool.pool import Lease
 from ggtool.server.pool.protocol import Facts
 
@@ -25,19 +25,22 @@ async def health(router: Router, http: Request) -> Response:
     return JsonResponse({"status": "ok"})
 
 
-def _entry(router: Router, model: Model) -> Json:
+def _entry(router: Router, model: Model, previews: dict[str, Preview]) -> Json:
     status: Json = {"value": router.pool.state_of(model)}
     if model.failed_with is not None:
         status |= {"failed": True, "exit_code": model.failed_with}
-    return model_entry(model.name, model.facts, router.started) | {"status": status}
+    return model_entry(model.name, model.facts, previews.get(model.name, Preview()), router.started) | {
+        "status": status
+    }
 
 
 async def models(router: Router, http: Request) -> Response:
-    return JsonResponse(listing([_entry(router, model) for model in router.models()]))
+    previews = await router.previews()
+    return JsonResponse(listing([_entry(router, model, previews) for model in router.models()]))
 
 
 async def one_model(router: Router, http: Request) -> Response:
-    return JsonResponse(_entry(router, router.find(http.path_params["name"])))
+    return JsonResponse(_entry(router, router.find(http.path_params["name"]), await router.previews()))
 
 
 async def _described(router: Router, http: Request) -> tuple[Model, Facts]:

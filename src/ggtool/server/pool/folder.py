@@ -1,6 +1,7 @@
 """The models in `--models-dir`, and the settings of each."""
 
 import logging
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from ggtool.errors import GgtoolError, shortened
 from ggtool.recipe.files import load_recipe, with_flags
 from ggtool.recipe.schema import Settings
 from ggtool.server.errors import StatusError
-from ggtool.server.pool.model import Model
+from ggtool.server.pool.model import Model, Preview
 from ggtool.server.pool.protocol import Launch
 from ggtool.server.pool.scanning import encoder_beside, normalized, scan
 
@@ -48,6 +49,10 @@ class Folder:
             raise GgtoolError(f"{recipes[name]} asks for a key, and the server has none; start it with --api-key")
         if ignored := sorted(own.keys() & _SERVERS_OWN):
             log.warning("%s: only the server's own settings can give %s", recipes[name], ", ".join(ignored))
+        return self._launch_with(name, own, weights)
+
+    def _launch_with(self, name: str, own: dict[str, Any], weights: dict[str, Path]) -> Launch:
+        """Return what to load for a model whose recipe gives the settings `own`."""
         if "model" not in own and name not in weights:
             raise GgtoolError(f"{self._path} has no {name}.gguf, and no {name}.toml that names a model")
         # A recipe that names a model has no use for the head that the server's recipe has for another.
@@ -59,6 +64,18 @@ class Folder:
         flags = self._flags | {"alias": name}
         settings = with_flags(inherited | own, flags)
         return Launch(settings, own | flags if self._is_auto else None)
+
+    def previews(self) -> dict[str, Preview]:
+        """Return what is known of each model before it loads."""
+        (weights, recipes), found = self._scan(), {}
+        for name in weights | recipes:
+            reads_images = False
+            with suppress(GgtoolError, OSError):  # which its load will report
+                own = load_recipe(str(recipes[name])).settings if name in recipes else {}
+                settings = self._launch_with(name, own, weights).settings
+                reads_images = bool(settings.mmproj or settings.vision)
+            found[name] = Preview("models_dir" if name in weights else "preset", reads_images)
+        return found
 
     def models(self) -> list[Model]:
         """Return every model. One whose file has gone stays for as long as it is loaded."""

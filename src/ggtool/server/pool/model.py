@@ -20,6 +20,14 @@ def _continued(earlier: Status, later: Status) -> Status:
     return Status(later.slots, totals, n_passes, later.n_processing, later.n_waiting, rounds)
 
 
+@dataclass(frozen=True)
+class Preview:
+    """What a listing says of a folder's model that has yet to load."""
+
+    source: str = "models_dir"  # in llama-server's words, where a recipe that names a model is a `preset`
+    reads_images: bool = False
+
+
 @dataclass(eq=False)
 class Model:
     name: str  # empty for a server's only model
