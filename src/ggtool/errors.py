@@ -9,7 +9,7 @@ class GgtoolError(Exception):
     """A refusal that names its cause in one line. The command prints it and exits 1."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Whatever a subclass is constructed from, so that a worker process can send it."""
+        """Pickle any subclass without calling its constructor, so that a worker process can send it."""
         return Exception.__new__, (type(self), *self.args), vars(self)
 
 

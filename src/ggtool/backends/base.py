@@ -71,12 +71,12 @@ class Backend(ABC):
 
     @property
     def device_description(self) -> str:
-        """Names the device where two of them may compute different bits. All CPUs agree, so theirs is empty."""
+        """The device's name, where two devices may compute different bits. All CPUs agree, so theirs is empty."""
         return ""
 
     @property
     def driver(self) -> str | None:
-        """Names the device's driver, if it has one."""
+        """The name of the device's driver, if it has one."""
         return None
 
     @property
@@ -117,7 +117,7 @@ class Backend(ABC):
         return
 
     def warm_up(self, typical_passes: Sequence[Pass]) -> None:
-        """Do, after `load`, whatever would otherwise keep the first requests waiting."""
+        """Prepare, after `load`, whatever would otherwise keep the first requests waiting."""
         return
 
     def tier_boundary(self, n_cells: int) -> int | None:

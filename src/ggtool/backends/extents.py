@@ -1,4 +1,4 @@
-"""Stretches of a back end's memory, copied to the host and back for the prompt cache."""
+"""Ranges of a back end's memory, which the prompt cache copies to the host and back."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -64,7 +64,7 @@ def restore(extents: Sequence[Extent], data: Bytes) -> None:
 
 
 def tier_runs(start: int, stop: int, boundary: int, n_cells: int) -> Iterator[tuple[bool, int, int]]:
-    """Positions as runs of cells: whether in the fast tier, and the bounds within that tier."""
+    """Yield the positions as runs of cells: whether each is in the fast tier, and its bounds within that tier."""
     while start < stop:
         cell = start % n_cells
         is_fast = cell < boundary

@@ -38,7 +38,7 @@ def _entry(path: Path, layout: PanelLayout) -> Entry:
 
 
 def _stamp(path: Path, layout: PanelLayout) -> str:
-    """The change time too, because a copy can carry the modification time over."""
+    """Hash a layout's version and a file's size and times, with the change time, which no copy carries over."""
     status = path.stat()
     facts = (layout.version, status.st_size, status.st_mtime_ns, system.change_time_ns(path))
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
@@ -71,7 +71,7 @@ def _matrices(model: Gguf, layout: PanelLayout) -> dict[Path, list[StoredTensor]
 
 
 def _open(path: Path, layout: PanelLayout) -> tuple[Panels, dict[str, int]] | None:
-    """All of an entry's bytes, and the offset of each matrix."""
+    """Map an entry, and return its bytes and each matrix's offset, or None if it is missing or out of date."""
     entry = _entry(path, layout)
     with suppress(OSError):
         if (index := _read_index(entry)) and index["stamp"] == _stamp(path, layout):
@@ -142,7 +142,7 @@ def _write_shard(path: Path, tensors: list[StoredTensor], layout: PanelLayout, e
 
 
 def write_repacked(model: Gguf, layout: PanelLayout) -> None:
-    """Unless it is there already."""
+    """Write a model's matrices to the cache in a layout, unless they are there already, and remove orphaned entries."""
     for orphan in orphans():
         with suppress(OSError), orphan.locked(orphan.key, wait=False):  # being written, or mapped
             remove_folder(orphan.folder)

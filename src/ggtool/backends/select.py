@@ -33,7 +33,7 @@ class Target:
 
     @property
     def name_to_reopen(self) -> str:
-        """The `--backend` that comes to this again. A GPU stays under `auto`, since it can fail a later check."""
+        """The `--backend` value that opens this target again. A GPU stays under `auto`, as a later check can fail."""
         return "auto" if self.is_gpu and self.passed_over is not None else self.name
 
     @property

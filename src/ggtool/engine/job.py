@@ -18,7 +18,7 @@ from ggtool.models.image_rows import PlacedImage
 from ggtool.text.stream import TextStream
 from ggtool.text.tokenizer import Tokenizer
 
-MAX_CREDIT = 0.1  # seconds: see `run/fairness.py`
+MAX_CREDIT = 0.1  # the most seconds of host time that a job can save up; see `run/fairness.py`
 _TOP_SECONDS = 1e-6  # about what a pass spends on ranking and reading one log-probability
 _ids = itertools.count()
 

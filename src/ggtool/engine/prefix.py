@@ -1,4 +1,4 @@
-"""When two sequences have the same prefix, and so the same state after it. Nothing else decides that."""
+"""Compares and hashes token prefixes. Sequences with the same prefix have the same state after it."""
 
 import hashlib
 from collections.abc import Sequence

@@ -32,7 +32,7 @@ class QueueFullError(GgtoolError):
 
 
 class MaskPendingError(Exception):
-    """Another process is at work. Ask for the masks again when `future` is done."""
+    """A grammar's masks are still being computed in another process. Ask again when `future` is done."""
 
     def __init__(self, future: Future[Any]) -> None:
         self.future = future
@@ -48,7 +48,7 @@ class Constraint(Protocol):
         """
 
     def accept(self, token: int) -> int | None:
-        """It may return a token for the reply to take in place of an end of turn."""
+        """Move past a token. If it is an end of turn, this may return another for the reply to take in its place."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Request:
     cache_prompt: bool = True
     owner: str = ""  # requests share cached prompts only with those of the same owner, such as an API key's hash
     stop_after: str = ""  # stop strings count only after this text
-    slot: int | None = None  # wait for this one
+    slot: int | None = None  # if set, the request waits for this slot
     constraint: Constraint | None = None
     report_progress: bool = False
     n_sampled_probs: int = 0  # if set, a token's `top` is this many of the distribution that it was drawn from
@@ -71,7 +71,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Progress:
-    """Of the prompt, in tokens. `processed` includes `cached`."""
+    """How much of the prompt has been read, in tokens. `processed` includes `cached`."""
 
     total: int
     cached: int
@@ -81,7 +81,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Token:
-    """`text` can lag behind `id`, by part of a character or by what may be the start of a stop string."""
+    """One generated token. `text` can lag behind `id`, by part of a character or a possible start of a stop string."""
 
     id: int
     text: str
@@ -101,7 +101,7 @@ class Timings:
     n_rounds: int = 0  # passes of the trunk after the prompt's
 
     def report(self) -> dict[str, float]:
-        """In llama-server's terms. A rate with nothing to measure is 0."""
+        """Return the figures under llama-server's names. A rate with nothing to measure is 0."""
         report: dict[str, float] = {"cache_n": self.n_cached}
         for name, count, n_timed, seconds in (
             ("prompt", self.n_prompt, self.n_prompt, self.prompt_seconds),

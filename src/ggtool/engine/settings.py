@@ -1,4 +1,4 @@
-"""What the engine can be told, with the valid range of each value. Importing this is cheap."""
+"""The engine's settings, with the valid range of each value. Importing this is cheap."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

@@ -16,7 +16,7 @@ class DrafterState:
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
-    """What could not be had back once a sequence has gone past `length`."""
+    """A host copy of the state at `length` tokens, which could not be recovered once the sequence has gone past it."""
 
     length: int
     n_kept: int
@@ -30,10 +30,10 @@ class Slot:
     job: Job | None = None
     consumed: list[int] = field(default_factory=list)  # the tokens that the trunk has read and kept
     owner: str = ""  # of the request that brought them
-    n_kept: int = 0  # the last of those: accepted drafts, which the next pass folds into the recurrent state
+    n_kept: int = 0  # the accepted drafts that end `consumed`, which the next pass folds into the recurrent state
     n_prompt: int = 0  # of its last job
-    last_used: int = 0  # counted in requests
-    checkpoints: list[Checkpoint] = field(default_factory=list)  # by length
+    last_used: int = 0  # the serial number of its last request
+    checkpoints: list[Checkpoint] = field(default_factory=list)  # in order of length
     parting: int = 0  # the length that its job's prompt shares with the nearest other conversation
     cuts: list[int] = field(default_factory=list)  # the lengths still to come that want a checkpoint
 

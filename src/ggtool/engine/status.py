@@ -1,4 +1,4 @@
-"""What an engine is doing and has done, for people and metrics."""
+"""An engine's slots and counters, for the terminal and the status routes."""
 
 from dataclasses import dataclass, field, fields
 
@@ -10,7 +10,7 @@ from ggtool.engine.slot import Slot
 
 @dataclass(frozen=True)
 class SlotStatus:
-    """The request and its figures are those of the running job, if there is one."""
+    """A snapshot of one slot. The request and its figures are those of the running job, if there is one."""
 
     id: int
     n_positions: int  # in use
@@ -44,12 +44,12 @@ class Status:
 @dataclass
 class RoundCounts:
     n_busy_slots: int = 0  # summed over the rounds
-    longest: int = 0  # sequence, in tokens
+    longest: int = 0  # the longest sequence so far, in tokens
     n_drafts: int = 0
     n_accepted_at: list[int] = field(default_factory=lambda: [0] * MAX_DRAFT)  # each place in a draft
 
     def add(self, job: Job, n_drafted: int, n_accepted: int) -> None:
-        """One job's part in a round, given the totals that it had before."""
+        """Count one job's part in a round. `n_drafted` and `n_accepted` are its totals before that round."""
         self.n_busy_slots += 1
         self.longest = max(self.longest, len(job.tokens))
         self.n_drafts += job.timings.n_drafted > n_drafted

@@ -136,7 +136,7 @@ class Cursor:
         return key, Value(kind, bytes(self.data[start : self.at]))
 
     def tensor(self, path: Path) -> StoredTensor:
-        """The next entry of the tensor table. Its offset still counts from the start of the data."""
+        """Read the next entry of the tensor table. Its offset still counts from the start of the data."""
         self.part = "the tensor table"
         name = self.name()
         (n_dimensions,) = self.unpack("<I")
@@ -188,7 +188,7 @@ def _parse(cursor: Cursor, path: Path, header_only: bool) -> Gguf:
 
 
 def _check_extents(model: Gguf, header_only: bool) -> None:
-    """Every tensor is aligned, and ends before the next one and within the file."""
+    """Check that every tensor is aligned, and ends before the next one and within the file."""
     error, alignment = model.metadata.error, alignment_of(model.metadata)
     ordered = sorted(model.tensors.values(), key=lambda tensor: tensor.offset)
     for tensor, following in zip(ordered, [*ordered[1:], None], strict=False):
@@ -216,7 +216,7 @@ def _read_one(path: Path, header_only: bool) -> Gguf:
 
 
 def shard_paths(path: Path) -> list[Path]:
-    """The files that a model's name calls for: itself, or all its shards."""
+    """Return the files that a model's name calls for: itself, or all its shards."""
     if not (match := _SHARD_NAME.fullmatch(path.name)):
         return [path]
     return [path.with_name(f"{match[1]}-{index + 1:05}-of-{match[2]}.gguf") for index in range(int(match[2]))]

@@ -17,7 +17,7 @@ PART_PATTERN = ".ggtool-*.part"
 
 
 def existing_part(path: Path) -> Path:
-    """The nearest folder that exists, and so the disk that `path` will be on."""
+    """Return the nearest folder that exists, and so the disk that `path` will be on."""
     path = path.resolve()
     return next(folder for folder in (path, *path.parents) if folder.is_dir())
 
@@ -76,7 +76,7 @@ def whole_or_nothing(path: Path, n_bytes: int, inputs: Iterable[Path], is_privat
 
 
 def remove_folder(folder: Path) -> None:
-    """Notes go last. So if Windows refuses a file that is in use, what is left can still be listed and removed."""
+    """Remove a cache folder, notes last. If Windows refuses a file in use, the rest can still be listed and removed."""
     for path in folder.iterdir():
         if path.suffix != ".json" and not path.is_dir():
             path.unlink()

@@ -80,7 +80,7 @@ def _read_one(path: Path) -> Safetensors:
 
 
 def safetensors_paths(path: Path, keyword: str = "") -> list[Path]:
-    """The shards that `read_safetensors` reads."""
+    """Return the shards that `read_safetensors` reads."""
     index = path / INDEX_NAME if path.is_dir() else path
     if path.is_dir() and not index.exists():
         paths = sorted(path.glob("*.safetensors"))

@@ -53,7 +53,7 @@ _BY_ID = {kind.ggml_id: kind for kind in (*RUNNABLE_TYPES, *INDEX_TYPES)}
 
 
 def type_by_id(ggml_id: int) -> TensorType | None:
-    """Any ggml type: the ones we cannot run can still be listed and copied."""
+    """Look up any ggml type by its id. Those that no back end runs can still be listed and copied."""
     if ggml_id in _BY_ID:
         return _BY_ID[ggml_id]
     from gguf.constants import GGML_QUANT_SIZES
@@ -66,7 +66,7 @@ def type_by_id(ggml_id: int) -> TensorType | None:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """`shape` is in NumPy order, row length last. GGUF headers list it reversed."""
+    """A tensor's name, type and shape. The shape is in NumPy order, row length last; GGUF headers reverse it."""
 
     name: str
     shape: tuple[int, ...]

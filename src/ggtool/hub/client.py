@@ -14,12 +14,12 @@ _MAX_FRUITLESS = 5  # replies in a row that bring no new byte
 
 
 class UnreachableError(GgtoolError):
-    """The hub gave no answer, so what the cache holds is the best there is."""
+    """The hub gave no answer, so the caller may fall back on the cache."""
 
 
 @dataclass(frozen=True)
 class Blob:
-    """A file's content. Its `etag` is its SHA-256, or for a small file its Git hash."""
+    """The hash and size of a file on the hub. `etag` is its SHA-256, or for a small file its Git hash."""
 
     etag: str
     n_bytes: int

@@ -47,10 +47,10 @@ class Span:
     position: int
     tokens: Sequence[int]
     n_outputs: int = 0  # this many of its last rows get logits
-    n_kept: int = 0  # of the slot's tentative rows, the first ones, which `position` follows
+    n_kept: int = 0  # how many of the slot's tentative rows were accepted. `position` follows them
     n_tentative: int = 0  # this many of its last rows can be undone by the next span
     images: Sequence[PlacedImage] = ()  # of the whole sequence
-    origin: int = 0  # where position 0 lies in that
+    origin: int = 0  # the index in the whole sequence of the span's position 0
 
     @property
     def positions(self) -> range:

@@ -38,7 +38,7 @@ class Adjustment(NamedTuple):
 
 @dataclass(slots=True)
 class Rule:
-    """How to choose from one row, as `ops.Choose` describes. The default is greedy."""
+    """The sampling settings for one row, as `ops.Choose` describes them. The default is greedy."""
 
     temperature: float = 0
     top_k: int = 0
@@ -178,7 +178,7 @@ class Chooser:
         return extents.save([self._backend.row_extent(self.logits, row)])
 
     def put_logits(self, logits: Bytes) -> None:
-        """Make what `get_logits` gave the first row, for `choose`."""
+        """Write logits from `get_logits` back as the first row, for `choose`."""
         extents.restore([self._backend.row_extent(self.logits, 0)], logits)
 
     def _load(self, rules: Sequence[Rule], first_choice: int) -> None:

@@ -60,14 +60,14 @@ class Recorder:
         return products
 
     def project(self, x: Buffer, norm: Buffer | None, prefix: str, *names: str) -> tuple[Buffer, ...]:
-        """matrix·N(x; norm), for each matrix `prefix + name`, in one op."""
+        """Record matrix·N(x; norm) for each matrix `prefix + name` as one op, and return the outputs."""
         linears = [self.weights.linear(f"{prefix}{name}.weight") for name in names]
         outs = tuple(self.scratch(name, linear.matrix.spec.n_rows) for name, linear in zip(names, linears, strict=True))
         self.ops.append(ops.MatMul(self.batch.n_rows, tuple(self.prepare(x, norm, linears, self.batch.n_rows)), outs))
         return outs
 
     def add_projection(self, residual: Buffer, name: str, x: Buffer) -> None:
-        """residual += matrix·x."""
+        """Record residual += matrix·x."""
         (product,) = self.prepare(x, None, [self.weights.linear(name)], self.batch.n_rows)
         self.ops.append(ops.MatMul(self.batch.n_rows, (product,), (residual,), accumulate=True))
 

@@ -24,10 +24,10 @@ class Linear:
 
 
 class Weights:
-    """Whatever is asked for twice is stored once, so a draft head shares the trunk's tables."""
+    """Puts a file's tensors on a back end. Each matrix is stored once, so a draft head shares the trunk's tables."""
 
     def __init__(self, file: Gguf, backend: Backend, drafter: Architecture | None = None) -> None:
-        """A file that only drafts comes with its architecture."""
+        """`drafter` is the architecture of a file that only drafts. Any other file is checked as a whole model."""
         self.file = file
         self.backend = backend
         self.arch = drafter or check_model(file)
@@ -54,7 +54,7 @@ class Weights:
         return self.backend.deferred(tensor.shape[::-1], np.float32, self._item(name), lambda: read_floats(tensor).T)
 
     def linear(self, name: str) -> Linear:
-        """For the embedding, `rotation` is what a look-up undoes, and what a tied output applies."""
+        """Return a matrix with its rotation and bias. The embedding's rotation is undone by a look-up."""
         tensor = self.file.tensors[name]
         if name not in self._matrices:
             require_runnable(tensor)
@@ -95,7 +95,7 @@ class Weights:
 
 
 def rope_frequencies(file: Gguf, rope: Rope) -> NDArray[np.float64]:
-    """Of each pair, in radians a position."""
+    """Return RoPE's frequency for each pair of columns, in radians a position."""
     pairs = np.arange(rope.n_dims // 2)
     frequencies: NDArray[np.float64] = rope.position_scale * rope.base ** (-2 * pairs / rope.n_dims)
     if ROPE_FACTORS in file.tensors:

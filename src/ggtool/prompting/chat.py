@@ -1,4 +1,4 @@
-"""From a conversation, in whatever API it came, to the engine's request and a parser for the reply."""
+"""Turns a conversation from any API into the engine's request, and a parser for the reply."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -47,7 +47,7 @@ Texts = Annotated[list[Text], MinLen(1), BeforeValidator(_comma_list)]
 
 @dataclass(frozen=True)
 class ServerKeys:
-    """The keys that the engine's settings lack. A sampling key of None takes the model's value, or else the default."""
+    """Settings of sampling, chat and the server. A sampling key of None takes the model's value, or the default."""
 
     n_gpu_layers: Count | Literal["auto", "all"] = setting(
         "auto", "Runtime", "0 runs on the CPU. A GPU always takes every layer.", "-ngl", "--gpu-layers"

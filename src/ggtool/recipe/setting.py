@@ -16,7 +16,7 @@ Group = Literal["Model", "Runtime", "Drafting", "Images", "Sampling", "Chat", "S
 
 
 def _size_in_bytes(value: object) -> int:
-    """Memory is sold in powers of two, so GB means GiB."""
+    """Parse a size such as 12GiB. Memory is sold in powers of two, so GB means GiB."""
     match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)\s*([kmgt])(?:i?b)?|0", str(value).strip().lower())
     if not match:
         raise ValueError(f"{value!r} is not a size such as 12GiB or 512MiB")
@@ -45,7 +45,7 @@ def setting(default: object, group: Group, help: str, *aliases: str, is_path: bo
 
 
 def _engine_key(group: Group, name: str, help: str, *aliases: str) -> Any:
-    """A key for the field `name` of EngineSettings, whose default it has."""
+    """Declare a setting that becomes the field `name` of EngineSettings, and has that field's default."""
     return field(default=getattr(EngineSettings, name), metadata={"about": About(group, help, aliases, False, name)})
 
 

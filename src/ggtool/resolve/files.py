@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Part:
-    """One of the files. While steps remain, `file` is the header that it will have, with no weights behind it."""
+    """A model, drafter or encoder file. While steps remain, `file` is the header that it will have, with no weights."""
 
     form: Form
     file: Gguf

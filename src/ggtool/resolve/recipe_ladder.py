@@ -14,7 +14,7 @@ from ggtool.resolve.files import ModelFiles
 # A longer window is better, and then a finer cache. `12gb-262k-q8` spills by design, so it is not among them.
 GPU_RECIPES = ("24gb-262k", "16gb-262k", "12gb-262k", "12gb-262k-q3", "8gb-128k", "8gb")
 CPU_RECIPE = "cpu"
-# Of a window, in VRAM. A step past the boundary reads the tail at a twentieth of the speed, so only a short one is
+# The share of a window that must fit in VRAM. The tail is read at a twentieth of the speed, so only a short one is
 # worth a finer cache.
 ENOUGH = 0.9
 

@@ -1,4 +1,4 @@
-"""Which published model a file is. Neither its name nor its header says: Bonsai 2's calls it `Hf`."""
+"""Recognises published models. Neither a file's name nor its header tells: Bonsai 2's calls it `Hf`."""
 
 import hashlib
 import logging

@@ -1,4 +1,4 @@
-"""What it takes to turn a conversation into tokens, without the weights. A worker process gets a copy."""
+"""A model's tokenizer, template and defaults, without its weights. A worker process gets a copy."""
 
 import re
 from collections.abc import Sequence

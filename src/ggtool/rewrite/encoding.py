@@ -45,7 +45,7 @@ class Rewrite:
 
 
 def _in_order(jobs: Iterable[Callable[[], Piece]]) -> Iterator[Piece]:
-    """Each job's result, with only a few computed ahead."""
+    """Run the jobs on every core and yield their results in order, with only a few computed ahead."""
     n_threads = system.physical_cores()
     with ThreadPoolExecutor(n_threads) as pool:
         ahead: deque[Future[Piece]] = deque()
@@ -58,14 +58,14 @@ def _in_order(jobs: Iterable[Callable[[], Piece]]) -> Iterator[Piece]:
 
 
 class Encoder:
-    """`losses` fills, by tensor name, as the tensors are written."""
+    """Encodes tensors in their new types. `losses` gets each one's rounding error as it is written."""
 
     def __init__(self, origin: str, lossy: bool = False) -> None:
         self._origin, self._lossy = origin, lossy
         self.losses: defaultdict[str, Loss] = defaultdict(Loss)
 
     def tensors(self, rewrites: Sequence[Rewrite]) -> list[Writable]:
-        """They must be read once each and in order, because the work runs ahead from one into the next."""
+        """Return the tensors to write. Read each once and in order, because the work runs ahead into the next."""
         stream = _in_order(
             partial(self._encode, rewrite, rows)
             for rewrite in rewrites
@@ -88,7 +88,7 @@ class Encoder:
         return GgtoolError(f"{self._origin}: tensor {tensor.name} {problem}")
 
     def _repack(self, tensor: SourceTensor, data: bytes, kind: TensorType) -> bytes:
-        """Not through floats, which would lose the scale of an all-zero block."""
+        """Convert between ternary types directly. Going through floats would lose the scale of an all-zero block."""
         from ggtool.weights import ternary
 
         try:
@@ -118,7 +118,7 @@ class Encoder:
 
 
 def retyped(tensor: Writable, type_name: str) -> Writable:
-    """A tensor of an MTP head as the dense type or mix `type_name`, or as the nearest type that fits its rows."""
+    """Return an MTP head's tensor in the dense type or mix `type_name`, or in the nearest type that fits its rows."""
     if not isinstance(tensor, StoredTensor):  # a norm, which is never quantized
         return tensor
     rewrite, encoder = Rewrite(unchanged(tensor), head_type(tensor, type_name)), Encoder(str(tensor.path))

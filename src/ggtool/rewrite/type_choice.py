@@ -1,4 +1,4 @@
-"""Which type each tensor gets. The mixes and fallbacks are llama.cpp's, so that files of one name compare."""
+"""Chooses each tensor's type. The mixes and fallbacks are llama.cpp's, so that files of one name compare."""
 
 import logging
 import re
@@ -35,7 +35,7 @@ GATES = ("ssm_alpha.weight", "ssm_beta.weight")  # DeltaNet's: tiny, and each ro
 
 @dataclass(frozen=True)
 class TypeRule:
-    """`--tensor-type`: matrices in whose name `pattern` is found get the type."""
+    """A `--tensor-type` rule: matrices in whose name `pattern` is found get the type."""
 
     pattern: re.Pattern[str]
     type_name: str
@@ -55,7 +55,7 @@ def rules_to_make_runnable(tensors: Sequence[TensorSpec]) -> list[TypeRule]:
 
 
 def is_table(tensor: TensorSpec) -> bool:
-    """Its rows are looked up, so an importance matrix has nothing to say about it."""
+    """Whether a tensor's rows are looked up, so that an importance matrix has nothing to say about it."""
     return tensor.name.endswith((EMBEDDING, "embed_tokens.weight", "_predecessor.weight", "_successor.weight"))
 
 
@@ -67,14 +67,14 @@ def _fitting(tensor: TensorSpec, kind: TensorType) -> TensorType:
 
 
 def _in_mix(tensor: TensorSpec, type_name: str, n_blocks: int) -> TensorType:
-    """A mix spends more on sensitive matrices in the first and last eighth of the blocks, and every third between."""
+    """Return a tensor's type. A mix favours sensitive ones in the first and last eighth, and in every third block."""
     block, eighth = block_index(tensor.name), n_blocks // 8
     is_favoured = block < eighth or block >= 7 * n_blocks // 8 or (block - eighth) % 3 == 2
     return Q6_K if is_mix(type_name) and is_favoured and tensor.name.endswith(_SENSITIVE) else main_type(type_name)
 
 
 def head_type(tensor: TensorSpec, type_name: str) -> TensorType:
-    """For a tensor of an MTP head, which is its model's last block."""
+    """Return the type for a tensor of an MTP head, which a mix counts as its model's last block."""
     if not is_matrix(tensor):
         return tensor.type
     return _fitting(tensor, _in_mix(tensor, type_name, block_index(tensor.name) + 1))
@@ -85,7 +85,7 @@ def _current(kind: TensorType) -> TensorType:
 
 
 def _by_type_name(source: Source, type_name: str) -> dict[str, TensorType]:
-    """The matrices that `--type` asks to change, before any fallback."""
+    """Return the type of each matrix that `--type` asks to change, before any fallback."""
     target, metadata = main_type(type_name), source.metadata
     matrices = list(filter(is_matrix, source.tensors))
     if target in FLOAT_TYPES:
@@ -122,7 +122,7 @@ def _by_rules(source: Source, rules: Sequence[TypeRule]) -> dict[str, TensorType
 
 
 def _spare_unmeasured(source: Source, wanted: dict[str, TensorType], measured: Container[str]) -> None:
-    """Importance matrices are gathered on passes of the trunk, so most lack the head, which then loses most."""
+    """Keep up to 8 bits in a head that the importance matrix lacks, as most do, being made from the trunk alone."""
     n_layers = count_trunk_layers(source.metadata)
     lacking = [
         tensor
@@ -144,7 +144,7 @@ def _spare_unmeasured(source: Source, wanted: dict[str, TensorType], measured: C
 def choose_types(
     source: Source, type_name: str | None, rules: Sequence[TypeRule] = (), measured: Container[str] | None = None
 ) -> list[TensorType]:
-    """The type of each tensor in the output. `measured` names the tensors of the importance matrix, if there is one."""
+    """Return each tensor's type in the output. `measured` names those in the importance matrix, if there is one."""
     ruled = _by_rules(source, rules)
     wanted = _by_type_name(source, type_name) if type_name else {}
     wanted = {name: kind for name, kind in wanted.items() if name not in ruled}

@@ -63,7 +63,7 @@ class ChatPrompt:
 
     @property
     def images(self) -> list[Picture]:
-        """As the template placed them."""
+        """The pictures in the order in which the template placed them."""
         return [self.pictures[index] for index in image_marks.marked_in(self.text)]
 
     @property
@@ -76,13 +76,13 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Unlike Jinja's own filter, this sorts no keys and escapes no HTML."""
+    """Encode JSON for the `tojson` filter. Unlike Jinja's own, this sorts no keys and escapes no HTML."""
     text = json.dumps(value, ensure_ascii=ensure_ascii, **options)
     return Tokenizer.with_marks_unescaped(text) if ensure_ascii else text
 
 
 class _GenerationTag(Extension):
-    """It marks the text that training learns from, and changes no prompt."""
+    """The `{% generation %}` tag, which marks text for training and changes no prompt."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -142,7 +142,7 @@ class ChatTemplate:
             raise RequestError("messages", f"the chat template refused them: {problem}") from None
 
     def _try(self, messages: Sequence[Message], variables: Mapping[str, Any], tools: Sequence[Tool] = ()) -> str:
-        """What a template can do is found by trying it. A refusal gives no text."""
+        """Render messages to find out what the template can do. A refusal gives an empty text."""
         try:
             return self._render(messages, variables, tools)
         except RequestError:
@@ -150,7 +150,7 @@ class ChatTemplate:
 
     @cached_property
     def _defaults(self) -> dict[str, Any]:
-        """Thinking is on, as in llama-server. Some templates also render nothing without a list of tools."""
+        """The default variables: thinking is on, as in llama-server, and some templates need an empty list of tools."""
         extras: list[dict[str, Any]] = [{}, {"tools": []}, {"functions": "[]"}]
         choices = [{"enable_thinking": True} | extra for extra in extras]
         return next((choice for choice in choices if self._try([_USER], choice)), choices[0])
@@ -159,7 +159,7 @@ class ChatTemplate:
         return self._try(messages, self._defaults, tools)
 
     def _known_effort(self, word: str) -> str | None:
-        """The nearest that the template takes, if any. A word that is not ours is the template's to judge."""
+        """Return the nearest effort that the template takes, if any. A word that is not ours is passed on as it is."""
         if word in _STAND_INS and word not in self._known_efforts:
             asked = (self._defaults | {"reasoning_effort": each} for each in (word, *_STAND_INS[word]))
             self._known_efforts[word] = next(

@@ -1,4 +1,4 @@
-"""What a tool's JSON schema says about its parameters. A client wrote it, so any part may have any type."""
+"""Reads the parameters of a tool's JSON schema. A client wrote it, so any part may have any type."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ def part_of(schema: Schema, key: str, kind: type) -> Any:
 
 
 def rewritten(schema: Any, change: Callable[[Schema], Schema]) -> Any:
-    """With `change` applied to each schema inside it, and then to itself. A list is one of schemas."""
+    """Apply `change` to each schema inside this one, and then to itself. A list is taken as one of schemas."""
     if not isinstance(schema, dict):
         return [rewritten(each, change) for each in schema] if isinstance(schema, list) else schema
     node = dict(schema)
@@ -63,7 +63,7 @@ def referred_to(node: Schema, root: Schema) -> Any:
 
 
 def self_contained(schema: Schema, root: Schema) -> Schema:
-    """A part of `root`, with a copy of each other part that it refers to."""
+    """Return a part of `root`, with a copy of each other part that it refers to."""
     numbers: dict[str, int] = {}
     wanted: list[Any] = [schema]
 
@@ -84,7 +84,7 @@ def self_contained(schema: Schema, root: Schema) -> Schema:
 
 
 def _visit(schema: object, root: Schema) -> Iterator[Schema | None]:
-    """The alternatives that a schema comes to through its references and unions, and None for each step there."""
+    """Yield a schema's alternatives, following references and unions. Each step on the way yields None."""
     pending = [schema]
     while pending:
         node = pending.pop(0)
@@ -103,7 +103,7 @@ def _alternatives(schema: object, root: Schema) -> list[Schema]:
 
 
 def listed_values(schema: Schema) -> list[Any] | None:
-    """Every value that the schema allows, if it lists them."""
+    """Return every value that the schema allows, if it lists them."""
     if "const" in schema:
         return [schema["const"]]
     return part_of(schema, "enum", list) or ([None] if schema.get("type") == "null" else None)
@@ -135,7 +135,7 @@ UNTYPED = Parameter({}, [{}])
 
 
 def parameters_of(root: Schema | None) -> tuple[dict[str, Parameter], bool]:
-    """The parameters by name, and whether there may be others. A union of objects offers those of all its branches."""
+    """Return the parameters by name, and whether there may be others. A union of objects has those of every branch."""
     root = root or {}
     objects = _alternatives(root, root)
     required = [{name for name in part_of(branch, "required", list) if isinstance(name, str)} for branch in objects]

@@ -82,7 +82,7 @@ class Toolbox:
 
 @dataclass(frozen=True)
 class CallSyntax:
-    """A call is the trigger, the name between two texts, the arguments, and the footer."""
+    """How a template writes a tool call: the trigger, the name between two texts, the arguments, and the footer."""
 
     trigger: str  # once a model has written this, the grammar takes over
     before_name: str

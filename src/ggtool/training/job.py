@@ -168,7 +168,7 @@ class _Job:
         return outcome
 
     def _loading_seconds(self, work: Workspace) -> float:
-        """Judging loads the trunk alone, and then with each head."""
+        """Estimate the time that judging spends on loading the trunk: alone, and then with each head."""
         return (3 if self._start else 2) * work.progress.load_seconds
 
     def _judge(self, work: Workspace, after: Gguf, unseen: list[list[int]]) -> Verdict:

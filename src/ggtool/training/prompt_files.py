@@ -36,7 +36,7 @@ def _is_message(value: Any) -> bool:
 
 
 def _text_of(content: Any) -> str:
-    """Images, tool calls and their results are left out."""
+    """Return a message's text, without images, tool calls and their results."""
     if isinstance(content, list):
         return "\n".join(filter(None, map(_text_of, content)))
     text = content.get("text") if isinstance(content, dict) else content
@@ -77,7 +77,7 @@ def _conversations(value: Any) -> Iterator[list[Message]]:
 
 
 def _documents(text: str) -> Iterator[tuple[int, Any]]:
-    """Each JSON value, on one line or several, and where it starts."""
+    """Yield each JSON value, on one line or several, with the offset where it starts."""
     decoder, at = json.JSONDecoder(), 0
     while (space := _SPACE.match(text, at)) and (start := space.end()) < len(text):
         value, at = decoder.raw_decode(text, start)
@@ -162,7 +162,7 @@ def _turns(messages: list[Message]) -> dict[bytes, Chat]:
 
 
 def read_conversations(paths: Sequence[Path]) -> list[list[Chat]]:
-    """For each conversation, what the model saw at each of its turns.
+    """Read the files, and return for each conversation what the model saw at each of its turns.
 
     Those with the same first turn count as one, because a log of requests repeats a conversation as it grows.
     """

@@ -1,4 +1,4 @@
-"""What the trunk is asked: the user's conversations or the built-in ones, and those that are kept for judging."""
+"""The training prompts: the user's conversations or the built-in ones, and those that are kept for judging."""
 
 import hashlib
 import json
@@ -45,7 +45,7 @@ def built_in_prompts() -> Prompts:
 
 
 def set_some_aside(conversations: list[list[Chat]]) -> Prompts:
-    """A tenth is for judging. The turns of a conversation stay together, since each holds those before it."""
+    """Split off a tenth for judging. The turns of a conversation stay together, since each holds those before it."""
     shuffled = random.Random(0).sample(conversations, len(conversations))
     n_unseen = min(_MAX_UNSEEN, max(1, len(shuffled) // 10), len(shuffled) - 1)
     training = [chat for turns in shuffled[n_unseen:] for chat in turns]
@@ -97,7 +97,7 @@ class Prompter:
         return [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
 
     def openings(self, prompts: Prompts, n_done: int) -> Iterator[Opening]:
-        """Without end, in a fixed order, less the first `n_done`. Every other one may think, if the model can."""
+        """Yield prompts without end, in a fixed order, from number `n_done`. Every other one asks for thinking."""
         chats = random.Random(0).sample(prompts.training, len(prompts.training))
         unasked = self._start_of_a_question() if prompts.is_built_in else []
         refused = set[int]()

@@ -17,12 +17,12 @@ Rows = NDArray[np.void]
 
 
 def row_type(width: int) -> np.dtype[np.void]:
-    """`hidden` is the trunk's state after `token`, and `likely` its best next tokens, or -1 within a prompt."""
+    """Return a token's record: `hidden` is the trunk's state after it, and `likely` the best next tokens, or -1."""
     return np.dtype([("position", "<i4"), ("token", "<i4"), ("likely", "<i4", N_LIKELY), ("hidden", "<f2", width)])
 
 
 def count_anchors(rows: Rows) -> int:
-    """The rows that a draft could start from."""
+    """Count the rows that a draft could start from, which are those outside the prompt."""
     return int((rows["likely"][:, 0] >= 0).sum())
 
 
@@ -34,7 +34,7 @@ class _Place:
 
 
 class Replies:
-    """Each is a prompt and its answer. Only their places are held in memory."""
+    """The collected replies, each a prompt with its answer. Only their places on disk are held in memory."""
 
     def __init__(self, folder: Path, width: int) -> None:
         self._folder, self.row_type = folder, row_type(width)

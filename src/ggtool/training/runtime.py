@@ -1,4 +1,4 @@
-"""Our engine and PyTorch take turns with the device. Each gives its memory back when its stage ends."""
+"""Lets our engine and PyTorch take turns with the device. Each gives its memory back when its stage ends."""
 
 import gc
 from collections.abc import Callable, Iterator
@@ -21,14 +21,14 @@ T = TypeVar("T")
 
 
 def for_one_sequence(served: EngineSettings, n_positions: int) -> EngineSettings:
-    """The served settings, less those that size a server."""
+    """Return the served settings, cut down to one slot with no prompt cache and no drafts."""
     return replace(
         served, n_ctx=n_positions, n_slots=1, kv_unified=True, kv_vram_cells=None, cache_bytes=0, spec_type="none"
     )
 
 
 def with_most_slots(trunk: Gguf, settings: EngineSettings) -> EngineSettings:
-    """As many as fit in the fast tier. A CPU is bound by arithmetic long before 16."""
+    """Return the settings with as many slots as fit in the fast tier. More than 16 gain nothing on a CPU."""
     with closing(open_target(settings.backend, settings.device)) as target:
         for n_slots in (64, 48, 32, 24, 16, 12, 8, 4, 2) if target.is_gpu else (16, 8, 4, 2):
             plan = closest_plan(trunk, wide := replace(settings, n_slots=n_slots), target)

@@ -13,7 +13,7 @@ from ggtool.backends.base import DiskFullError
 
 class DiskTier:
     def __init__(self, shape: tuple[int, int, int, int], n_fast_tiles: int) -> None:
-        """`shape` is slots, tiles, heads and bytes. The file is in the cache folder because /tmp is often memory."""
+        """Map a file of [slots, tiles, heads, bytes]. It is in the cache folder because /tmp is often memory."""
         self._folder = system.cache_folder()
         self._folder.mkdir(parents=True, exist_ok=True)
         self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
@@ -24,7 +24,7 @@ class DiskTier:
         self._n_reserved = [0] * shape[0]
 
     def reserve(self, slot: int, n_tiles: int) -> None:
-        """Touching a page that the disk has no room for would end the process with SIGBUS."""
+        """Take the disk space for a slot's first tiles. Touching a page that has none would raise SIGBUS."""
         start, stop = self._n_reserved[slot], min(n_tiles - self._n_fast_tiles, self.tiles.shape[1])
         if stop <= start:
             return

@@ -34,7 +34,7 @@ def _value(value: object) -> object:
 
 
 def _derived_fields(op: ops.Op) -> Fields:
-    """What Python reads from shapes, and C++ needs spelt out."""
+    """Return the fields that C++ needs spelt out, and that Python reads from the buffers' shapes."""
     match op:
         case ops.Norm():
             return {

@@ -63,7 +63,7 @@ def compile_source(source: Source, arch: int) -> Compiled:
 
 
 def cached_cubin(source: Source, arch: int) -> bytes:
-    """A cache entry is its cubin's SHA-256 and then the cubin. One that is damaged is compiled again."""
+    """Return a source's cubin, from the cache if it is intact there. A cache file is a SHA-256 and then the cubin."""
     key = hashlib.sha256(repr((source.text(PRELUDE), _options(arch), version())).encode()).hexdigest()
     path = KERNELS.folder / f"{key[:32]}.cubin"
     with suppress(OSError):

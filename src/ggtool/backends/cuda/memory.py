@@ -42,7 +42,7 @@ def free_bytes(device: Any) -> int:
 
 
 class Memory:
-    """Everything that a device has allocated, until `close` frees it."""
+    """Allocates a device's VRAM and pinned host memory, and holds them until `close`."""
 
     def __init__(self, device: Any, stream: Stream, pooled: bool) -> None:
         self._device, self._stream, self._pooled = device, stream, pooled

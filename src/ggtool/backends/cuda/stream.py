@@ -81,7 +81,7 @@ class Stream:
         self._n_sent = self._n_queued
 
     def is_busy(self) -> bool:
-        """A stream that has failed is not busy, and the next wait reports why."""
+        """Whether queued work has yet to finish. A failed stream is not busy, and the next wait reports why."""
         return bool(cu.cuStreamQuery(self.handle)[0] == cu.CUresult.CUDA_ERROR_NOT_READY)
 
 

@@ -1,4 +1,4 @@
-"""What the shared GPU code needs from a driver."""
+"""The interface of a GPU device, which the CUDA and OpenCL drivers implement."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -45,7 +45,7 @@ class DeviceInfo:
 
 @dataclass(frozen=True)
 class Tiers:
-    """A cache with a part in host memory. The first `used_bytes` of `fast` hold cells."""
+    """The two regions of a KV cache that is partly in host memory. The first `used_bytes` of `fast` hold cells."""
 
     fast: Region
     slow: Region
@@ -114,7 +114,7 @@ class Recording:
 
 
 class Device(ABC):
-    """One queue: calls take effect in order. `close` frees everything, even after a failed call."""
+    """A GPU with one queue, so calls take effect in order. `close` frees everything, even after a failed call."""
 
     info: DeviceInfo
     stopwatch: Stopwatch

@@ -52,7 +52,7 @@ class WeightLayout:
 
 @cache
 def weight_layout(kind: TensorType, api: Api | None = None) -> WeightLayout:
-    """Without an API, as it is repacked. CUDA multiplies the ternary types, Q4_0 and Q8_0 on matrix units."""
+    """Return a type's layout; with no API, as it is repacked. CUDA reorders ternary types, Q4_0 and Q8_0 further."""
     layout = WeightLayout(*_native.gpu_layout(kind.ggml_id))
     has_one_scale = layout.n_terms == 1 and not layout.float_terms
     return replace(layout, in_fragments=api == "cuda" and layout.bits in (2, 4, 8) and has_one_scale)
@@ -112,5 +112,5 @@ def head_bytes(kind: TensorType, shape: KvShape) -> int:
 
 
 def cell_bytes(shape: KvShape) -> int:
-    """One position's keys and values, in one layer."""
+    """Return the bytes of one position's keys and values in one layer."""
     return shape.n_heads * (head_bytes(shape.key_type, shape) + head_bytes(shape.value_type, shape))

@@ -13,7 +13,7 @@ from ggtool.rounding import round_up
 
 @dataclass(eq=False)
 class StreamedMatrices:
-    """One program's matrices. They lie side by side from the start of a region, and so take one upload.
+    """One program's streamed matrices. They lie side by side from the start of a region, and so take one upload.
 
     The host's copy is in pageable memory, because WSL2 pins so little.
     """

@@ -15,7 +15,7 @@ from ggtool.store.measurements import Measurement
 log = logging.getLogger(__name__)
 
 _N_REPEATS = 5
-_LEAST_GAIN = 0.005  # over the best so far, so that noise does not choose
+_LEAST_GAIN = 0.005  # an option must beat the best so far by this share, so that noise does not choose
 
 
 def _seconds(run: Pass) -> float:

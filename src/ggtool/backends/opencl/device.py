@@ -35,7 +35,7 @@ _MESA_DRIVERS = ("rusticl", "Clover")
 
 @contextmanager
 def _checked(action: str) -> Iterator[None]:
-    """Every driver call is made inside this."""
+    """Turn OpenCL's errors into a DeviceError that names the action. Every driver call is made inside this."""
     try:
         yield
     except cl.Error as error:
@@ -89,7 +89,7 @@ def describe(device: Any) -> DeviceInfo:
 
 
 def host_flags(extensions: str) -> int:
-    """Intel's driver keeps a host-visible buffer in VRAM, unless it is forced."""
+    """Return the flags for a buffer in host memory. Intel's driver would keep it in VRAM, unless forced."""
     is_intel = "cl_intel_mem_force_host_memory" in extensions.split()
     return int(cl.mem_flags.ALLOC_HOST_PTR) | _FORCE_HOST_MEMORY_INTEL * is_intel
 
@@ -112,7 +112,7 @@ def build_options(name: str, version: str, extensions: str) -> list[str]:
 
 
 def source_text(source: Source) -> str:
-    """With the macros by which the prelude passes a structure field by field. A pointer is a buffer and an offset."""
+    """Return the source, with macros that pass its structure field by field. A pointer is a buffer and an offset."""
     parameters, assignments = [], []
     for index, field in enumerate(fields_of(source.structure)[0]):
         if field.is_pointer:
@@ -231,7 +231,7 @@ class OpenClDevice(Device):
                     self._programs[source] = cl.Program(self._context, source_text(source)).build(self._options)
 
     def _bind(self, launch: Launch) -> tuple[Any, tuple[int, ...], tuple[int, ...]]:
-        """A kernel object of the launch's own, so that its arguments are set only once."""
+        """Return a launch's kernel object, with its arguments set once, and its global and local sizes."""
         kernel: Any = cl.Kernel(self._programs[launch.source], launch.kernel)
         values: list[Any] = []
         for field, value in values_of(launch.arguments):

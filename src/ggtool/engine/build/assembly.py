@@ -37,7 +37,7 @@ class EncoderLayout:
 
 @dataclass(frozen=True)
 class Layout:
-    """The sizes and the drafters that the settings come to."""
+    """The buffer sizes, drafters and image encoder that follow from the settings."""
 
     capacity: Capacity
     prefill_rows: int
@@ -73,7 +73,7 @@ def lay_out(file: Gguf, settings: EngineSettings, is_gpu: bool, draft_file: Gguf
     prefill_rows = settings.prefill_rows or (512 if is_gpu else 128)
     prefill_rows = min(prefill_rows, settings.max_prefill_rows or prefill_rows)
     max_logged = max([*drafts.values(), settings.min_verify_rows - 1])
-    # One slot alone is not held to the band. Nor is a slot that ends its prompt.
+    # The width band limits only shared passes, and never the row that ends a slot's prompt.
     n_verify_rows = max(1 + max_logged, min(n_slots * (1 + max_logged), settings.width_band + n_slots))
     capacity = Capacity(
         n_positions=_slot_context(arch.n_ctx_train, settings),

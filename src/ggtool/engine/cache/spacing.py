@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-NEAR = 16  # tokens that cost less to read again than a checkpoint does to keep
+NEAR = 16  # reading this many tokens again costs less than keeping a checkpoint
 _BEFORE_END = (256, 1024, 4096)
 _INTERVAL = 8192
 

@@ -1,25 +1,25 @@
-"""How a drafter's tokens have been faring."""
+"""Running estimates of how many of a drafter's tokens are accepted."""
 
 import math
 from itertools import accumulate
 from operator import mul
 
-_START_TRIES, _START_HITS = 5, 3.3  # of a first token, as if seen
-_HOPE = 0.9  # one more first token is always taken to have this chance
+_START_TRIES, _START_HITS = 5, 3.3  # the prior for a draft's first token
+_HOPE = 0.9  # the first token's rate always includes one imagined try with this chance
 _OPTIMISM = 0.6  # standard errors, so that a few unlucky drafts do not end the drafting
-_BORROWED_TRIES = 10  # what a position takes from the one before it
+_BORROWED_TRIES = 10  # the weight of the previous position's rate in a position's own
 _DECAY = 0.99  # each round, used or not, so that a drafter that was given up is tried again
 _PATIENCE = {1: 2, 2: 4, 3: 10, 4: 6, 5: 3}  # whole drafts in a row before the length grows; else 2
 
 
 class Acceptance:
-    """By position in the draft. One that has been tried little takes after the one before it."""
+    """Estimates the acceptance rate at each position of a draft. A rarely tried one borrows from the one before."""
 
     def __init__(self, max_length: int) -> None:
         self._tries, self._hits = ([start] + [0.0] * (max_length - 1) for start in (_START_TRIES, _START_HITS))
 
     def odds(self) -> list[float]:
-        """Call once a round."""
+        """Return the chance that a draft is accepted up to each position. Call it once a round: it ages the counts."""
         self._tries, self._hits = ([_DECAY * count for count in counts] for counts in (self._tries, self._hits))
         n_tries = self._tries[0] + 1
         chances = [first := (self._hits[0] + _HOPE) / n_tries]
@@ -35,7 +35,7 @@ class Acceptance:
 
 
 class AdaptiveLength:
-    """The counters of `draft-mtp-adaptive`."""
+    """The draft length of `draft-mtp-adaptive`, which grows after whole drafts and shrinks after rejections."""
 
     def __init__(self, floor: int, ceiling: int) -> None:
         self.length = self._floor = min(floor, ceiling)

@@ -1,4 +1,4 @@
-"""What a drafter provides."""
+"""The interface of a drafter."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ class Draft:
 
 
 class Drafter(ABC):
-    """Guesses the tokens after a slot's anchor: the last of its job, which the trunk has yet to read.
+    """Guesses the tokens after a slot's anchor: the last token of its job, which the trunk has yet to read.
 
     `DRAFTERS` lists them. Each is made from its name, its longest draft, the `Models` and the `EngineSettings`.
     """
@@ -32,30 +32,30 @@ class Drafter(ABC):
 
     @abstractmethod
     def begin(self, slot: Slot) -> None:
-        """A job starts, after what the slot has consumed."""
+        """Prepare for the slot's new job, whose cached prefix the slot has already consumed."""
 
     @abstractmethod
     def offer(self, slot: Slot) -> list[float]:
-        """For each token that it could draft now, the chance that the draft is accepted that far."""
+        """Return, for each token that it could draft now, the chance that the draft is accepted that far."""
 
     @abstractmethod
     def draft(self, lengths: Mapping[Slot, int]) -> dict[Slot, Draft]:
-        """At most that many tokens for each slot."""
+        """Return a draft of at most the given length for each slot."""
 
     def can_queue(self, slot: Slot) -> bool:
         """Whether it can draft for that slot with no look at the tokens between its passes."""
         return False
 
     def queue(self, lengths: Mapping[Slot, int]) -> dict[Slot, Draft]:
-        """As `draft`, but it waits for nothing. Each draft has its whole length, in the chooser's stand-ins."""
+        """Start drafts without waiting for them. Each has its whole length, with the chooser's stand-ins for tokens."""
         raise NotImplementedError
 
     def learn(self, slot: Slot, n_asked: int, n_accepted: int) -> None:
-        """How a draft fared."""
+        """Record how many of a draft's verified tokens were accepted."""
         return
 
     def lag(self, slot: Slot) -> int:
-        """The tokens that it has put off reading, and must read before it can draft."""
+        """Return how many tokens it has put off reading, and must read before it can draft."""
         return 0
 
     def catch_up(self, slot: Slot) -> None:
@@ -65,5 +65,5 @@ class Drafter(ABC):
         return
 
     def after_pass(self, spans: Mapping[Slot, Span]) -> None:
-        """The slots have consumed the certain rows of the trunk's pass, and not yet its drafts."""
+        """Take in a pass of the trunk. The slots have consumed its certain rows, and not yet its drafts."""
         return

@@ -1,4 +1,4 @@
-"""The drafters together: each round's drafts, and what is learnt from them."""
+"""The chain of drafters, which makes each round's drafts and learns from how they fare."""
 
 import logging
 import time
@@ -33,7 +33,7 @@ class _Plan:
 
 
 class Chain:
-    """Where the back end queues its programs, drafts go out with the pass that verifies them, and `resolve` follows."""
+    """Runs the drafters for each round. On a GPU, drafts are queued with their verify pass, and `resolve` follows."""
 
     def __init__(self, models: Models, layout: Layout, settings: EngineSettings) -> None:
         self.drafters: list[Drafter] = [

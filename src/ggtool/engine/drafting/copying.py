@@ -68,7 +68,7 @@ class _History:
 
 
 class _Copier:
-    """Follows one job's match: the last `n_matched` tokens are also those before `source`."""
+    """Follows one job's n-gram match: the last `n_matched` tokens are also those before `source`."""
 
     def __init__(self, tokens: list[int], n_positions: int, min_match: int) -> None:
         self._tokens, self._history = tokens, _History(tokens, n_positions, min(2, min_match))

@@ -4,10 +4,10 @@ import math
 from bisect import bisect_left
 from dataclasses import dataclass
 
-_FINE_SIZES = 8  # up to here each size is worth timing. Beyond, a line between two others is close enough
+_FINE_SIZES = 8  # up to here each size is worth timing. Larger ones are interpolated
 _LARGEST_SURPRISE = 0.2  # as a logarithm, so that one stalled pass changes little
-_MOST_SAMPLES = 12  # that an estimate counts as, so that it can still move
-_HALF_LIFE = 100  # rounds, of the trust in a size that is not used
+_MOST_SAMPLES = 12  # the greatest weight of an estimate, so that new samples can still move it
+_HALF_LIFE = 100  # the rounds in which an unused size's estimate loses half its weight
 _DOUBT = 0.07  # how much less than its estimate a size might cost, after one sample
 
 
@@ -19,7 +19,7 @@ class _Estimate:
 
 
 class CostCurve:
-    """Seconds by size: rows of a verify pass, or tokens of a draft.
+    """Estimates seconds by size, which is the rows of a verify pass or the tokens of a draft.
 
     A size's first sample may include cold caches, so it is only a bound. A size with few or
     old samples, or none, gets a hopeful figure, which makes the planner try it if it might win.

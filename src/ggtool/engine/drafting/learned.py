@@ -23,7 +23,7 @@ _ROUNDS_TO_JUDGE = 32
 
 @dataclass
 class Reach:
-    """A drafter has read positions `origin` to `end`, and counts them from 0.
+    """The positions that a drafter has read, `origin` to `end`. Its own cache counts them from 0.
 
     RoPE depends only on distances, so it can start anywhere: at the tail of a long prompt, or
     wherever its own cache was lost.
@@ -51,19 +51,19 @@ class LearnedDrafter(Drafter):
         self._n_rounds = self._n_useful_rounds = 0
 
     def reach(self, slot: Slot) -> Reach:
-        """Whoever writes to its `past` must set this to match."""
+        """Return the positions that it has read in a slot. Whoever writes to its `past` must update them."""
         return self._reaches[slot.index]
 
     def past(self, slot: Slot, positions: range) -> list[Extent]:
-        """The part of its cache that a checkpoint leaves out, counted from its origin."""
+        """Return the part of its cache that a checkpoint leaves out. Positions count from its origin."""
         return self._memory.past(slot.index, positions)
 
     def _earliest_start(self, slot: Slot) -> int:
-        """The first position that it can still read. Hidden states are gone once the trunk has moved on."""
+        """Return the first position that it can still read. Hidden states are gone once the trunk has moved on."""
         return len(slot.consumed)
 
     def align(self, slot: Slot) -> None:
-        """After the slot's sequence was cut back or replaced."""
+        """Fit its reach to a slot's sequence that was cut back or replaced, or else start afresh."""
         reach, length, start = self._reaches[slot.index], len(slot.consumed), self._earliest_start(slot)
         if self._memory.can_rewind:
             reach.end = min(reach.end, length)
@@ -90,11 +90,11 @@ class LearnedDrafter(Drafter):
             )
 
     def _end(self, slot: Slot) -> int:
-        """How far it should have read."""
+        """Return the position up to which it should have read."""
         return min(len(slot.consumed), self._last_position)
 
     def _select(self, spans: Mapping[Slot, Span]) -> tuple[list[int], list[Span]]:
-        """The rows of a trunk pass that it reads, and those as spans of its own."""
+        """Return the rows of a trunk pass that it reads, and those rows as spans in its own positions."""
         rows: list[int] = []
         own, first_row = [], 0
         for slot, span in spans.items():
@@ -107,7 +107,7 @@ class LearnedDrafter(Drafter):
         return rows, own
 
     def settle(self, slot: Slot) -> None:
-        """Leave nothing pending that a saved state could not hold."""
+        """Read whatever is pending, since a saved state could not hold that."""
         self.catch_up(slot)
 
     def _present(self, slot: Slot, length: int) -> list[Extent]:
@@ -118,18 +118,18 @@ class LearnedDrafter(Drafter):
 
     @property
     def state_key(self) -> str:
-        """Saved slots hold it. An adaptive drafter has the state of the plain one."""
+        """The name of its state in checkpoints and saved slots. An adaptive drafter shares the plain one's."""
         return f"{type(self).__name__.removeprefix('Adaptive')} {self._memory.layout}"
 
     def save(self, slot: Slot, is_whole: bool) -> DrafterState:
-        """Unless it `is_whole`, only what a rewind would lose."""
+        """Copy its state in a slot: all of it if `is_whole`, or else only what a rewind would lose."""
         self.settle(slot)
         reach = self._reaches[slot.index]
         data = extents.save(self._extents(slot, reach.end - reach.origin, is_whole))
         return DrafterState(reach.origin, reach.end, data)
 
     def restore(self, slot: Slot, state: DrafterState | None, is_whole: bool) -> None:
-        """A state that does not fit is ignored, and `align` then starts afresh if it must."""
+        """Load a saved state into a slot. One that does not fit is ignored, and `align` then starts afresh."""
         reach = self._reaches[slot.index]
         if is_whole:
             reach.origin = reach.end = 0
@@ -144,7 +144,7 @@ class LearnedDrafter(Drafter):
 
 
 class SerialDrafter(LearnedDrafter):
-    """One pass for each token, with all slots in it."""
+    """A drafter that runs one pass for each token of a draft, with all slots in it."""
 
     is_serial = True
 
@@ -153,11 +153,11 @@ class SerialDrafter(LearnedDrafter):
 
     @abstractmethod
     def _read(self, slot: Slot, tokens: Sequence[int], stop: int, n_outputs: int) -> Span:
-        """The span that takes it up to position `stop` of `tokens`."""
+        """Return the span that reads `tokens` from where it has stopped up to position `stop`."""
 
     @abstractmethod
     def _next(self, previous: Span, draft: Draft) -> Span:
-        """The span of the draft's last token."""
+        """Return the span that reads the draft's last token."""
 
     def _note_read(self, spans: Mapping[Slot, Span]) -> None:
         for slot, span in spans.items():
@@ -177,7 +177,7 @@ class SerialDrafter(LearnedDrafter):
             self._advance({slot: self._read(slot, slot.consumed, stop, 0)}, [])
 
     def _first_spans(self, slots: Collection[Slot]) -> dict[Slot, Span]:
-        """The rows that it has not read ride in the first pass, ahead of the anchor, if they are few."""
+        """Return each slot's span for the first pass: its anchor, after any unread rows if those are few."""
         room = min(self.max_length + 1, self._capacity.max_rows // len(slots) - 1)
         for slot in slots:
             if self._n_unread(slot) > room:

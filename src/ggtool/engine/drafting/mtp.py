@@ -14,7 +14,7 @@ from ggtool.models.chooser import Choice, Rule
 
 
 class MtpDrafter(SerialDrafter):
-    """The head's cache is true only where it was fed the trunk's hidden states.
+    """Drafts with the MTP head, whose cache is exact only where it was fed the trunk's hidden states.
 
     Rows made along a draft were fed the head's own, so the accepted ones are read again.
     """

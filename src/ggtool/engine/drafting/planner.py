@@ -9,8 +9,8 @@ from ggtool.engine.drafting.base import LEAST_ODDS, Drafter
 from ggtool.engine.drafting.costs import CostCurve
 from ggtool.engine.slot import Slot
 
-_LAG_PER_ROUND = 8  # reading this many tokens costs a drafter about what one of its drafts gains
-# Before anything is timed, in passes of one row.
+_LAG_PER_ROUND = 8  # catching up on this many tokens costs about as much time as one draft saves
+# Guesses at a verified row's cost and a draft pass's, as shares of a one-row pass, until they are timed.
 _FIRST_ROW_COST = 0.15
 _FIRST_DRAFT_COST = 0.02
 
@@ -42,7 +42,7 @@ class Planner:
     """Takes each slot's first offer whole, as far as the rows allow."""
 
     def plan(self, offers: Mapping[Slot, Sequence[Offer]], max_rows: int) -> dict[Slot, Offer]:
-        """`offers` has every slot that decodes, and `max_rows` does not count their anchors."""
+        """Return the offers to take. `offers` has every slot that decodes, and `max_rows` leaves out their anchors."""
         first = {slot: own[0] for slot, own in offers.items() if own}
         return _cut(first, _likeliest_rows(first, max_rows))
 
@@ -60,7 +60,7 @@ class MeasuringPlanner(Planner):
         self._n_passed_over: Counter[tuple[Slot, Drafter]] = Counter()
 
     def _enter_regime(self, slots: Collection[Slot]) -> None:
-        """Costs are kept apart for each number of slots, and each doubling of the positions that they attend to."""
+        """Select the cost curves for this number of slots, and for this doubling of the positions that they hold."""
         depth = (sum(len(slot.consumed) for slot in slots) >> 11).bit_length()
         self._curves = self._regimes.setdefault((len(slots), depth), {})
 
@@ -101,7 +101,7 @@ class MeasuringPlanner(Planner):
         return seconds, n_guessed_passes
 
     def _is_worth_its_lag(self, slot: Slot, drafter: Drafter) -> bool:
-        """A drafter that must first catch up waits until waiting has cost as much as that will."""
+        """Whether a drafter should catch up now. It waits until waiting has cost as much as catching up will."""
         if drafter.lag(slot) <= drafter.max_length + 1 + _LAG_PER_ROUND * self._n_passed_over[slot, drafter]:
             self._n_passed_over[slot, drafter] = 0
             return True

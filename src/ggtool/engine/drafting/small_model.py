@@ -13,7 +13,7 @@ from ggtool.models.chooser import Choice, Rule
 
 
 class SmallModelDrafter(SerialDrafter):
-    """It needs only tokens, so it reads a reply only when it is asked to draft.
+    """Drafts with a smaller model. That needs only tokens, so it reads a reply only when it is asked to draft.
 
     The rows along a draft stay tentative over all its passes, so that a recurrent model can undo them.
     """

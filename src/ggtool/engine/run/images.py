@@ -46,7 +46,7 @@ class Images:
         """Hash the encoder as the model loads: later, its path may name another file."""
         self._encoder, self._prefill_rows = encoder, prefill_rows
         self.n_encoded = 0
-        # Of all but the pixels that decides a row's bits.
+        # A hash of everything but the pixels that decides a row's bits.
         self._digest = hashlib.sha256(encoder.arithmetic.encode())
         self._digest.update(encoder.position_table.data)
         for chunk in (chunk for tensor in encoder.file.tensors.values() for chunk in tensor.chunks()):

@@ -146,7 +146,7 @@ def _model_source(folder: Path, files: Safetensors, name_key: dict[str, Value], 
 
 
 def _head_source(path: Path, folder: Path, files: Safetensors, trunk: Source | None, norms: HeadNorms) -> Source:
-    """A head-only file, whose sizes come from its trunk or else from the config.json beside it."""
+    """Present a head-only checkpoint, whose sizes come from its trunk or else from the config.json beside it."""
     if not _head_names(files):
         raise GgtoolError(f"{path}: --trunk is for a head or drafter, and no tensor here is named mtp.*")
     if trunk:
@@ -166,7 +166,7 @@ def _head_source(path: Path, folder: Path, files: Safetensors, trunk: Source | N
 
 
 def checkpoint_source(path: Path, model_name: str, trunk: Source | None, norms: HeadNorms) -> Source:
-    """A whole model, an MTP head or a DFlash drafter. Given a `trunk`, only the head of a whole model is taken."""
+    """Open a whole model, an MTP head or a DFlash drafter. Given a `trunk`, only the head of a whole model is taken."""
     folder, name_key = path if path.is_dir() else path.parent, {"general.name": string(model_name)}
     files = read_safetensors(path, keyword="mtp." if trunk else "")
     if is_drafter(folder):

@@ -46,7 +46,7 @@ class BareTrunk:
 
 
 def _laid_out(model: Gguf, data_bytes: int | None) -> BareTrunk:
-    """The first `data_bytes` of a one-file model's data, gaps and all. Otherwise its tensors, end to end."""
+    """Lay out a trunk as the first `data_bytes` of its one file, gaps and all, or else as its tensors end to end."""
     tensors, start = list(model.tensors.values()), model.data_start
     if data_bytes is None or len(model.paths) > 1 or start + data_bytes > model.file_bytes:
         alignment = alignment_of(model.metadata)
@@ -56,7 +56,7 @@ def _laid_out(model: Gguf, data_bytes: int | None) -> BareTrunk:
 
 
 def _keys_before_any_graft(model: Gguf) -> dict[str, Value]:
-    """For a head that came with no record. Every other key keeps its place and its type."""
+    """Return the trunk's keys for a head that has no graft record. Every other key keeps its place and its type."""
     metadata, n_layers = model.metadata, count_trunk_layers(model.metadata)
     name = metadata.get("general.architecture", str)
     values = {key: value for key, value in metadata.values.items() if not is_provenance(key)}

@@ -29,7 +29,7 @@ _SHARED_KEYS = (
 
 @dataclass(frozen=True)
 class Head:
-    """Tensors named for the trunk's next block, and where they came from."""
+    """An MTP head's tensors, named for the trunk's next block, and where they came from."""
 
     tensors: list[Writable]
     model_name: str
@@ -101,7 +101,7 @@ def _from_gguf(path: Path, trunk: Gguf, arch: Architecture) -> Head:
 
 
 def find_head(source: Safetensors, names: list[str], arch: Architecture) -> list[StoredTensor]:
-    """The tensors `names` of a safetensors head, checked and under their GGUF names."""
+    """Return the tensors `names` of a safetensors head, checked and under their GGUF names."""
     path, tensors = source.paths[-1], []
     for name in names:
         if name in source.unreadable:

@@ -55,7 +55,7 @@ class Extracted:
 
 
 def head_keys(trunk: Gguf, head: Head) -> dict[str, Value]:
-    """The keys that declare `head` and say where it came from."""
+    """Return the keys that declare `head` and say where it came from."""
     origin = {
         "graft.tool": string(f"ggtool {__version__}"),
         "graft.donor.name": string(head.model_name),
@@ -67,14 +67,14 @@ def head_keys(trunk: Gguf, head: Head) -> dict[str, Value]:
 
 
 def head_file_keys(values: dict[str, Value], name: str, trained_for: TrainedFor | None) -> dict[str, Value]:
-    """For a head alone, from the keys of a model that has it. The rotation and the file type describe the trunk."""
+    """Return the keys of a head-only file: a grafted model's, less the trunk's rotation, file type and record."""
     kept = (key for key in values if not (key.startswith((PREFIX, "general.file_type")) or is_provenance(key)))
     own = {"general.name": string(name)} | (trained_for.encode() if trained_for else {})
     return {key: values[key] for key in kept} | own
 
 
 def graft(trunk_path: Path, head_path: Path, output: Path, form: HeadForm = AS_IT_IS, swap: bool = False) -> Grafted:
-    """With `swap`, a head that the trunk has is taken off first. A split trunk is joined, and hashed as one file."""
+    """Write a trunk with a head added. `swap` takes its own head off first. A split trunk is joined as one file."""
     model = read_gguf(trunk_path)
     trunk = bare_trunk(model)
     if head_names(model) and not swap:

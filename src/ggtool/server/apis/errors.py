@@ -20,7 +20,7 @@ _ANTHROPIC_TYPES = {400: "invalid_request_error", 413: "request_too_large", 500:
 
 
 class StreamedRefusal(ContextExceededError):
-    """A prompt that is too long, for a client that must be told so in a stream."""
+    """The refusal of a prompt that is too long, for a client that must get it as a stream's events."""
 
     def __init__(self, error: ContextExceededError, events: list[Json]) -> None:
         super().__init__(error.n_prompt_tokens, error.n_ctx)

@@ -1,4 +1,4 @@
-"""What each API's reply has in common: a request's choices, one after another, as events or as a whole."""
+"""The base class of every API's reply: a request's choices, one after another, as events or as a whole."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence

@@ -24,7 +24,7 @@ _SMALL_BYTES = 256 << 10  # a body of this size holds the event loop for 10 ms a
 
 
 class _Address(Body):
-    """All that is read of a body before its model is loaded."""
+    """The fields of a request's body that are read before its model is loaded."""
 
     model: str | None = None
     stream: Any = None
@@ -36,7 +36,7 @@ def _read_address(_: object, chunks: list[bytes]) -> tuple[str | None, bool]:
 
 
 class Router:
-    """What every route shares: the settings, the models and their pool."""
+    """Finds each request's model, and holds the settings and the pool that all routes share."""
 
     def __init__(self, settings: Settings, given: Collection[str] = (), is_auto: bool = False) -> None:
         """`given` are the keys that the command line gave, which win over every recipe."""
@@ -49,7 +49,7 @@ class Router:
         self.only_model = None if settings.models_dir else Model("", self._launch)
 
     def _launch(self) -> Launch:
-        """A wake keeps the recipe that `auto` chose at the start."""
+        """Return what the only model loads with. A wake keeps the recipe that `auto` chose at the start."""
         facts = self.only_model and self.only_model.facts
         return Launch(facts.text.settings) if facts else self._first_launch
 

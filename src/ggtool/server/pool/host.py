@@ -62,7 +62,7 @@ class _Generation:
                     event = Failed(RequestError("logprobs", f"the reply has more than the limit of {MAX_LOGPROBS}"))
             if isinstance(event, Failed):
                 return self._answer(event.error)
-            # The job's own go on changing until the answer is sent.
+            # Progress gets a copy, since the job's timings go on changing until the answer is sent.
             timings = replace(self._job.timings) if isinstance(event, Progress) else self._job.timings
             self._answer((event, timings), can_wait=isinstance(event, Token) and timings.n_predicted > 1)
             if isinstance(event, Done) and self._requests:

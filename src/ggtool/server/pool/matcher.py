@@ -43,7 +43,7 @@ def start_early(model: TextModel, worker: Workers) -> None:
 
 
 class WorkerMatcher:
-    """A matcher for the engine's thread, which it never makes wait. The worker is sent each accepted token once."""
+    """Follows a grammar in a worker, so that the engine's thread never waits. Each accepted token is sent once."""
 
     def __init__(self, free: list[Workers], grammar: Grammar) -> None:
         """`free` has a worker for each slot that follows no grammar. This keeps one from its first mask on."""

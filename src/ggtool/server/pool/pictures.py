@@ -17,7 +17,7 @@ _FILE, _WORKER = "file", "worker"  # the fields of a refusal for what a file hol
 
 
 class Pictures:
-    """Each image is a task of its own, so requests take turns, and one that is too costly fails alone.
+    """Decodes images, each as a task of its own, so that requests take turns and a costly image fails alone.
 
     It belongs to the event loop. A client sends every image again with each turn, or after it has given up waiting,
     and only the new ones are decoded.

@@ -87,7 +87,7 @@ class ModelProcess:
 
     @property
     def _farewell(self) -> str:
-        """What a request that outlives the process is told. Only the server's own end stops one in mid-reply."""
+        """The error message for a request that outlives the process. Only a shutdown stops one in mid-reply."""
         return SHUTTING_DOWN if self.is_stopping else f"the model failed: {self.problem}"
 
     def _end(self, exit_code: int) -> None:

@@ -16,7 +16,7 @@ Method = Literal["generate", "cancel", "status", "act_on_slot", "erase_slot", "s
 
 @dataclass(frozen=True)
 class Launch:
-    """What to load."""
+    """The settings with which a model's process starts."""
 
     settings: Settings
     auto_flags: dict[str, Any] | None = None  # under `--recipe auto`, from which the child chooses the settings
@@ -32,7 +32,7 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Facts:
-    """What the status routes say of a model, which they can then do while it sleeps."""
+    """The description of a loaded model, which the status routes can give while it sleeps."""
 
     text: TextModel  # with no tokenizer built
     path: str

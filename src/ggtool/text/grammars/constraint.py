@@ -26,7 +26,7 @@ class ThoughtRule:
 
 @dataclass(frozen=True)
 class AnswerRule:
-    """With no trigger the grammar holds from the answer's start. A trigger with no grammar may not be written."""
+    """The grammar of an answer, which starts at `trigger` if there is one. A trigger with no grammar is banned."""
 
     grammar: Grammar | None = None
     trigger: bytes = b""

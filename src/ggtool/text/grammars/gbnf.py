@@ -24,7 +24,7 @@ _NAMED = {"\\n": "\n", "\\r": "\r", "\\t": "\t"}
 
 
 def _without_unicode_escape(found: re.Match[str]) -> str:
-    """The parser would drop its leading zeros, and so run it into the next character. It also lacks `\\-`."""
+    """Respell an escape for the parser, which would drop a code point's leading zeros, and which lacks `\\-`."""
     if not (digits := found[1] or found[2]):
         return r"\x2d" if found[0] == r"\-" else found[0]
     code = int(digits, 16)

@@ -42,7 +42,7 @@ MAX_TOKEN_TERMS = 256
 
 
 class TokenTerm(NamedTuple):
-    """In GBNF, one whole token out of a set."""
+    """A term of GBNF that matches one whole token out of a set."""
 
     ids: tuple[range, ...]
     is_negated: bool
@@ -71,7 +71,7 @@ class Grammar:
 
     @classmethod
     def of_plain_schema(cls, field: str, schema: Schema, dropped: tuple[str, ...] = ()) -> "Grammar":
-        """`json_grammar` takes a schema as clients write it."""
+        """Make a grammar of a schema in the library's own dialect. `json_grammar` takes one as clients write it."""
         return cls(field, ({"json_schema": schema | {"x-guidance": _JSON_OPTIONS}},), dropped)
 
     @cached_property
@@ -88,7 +88,7 @@ class Grammar:
         return validate(self.source)
 
     def check(self, is_strict: bool) -> list[str]:
-        """Raises RequestError if it is broken. Returns what is not enforced, which `is_strict` refuses too."""
+        """Return what is not enforced. Raises RequestError if the grammar is broken, or with `is_strict` incomplete."""
         is_error, problems = self.problems
         problems = list(map(one_line, problems if is_error else [*self.dropped, *problems]))
         if is_error or (is_strict and problems):

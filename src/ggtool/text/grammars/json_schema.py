@@ -23,7 +23,7 @@ def _fails(schema: Schema) -> bool:
 
 
 def _with_null(node: Schema) -> Schema:
-    """OpenAPI's `nullable`."""
+    """Return a schema that also allows null, as OpenAPI's `nullable` asks."""
     if isinstance(node.get("type"), str) and not {"enum", "const"} & node.keys():
         return node | {"type": [node["type"], "null"]}
     kept = {key: node[key] for key in ("$defs", "definitions") if key in node}  # where references look for them
@@ -31,7 +31,7 @@ def _with_null(node: Schema) -> Schema:
 
 
 def _without_property_names(node: Schema) -> Schema:
-    """zod's records. The library knows other words for the same."""
+    """Rewrite `propertyNames`, which zod uses for records, in keywords that the library knows."""
     names = {key: value for key, value in node["propertyNames"].items() if (key, value) != ("type", "string")}
     rest = {key: value for key, value in node.items() if key != "propertyNames"}
     if not names:
@@ -91,7 +91,7 @@ class Respeller:
 
 
 def _flattened(schema: Schema) -> Schema:
-    """With a definition for each schema inside it: the library reads JSON only 128 deep."""
+    """Move each inner schema into a definition of its own, because the library reads JSON only 128 deep."""
     parts: dict[str, Schema] = {}
 
     def set_aside(node: Schema) -> Schema:

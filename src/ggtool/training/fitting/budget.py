@@ -29,7 +29,7 @@ _CUDA_BYTES = 1 << 30  # libraries' workspaces, the caching allocator's gaps, an
 
 @dataclass(frozen=True)
 class Memory:
-    """What is free for fitting."""
+    """The host memory and VRAM that are free for fitting."""
 
     host_bytes: int
     vram_bytes: int | None = None  # None fits on the CPU
@@ -104,7 +104,7 @@ def plan_fitting(trunk: Gguf, n_positions: int, memory: Memory) -> FittingPlan:
 
 
 def plan_disk(arch: Architecture, folder: Path, asked_bytes: int | None) -> int:
-    """The bytes that replies may take. What `folder` holds from an earlier run counts as free."""
+    """Return the bytes that replies may take. What `folder` holds from an earlier run counts as free."""
     weight_bytes, optimizer_bytes = _state_bytes(arch)
     other_bytes = 2 * (weight_bytes + optimizer_bytes)  # a checkpoint and the next, or later the heads that are judged
     n_free = free_bytes(folder) + sum(path.stat().st_size for path in folder.glob("*"))

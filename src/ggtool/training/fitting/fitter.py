@@ -48,7 +48,7 @@ class Schedule:
     max_steps: int | None
 
     def share_done(self, seconds: float, n_steps: int) -> float:
-        """With a number of steps, time only ends the fitting, so that it repeats exactly."""
+        """Return the share of the fitting that is done. With `max_steps` it goes by steps, so that a run repeats."""
         if seconds >= self.end_seconds:
             return 1
         if self.max_steps:
@@ -58,7 +58,7 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Point:
-    """Of the learning curve."""
+    """One point of the learning curve."""
 
     step: int
     minutes: float
@@ -66,7 +66,7 @@ class Point:
 
 
 def learning_rate(width: int, is_tuning: bool) -> float:
-    """A step moves every weight by about the rate, and so a product by that times its width."""
+    """Return the peak rate. It falls with the width, since a step moves a product by about rate times width."""
     return (0.25 if is_tuning else 1.25) / width
 
 
@@ -119,7 +119,7 @@ class Fitter:
             tensor.copy_(saved["tensors"][name])
 
     def _shuffled(self) -> Iterator[Rows]:
-        """Without end, from where the last step left off."""
+        """Yield the training replies in shuffled laps without end, from where the last step left off."""
         first_lap, skipped = divmod(self._n_read, len(self._fitted))
         for lap in count(first_lap):
             order = random.Random(lap).sample(self._fitted, len(self._fitted))

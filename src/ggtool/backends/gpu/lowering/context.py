@@ -1,4 +1,4 @@
-"""What lowering may use, and the batch shapes that launches are made for."""
+"""The context that ops are lowered in, and the batch shapes that launches are made for."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,13 +14,13 @@ MAX_GRAPH_ROWS = 64  # the widest batch that has a graph. It holds a round with 
 
 
 def width_bucket(n_rows: int) -> int:
-    """Launches are made for these widths, and kernels skip the rows that are not live."""
+    """Round a row count up to a width that launches are made for. Kernels skip the rows that are not live."""
     return 0 if n_rows == 0 else 1 << (n_rows - 1).bit_length() if n_rows <= 64 else round_up(n_rows, 64)
 
 
 @dataclass(frozen=True)
 class BatchShape:
-    """What launches are sized for. The live batch may be smaller in every way."""
+    """The batch sizes that launches are made for. The live batch may be smaller in every way."""
 
     widths: dict[Buffer, int]  # the bucket of each count
     sequence_rows: int  # how many rows one sequence is expected to have
@@ -37,7 +37,7 @@ class Variants:
     offered: dict[str, int] = field(default_factory=dict)  # the number of options of each choice that was met
 
     def pick(self, name: str, options: Sequence[T]) -> T:
-        """The first is the best guess."""
+        """Return the chosen option of a variant. The first option is the best guess, and is used until tuning."""
         if len(options) > 1:
             self.offered[name] = len(options)
         return options[self.chosen.get(name, self.default) % len(options)]
@@ -45,7 +45,7 @@ class Variants:
 
 @dataclass(frozen=True)
 class Context:
-    """Scratch is shared by all ops. "large" and "small" are the back end's rooms, and "counters" rest at zero."""
+    """The inputs of lowering. All ops share the scratch: "large" and "small" are rooms, and "counters" rest at zero."""
 
     device: DeviceInfo
     batch: BatchShape

@@ -50,7 +50,7 @@ class PrepareArguments(Structure):
 
 
 def chunk_of(rotation: ops.Rotation | None) -> int:
-    """The columns that one group takes."""
+    """Return the number of columns that one group takes."""
     return max(1024, rotation.block_size if rotation else 0)
 
 

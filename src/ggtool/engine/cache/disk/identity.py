@@ -1,4 +1,4 @@
-"""A folder for each model and its settings: for everything but the tokens that decides a stored state's bits."""
+"""Names the disk cache's folder by a hash of everything but the tokens that decides a stored state's bits."""
 
 import hashlib
 import platform

@@ -1,4 +1,4 @@
-"""Which files hold a sequence. A name says all about its file, so a list of names is the only index."""
+"""Names the files that hold a sequence. A name describes its file fully, so the names are the only index."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ _POINT_NAME = re.compile(r"\w+-(\d{8})-\w+-(\d+)((?:-\d+-\d+)*)\.point", re.ASCI
 
 @dataclass(frozen=True)
 class Point:
-    """A checkpoint without its bytes."""
+    """A checkpoint's position and sizes, which its file's name records."""
 
     length: int
     n_kept: int

@@ -15,7 +15,7 @@ from ggtool.progress import format_bytes
 
 log = logging.getLogger(__name__)
 
-_MAX_WAITING = 3  # checkpoints. Behind a slow disk the earliest is passed over
+_MAX_WAITING = 3  # checkpoints in the queue. If the disk is slow, the earliest is dropped
 _FAR_GAIN = 2 * PAGE  # for a checkpoint far from the prompt's end, where few prompts differ
 
 

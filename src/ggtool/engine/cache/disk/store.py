@@ -12,7 +12,7 @@ from ggtool.engine.slot import Slot
 from ggtool.models.trunk import Trunk
 from ggtool.store.prompts import Folder
 
-LEAST_GAIN = 64  # tokens that are worth writing or reading a checkpoint for
+LEAST_GAIN = 64  # the fewest saved tokens that justify writing or reading a checkpoint
 
 
 @dataclass(frozen=True)
