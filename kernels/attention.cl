@@ -112,21 +112,36 @@ KERNEL(attention, THREADS) {
   }
 }
 
+// One column of a softmax in progress.
+typedef struct {
+  float peak, total, value;
+} Column;
+
+DEVICE Column merge_column(Column old, Column own) {
+  const Merge merge = merge_softmax(old.peak, old.total, own.peak, own.total);
+  const Column merged = {merge.peak, merge.total, merge_value(merge, old.value, own.value)};
+  return merged;
+}
+
+DEVICE Column merge_parts(Parts parts, int column) {
+  Column merged = {NO_PEAK, 0.0f, 0.0f};
+  GLOBAL const float* part = parts.first;
+  for (int i = 0; i < parts.count; ++i, part += PART_FLOATS) {
+    const Column own = {part[0], part[1], part[4 + column]};
+    merged = merge_column(merged, own);
+  }
+  return merged;
+}
+
 // Merges the parts, divides, rotates back and gates. A group takes one query. Shared: HEAD_SIZE floats.
 KERNEL(attention_finish, THREADS) {
   const int row = args.first_row + GROUP_Y, n = row < *args.n_rows ? HEAD_SIZE : 0;
   const Query query = query_at(args, row, GROUP_X, n > 0);
   LOCAL float* values = SHARED(float);
   for (int column = THREAD; column < n; column += THREADS) {
-    float peak = NO_PEAK, total = 0.0f, value = 0.0f;
-    GLOBAL const float* part = part_of(args, query, 0, 0);
-    for (int i = 0; i < min(args.n_parts, query.end_split - query.first_split); ++i, part += PART_FLOATS) {
-      const Merge merge = merge_softmax(peak, total, part[0], part[1]);
-      peak = merge.peak;
-      total = merge.total;
-      value = merge_value(merge, value, part[4 + column]);
-    }
-    values[column] = value / total;
+    Column merged = merge_parts(main_parts(args, query, 0), column);
+    if (args.n_recent_parts) merged = merge_column(merged, merge_parts(recent_parts(args, query, row, 0), column));
+    values[column] = merged.value / merged.total;
   }
   hadamard(values, n, ROTATION_SIZE(VALUE_BITS), THREADS);
   for (int column = THREAD; column < n; column += THREADS) store_gated(args, query, column, values[column]);

@@ -5,6 +5,9 @@
 // fresh softmax, and then publishes that. In a narrow batch a group takes one split and fills a part
 // of its own. In a wide one it takes many, and merges each into part 0. A second kernel merges
 // whatever parts there are. The merges are the same, in the same order, so the bits are too.
+//
+// With a recent ring the kernel runs twice, each time with parts of its own: once on the ring, and once on the main
+// cache up to the ring's edge. The second kernel merges each set of parts, and then the two results.
 
 // A part is a softmax in progress, in PART_SLICES runs of columns. Each run is the peak and the total,
 // two unused floats, then its weighted values.
@@ -13,8 +16,19 @@
 #define PART_FLOATS (PART_SLICES * SLICE_FLOATS)
 #define NO_PEAK -1e30f
 
-// As `KvShape` in backends/ops.py defines it.
-DEVICE int first_position(int position, int window) { return window ? max(0, position + 1 - window) : 0; }
+// As backends/recent_ring.py defines it.
+DEVICE int recent_start(int position) { return max(0, position - 128) & -64; }
+
+// The first position that a row reads in this launch. `KvShape` in backends/ops.py defines the window.
+DEVICE int first_seen(const Arguments args, int row) {
+  if (args.reach == RECENT_POSITIONS) return recent_start(args.positions[row]);
+  return args.window ? max(0, args.positions[row] + 1 - args.window) : 0;
+}
+
+// The last, which is -1 if the ring has all that the row reads.
+DEVICE int last_seen(const Arguments args, int row) {
+  return args.reach == OLDER_POSITIONS ? recent_start(args.positions[row]) - 1 : args.lasts[row];
+}
 
 // 64 splits are FIRST_SPLIT wide, and then come 32 to each doubling. Under a window all are twice as wide as that.
 DEVICE int split_of(int position, int window) {
@@ -23,6 +37,8 @@ DEVICE int split_of(int position, int window) {
   while (position >> level >= 64 * FIRST_SPLIT) ++level;
   return 32 * level + (position >> level) / FIRST_SPLIT;
 }
+
+DEVICE int split_after(int last, int window) { return last < 0 ? 0 : split_of(last, window) + 1; }
 
 DEVICE int split_start(int split, int window) {
   return FIRST_SPLIT * (window ? 2 * split : split < 64 ? split : (32 + split % 32) << (split / 32 - 1));
@@ -43,11 +59,11 @@ DEVICE Run find_run(const Arguments args, int row, int end_row) {
   run.first_row = run.end_row = row;
   run.slot = args.slots[row];
   while (run.end_row < end_row && args.slots[run.end_row] == run.slot) ++run.end_row;
-  run.first_position = first_position(args.positions[row], args.window);
-  run.last_position = args.lasts[run.end_row - 1];
+  run.first_position = first_seen(args, row);
+  run.last_position = last_seen(args, run.end_row - 1);
   // The last splits are the widest, so they start first. A launch may be sized for more splits than the run has,
   // and the groups that are left over come last and take none.
-  const int first = split_of(run.first_position, args.window), end = split_of(run.last_position, args.window) + 1;
+  const int first = split_of(run.first_position, args.window), end = split_after(run.last_position, args.window);
   run.first_split = args.n_parts > 1 ? end - 1 - GROUP_Z : first + args.first_split;
   run.end_split = run.first_split < first ? run.first_split : min(run.first_split + args.n_splits, end);
   return run;
@@ -62,10 +78,10 @@ typedef struct {
 DEVICE Query query_at(const Arguments args, int row, int head, bool is_live) {
   Query query;
   query.index = row * args.n_heads + head;
-  query.first = is_live ? first_position(args.positions[row], args.window) : 0;
-  query.last = is_live ? args.lasts[row] : -1;
+  query.first = is_live ? first_seen(args, row) : 0;
+  query.last = is_live ? last_seen(args, row) : -1;
   query.first_split = split_of(query.first, args.window);
-  query.end_split = is_live ? split_of(query.last, args.window) + 1 : 0;
+  query.end_split = split_after(query.last, args.window);
   return query;
 }
 
@@ -78,6 +94,25 @@ DEVICE Query find_query(const Arguments args, Run run, int in_group) {
 DEVICE GLOBAL float* part_of(const Arguments args, Query query, int part, int slice) {
   return args.parts + ((u64)(query.index - args.first_row * args.n_heads) * args.n_parts + part) * PART_FLOATS +
          slice * SLICE_FLOATS;
+}
+
+// One slice of a query's parts, which are PART_FLOATS apart, for the kernel that finishes.
+typedef struct {
+  GLOBAL const float* first;
+  int count;
+} Parts;
+
+DEVICE Parts main_parts(const Arguments args, Query query, int slice) {
+  const Parts parts = {part_of(args, query, 0, slice), min(args.n_parts, query.end_split - query.first_split)};
+  return parts;
+}
+
+// The ring's launch takes every row at once, and its splits are those of a window.
+DEVICE Parts recent_parts(const Arguments args, Query query, int row, int slice) {
+  const int position = args.positions[row], n_splits = split_after(position, 1) - split_of(recent_start(position), 1);
+  const Parts parts = {args.recent_parts + (u64)query.index * args.n_recent_parts * PART_FLOATS + slice * SLICE_FLOATS,
+                       min(args.n_recent_parts, n_splits)};
+  return parts;
 }
 
 DEVICE bool sees(Query query, int position) { return position >= query.first && position <= query.last; }

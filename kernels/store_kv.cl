@@ -94,6 +94,15 @@ DEVICE void write_head(int bits, LOCAL const float* x, GLOBAL u32* head) {
   }
 }
 
+// The recent ring is laid out as a cache with no slow tier, and 8 bits in place of fewer.
+#define RECENT_BITS(bits) ((bits) < 8 ? 8 : (bits))
+#define RECENT_WORDS(bits) ((HEAD_BYTES(RECENT_BITS(bits)) + 15) / 16 * 4)
+
+DEVICE GLOBAL u32* recent_key_of(const Arguments args, int row, int kv_head) {
+  const int cell = args.slots[row] * args.n_recent_cells + args.positions[row] % args.n_recent_cells;
+  return args.recent + (u64)(cell * args.cache.n_heads + kv_head) * (RECENT_WORDS(KEY_BITS) + RECENT_WORDS(VALUE_BITS));
+}
+
 // A group takes one head of one row: query heads come first, then keys, then values.
 // Shared: PADDED_SIZE + THREADS + 16 floats.
 KERNEL(store_kv, THREADS) {
@@ -128,7 +137,9 @@ KERNEL(store_kv, THREADS) {
     for (int i = THREAD; i < HEAD_SIZE; i += THREADS) args.queries[offset + i] = x[i] * (1.0f / sqrt((float)HEAD_SIZE));
   } else if (is_value) {
     write_head(VALUE_BITS, x, key + HEAD_WORDS(KEY_BITS));
+    if (args.recent) write_words(RECENT_BITS(VALUE_BITS), x, recent_key_of(args, row, head) + RECENT_WORDS(KEY_BITS));
   } else {
     write_head(KEY_BITS, x, key);
+    if (args.recent) write_words(RECENT_BITS(KEY_BITS), x, recent_key_of(args, row, head));
   }
 }

@@ -233,8 +233,7 @@ DEVICE void publish(const Arguments& args, const Staged& staged, int split, cons
 
 DEVICE void attend_run(const Arguments& args, Run run, Staged& staged) {
   // Every query of the run sees the positions between these two.
-  const int all_first = first_position(args.positions[run.end_row - 1], args.window),
-            all_last = args.lasts[run.first_row];
+  const int all_first = first_seen(args, run.end_row - 1), all_last = last_seen(args, run.first_row);
   const int end = min(split_start(run.end_split, args.window), run.last_position + 1);
   int start = max(split_start(run.first_split, args.window), run.first_position & -POSITIONS);
   int cell = start % args.cache.n_cells;

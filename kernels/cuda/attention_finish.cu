@@ -3,19 +3,31 @@
 
 #define LANE_VALUES (HEAD_SIZE / 32)
 
-DEVICE void merge_slice(const Arguments& args, Query query, float* head) {
-  const float* part = part_of(args, query, 0, GROUP_Z);
-  const int n_parts = min(args.n_parts, query.end_split - query.first_split);
-  float peak = NO_PEAK, total = 0.0f;
-  float2 values = {0.0f, 0.0f};
-  _Pragma("unroll 16") for (int i = 0; i < n_parts; ++i, part += PART_FLOATS) {
-    const float2 softmax = *(const float2*)part, own = ((const float2*)(part + 4))[LANE];
-    const Merge merge = merge_softmax(peak, total, softmax.x, softmax.y);
-    peak = merge.peak;
-    total = merge.total;
-    values = {merge_value(merge, values.x, own.x), merge_value(merge, values.y, own.y)};
+// A lane's two columns of a softmax in progress.
+struct Columns {
+  float2 softmax, values;  // the first is the peak and the total
+};
+
+DEVICE Columns merge_columns(Columns old, Columns own) {
+  const Merge merge = merge_softmax(old.softmax.x, old.softmax.y, own.softmax.x, own.softmax.y);
+  return {{merge.peak, merge.total},
+          {merge_value(merge, old.values.x, own.values.x), merge_value(merge, old.values.y, own.values.y)}};
+}
+
+DEVICE Columns merge_parts(Parts parts) {
+  Columns merged = {{NO_PEAK, 0.0f}, {0.0f, 0.0f}};
+  const float* part = parts.first;
+  _Pragma("unroll 16") for (int i = 0; i < parts.count; ++i, part += PART_FLOATS) {
+    merged = merge_columns(merged, {*(const float2*)part, ((const float2*)(part + 4))[LANE]});
   }
-  ((float2*)(head + GROUP_Z * SLICE_COLUMNS))[LANE] = {values.x / total, values.y / total};
+  return merged;
+}
+
+DEVICE void merge_slice(const Arguments& args, Query query, int row, float* head) {
+  Columns merged = merge_parts(main_parts(args, query, GROUP_Z));
+  if (args.n_recent_parts) merged = merge_columns(merged, merge_parts(recent_parts(args, query, row, GROUP_Z)));
+  const float total = merged.softmax.y;
+  ((float2*)(head + GROUP_Z * SLICE_COLUMNS))[LANE] = {merged.values.x / total, merged.values.y / total};
 }
 
 // Whether every other slice of the query is stored, where this group can see it.
@@ -30,12 +42,13 @@ DEVICE bool is_last_slice(int* counter) {
 
 EAGER_KERNEL(attention_finish, 32, 1) {
   const int row = args.first_row + GROUP_Y;
-  const Query query = query_at(args, row, GROUP_X, row < *args.n_rows);
+  const bool is_live = row < *args.n_rows;
+  const Query query = query_at(args, row, GROUP_X, is_live);
   await_inputs();
   release_next_kernel();
-  if (query.last < 0) return;
+  if (!is_live) return;
   float* head = args.out + (u64)query.index * HEAD_SIZE;
-  if (2 * LANE < SLICE_COLUMNS) merge_slice(args, query, head);
+  if (2 * LANE < SLICE_COLUMNS) merge_slice(args, query, row, head);
   if (!is_last_slice(args.counters + query.index)) return;
 
   float x[LANE_VALUES];

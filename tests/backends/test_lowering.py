@@ -15,6 +15,7 @@ from ggtool.backends.gpu.arguments import values_of
 from ggtool.backends.gpu.device import GRAPH_BYTES_PER_LAUNCH, Launch
 from ggtool.backends.gpu.lowering import attention, choose
 from ggtool.backends.gpu.lowering.fusion import Preparation, Recurrence, fuse
+from ggtool.models import layers
 
 TRUNK, CHOICE = flagship("cuda").programs[:2]
 
@@ -26,6 +27,10 @@ def launches(arch, width, depth):
     return [step for step in steps if isinstance(step, Launch)]
 
 
+def reads_ring(launch):
+    return launch.kernel == "attention" and launch.arguments.reach == attention.Reach.RECENT_POSITIONS
+
+
 def count(*options):
     script = "import runpy, sys; sys.modules['cuda'] = None; runpy.run_path('gpu.py', run_name='__main__')"
     command, folder = [sys.executable, "-c", script, "--count", "--quick", *options], Path(__file__).parents[2]
@@ -34,7 +39,7 @@ def count(*options):
 
 def test_the_count_needs_no_cuda_and_meets_its_limits(tmp_path):
     counts = count("--folder", tmp_path, "--cases")
-    assert counts["launches_per_pass"] == len(launches(89, 1, 1024)) <= 620
+    assert counts["launches_per_pass"] == len(launches(89, 1, 1024)) <= 636
     assert counts["waits_per_round"] <= 1.1 and counts["drafts_per_round"] == 3 and "host_us_per_round" in counts
 
 
@@ -57,7 +62,7 @@ def bytes_read(launch, depth):
     if launch.kernel == "choose":  # the survey, and a slice for each of the recipe's 20 candidates, twice over
         return own.slices.n_bytes // CHOICE.ops[0].logits.shape[0] + 2 * 20 * 4 * choose.SLICE_TOKENS
     if launch.kernel == "attention":
-        return own.cache.fast.n_bytes // own.cache.vram_cells * depth
+        return own.cache.fast.n_bytes // own.cache.vram_cells * (own.window or depth)
     if launch.kernel == "attention_finish":
         return own.n_heads * own.n_parts * 4 * 256
     regions = {view.region for field, view in values_of(own) if view and field.c_type.startswith("const")}
@@ -72,12 +77,25 @@ def test_no_launch_of_a_decode_pass_reads_much_with_few_groups(depth):
     narrow = [
         launch for launch in launches(90, 1, depth) if launch.groups[0] * launch.groups[1] * launch.groups[2] < 64
     ]
-    assert {launch.kernel for launch in narrow} == {"embed", "prepare", "store_kv", "copy_rows", "choose"}
-    assert max(bytes_read(launch, depth) for launch in narrow) <= 256_000
+    others = [launch for launch in narrow if not reads_ring(launch)]
+    assert {launch.kernel for launch in others} == {"embed", "prepare", "store_kv", "copy_rows", "choose"}
+    assert max(bytes_read(launch, depth) for launch in others) <= 256_000
+    assert max(bytes_read(launch, depth) for launch in narrow if reads_ring(launch)) <= 420_000
+
+
+@pytest.mark.parametrize(("width", "depth"), [(1, 1024), (4, 262_144), (64, 262_144), (512, 262_144)])
+def test_the_recent_ring_takes_one_launch_a_layer_at_any_width_and_depth(width, depth):
+    assert sum(map(reads_ring, launches(89, width, depth))) == 16
+
+
+def test_the_recent_ring_adds_under_40_mb(monkeypatch):
+    with_ring = flagship("cuda").ledger
+    monkeypatch.setattr(layers, "recent_ring", lambda *_: None)
+    assert 26e6 < with_ring.total() - flagship.__wrapped__("cuda").ledger.total() < 40e6
 
 
 def test_a_deep_prefill_takes_few_launches_each_of_bounded_work():
-    own = [launch for launch in launches(89, 512, 262_144) if launch.kernel == "attention"]
+    own = [launch for launch in launches(89, 512, 262_144) if launch.kernel == "attention" and not reads_ring(launch)]
     widths = attention._Family(TRUNK._attentions[0].cache.shape, on_matrix_units=True).split_widths(262_144)
     runs = [widths[launch.arguments.first_split :][: launch.arguments.n_splits] for launch in own]
     assert len(own) <= 16 * 4 and sum(map(sum, runs)) == 16 * 262_144

@@ -63,8 +63,9 @@ def assert_no_spills(source, arch):
 
 
 def code_of(kernel, width):
-    """Of the trunk's first such launch, for sm_89."""
-    launch = next(step for step in flagship("cuda").programs[0].steps_at(card(89), width) if step.kernel == kernel)
+    """Of the trunk's first such launch, for sm_89. That of attention is on the main cache, not on its q8_0 ring."""
+    steps = flagship("cuda").programs[0].steps_at(card(89), width)
+    launch = next(step for step in steps if step.kernel == kernel and step.macros.get("KEY_BITS") != 8)
     return disassemble(compiled(launch.source, 89).cubin)[kernel], launch
 
 

@@ -20,7 +20,7 @@ def test_version_1_opens_whole(tmp_path, monkeypatch):
     with zipfile.ZipFile(DATA / "prompts-v1.zip") as archive:
         archive.extractall(tmp_path)
 
-    warm, cold = (engine_for(MODEL, key_type="q4_0", value_type="q4_0") for _ in range(2))
+    warm, cold = (engine_for(MODEL, key_type="q8_0", value_type="q8_0") for _ in range(2))
     warm.cache_on_disk(1 << 30, identity.stamps_of())
     (tokens, done), (expected, cold_done) = (generate(engine, LONG[:260], max_tokens=12) for engine in (warm, cold))
     assert tokens == expected and done.timings.n_cached == 256

@@ -22,9 +22,13 @@ def test_instruction_sets_and_threads_agree(kv_type):
 @pytest.mark.parametrize(("backend", "n_tokens"), [("cpu", 300), ("reference", 40), ("opencl", 140), ("cuda", 140)])
 @pytest.mark.parametrize("kv_type", [F16, Q4_0, Q3_0], ids=lambda kind: kind.name)
 def test_chunks_tiers_neighbours_and_rejected_drafts_change_no_bit(backend, n_tokens, kv_type):
+    # A coarse cache is first read at position 192, so the slow back ends go on from near there.
+    position = 0 if kv_type == F16 or backend == "cpu" else 170
+    n_tokens, n_kept = position + 40 if position else n_tokens, 0
     whole = Model(TRUNK, open_backend(backend, 1), kv_type=kv_type).logits(TOKENS[:n_tokens])
     model, rng = Model(TRUNK, backend, kv_type=kv_type, n_slots=2, vram_cells=37), np.random.default_rng(0)
-    position = n_kept = 0
+    if position:
+        model.run(model.trunk, [Span(1, 0, TOKENS[:position])])
     while position < n_tokens:
         true = TOKENS[position : min(n_tokens, position + rng.choice([1, 1, 2, 5, 9, 33]))]
         wrong = rng.integers(0, 512, rng.integers(0, 4)).tolist()

@@ -84,6 +84,11 @@ void add_attention(Case& c, Type type) {
   constexpr int kHeads = 7, kSize = 64, kWidth = kHeads * kSize, kTiles = 19, kPairs = 8;
   uint8_t* cells = c.zeros<uint8_t>(kTiles * 2 * panel_bytes(type, kSize));
   const KvCache cache{type, type, 1, kSize, 0, kTiles, kTiles, cells, nullptr};
+  KvCache recent{};
+  if (type == Type::Q4_0) {
+    uint8_t* ring = c.zeros<uint8_t>(kTiles * 2 * panel_bytes(Type::Q8_0, kSize));
+    recent = {Type::Q8_0, Type::Q8_0, 1, kSize, 0, kTiles, kTiles, ring, nullptr};
+  }
   uint64_t* turns = c.zeros<uint64_t>(kPairs);
   for (int i = 0; i < kPairs; ++i) turns[i] = uint64_t{1} << (60 - i);
   int position = 0;
@@ -93,10 +98,10 @@ void add_attention(Case& c, Type type) {
     float *gated = c.floats(2 * n * kWidth), *queries = c.output(n * kWidth);
     c.program.ops.push_back(StoreKv{n_rows, positions, slots, gated, c.floats(n * kSize), c.floats(n * kSize),
                                     c.floats(kSize), c.floats(kSize), 1e-6f, turns, kPairs, false, true, kHeads, cache,
-                                    queries, nullptr, nullptr});
+                                    queries, nullptr, nullptr, recent});
     if (position > 0) {
       c.program.ops.push_back(
-          Attention{n_rows, positions, slots, queries, gated, kHeads, cache, c.output(n * kWidth), positions});
+          Attention{n_rows, positions, slots, queries, gated, kHeads, cache, c.output(n * kWidth), positions, recent});
     }
     position += n;
   }

@@ -10,6 +10,7 @@ import numpy as np
 
 from ggtool.backends import ops
 from ggtool.backends.base import Backend
+from ggtool.backends.recent_ring import COARSE_TYPES, recent_shape
 from ggtool.backends.reference.backend import ReferenceBackend
 from ggtool.formats.tensors import BF16, F16, F32, PTQ1_0, Q3_0, Q4_0, Q8_0, RUNNABLE_TYPES, StoredTensor, TensorType
 from ggtool.weights.architecture import DeltaNetShape
@@ -98,6 +99,9 @@ class _Probe:
         self._n_rows = backend.buffer((1,), np.int32)
         self._positions, self._slots = (backend.buffer((_MAX_ROWS,), np.int32) for _ in range(2))
         self._spans = backend.buffer((1,), ops.SPAN)
+        # A recent ring hides the main cache from the first rows. So attention then starts after a stored batch.
+        has_ring = any({key_type, value_type} & COARSE_TYPES for key_type, value_type, _ in coverage.caches)
+        self._n_stored, self._cache_positions = _MAX_ROWS * has_ring, backend.buffer((_MAX_ROWS,), np.int32)
         for kind in sorted(coverage.weight_types, key=repr):
             self._add_products(kind, kind in coverage.tied_types)
         for cache in sorted(coverage.caches, key=repr):
@@ -114,6 +118,7 @@ class _Probe:
         self._choose = self._add_choose()
         self._walks = [self._add_walk(kinds) for kinds in sorted(coverage.walks, key=repr)]
         self._program = backend.compile(self._ops)
+        self._store = backend.compile([op for op in self._ops if isinstance(op, ops.StoreKv)]) if has_ring else None
         backend.load()
 
     def _random(self, *shape: int) -> ops.Buffer:
@@ -172,17 +177,18 @@ class _Probe:
             self._ops.append(ops.Embed(rows, tokens, product.matrix, rotation, out))
 
     def _add_attention(self, key_type: TensorType, value_type: TensorType, size: int, coverage: Coverage) -> None:
-        b, batch, n_cells = self.backend, (self._n_rows, self._positions, self._slots), sum(_WIDTHS)
-        sizes = (1, n_cells, 1, size, n_cells, 64 if coverage.has_tiers else n_cells)
+        b, batch = self.backend, (self._n_rows, self._cache_positions, self._slots)
+        n_cells = self._n_stored + sum(_WIDTHS)
+        sizes = (1, n_cells, 1, size, n_cells, 48 if coverage.has_tiers else n_cells)
         cache = b.kv_cache(ops.KvShape(key_type, value_type, *sizes, may_share_range=coverage.may_share_range))
+        recent = b.kv_cache(shape) if (shape := recent_shape(cache.shape, _MAX_ROWS)) else None
         q, k, v = (self._random(_MAX_ROWS, n_heads * size) for n_heads in (2 * 3, 1, 1))
         norm, queries = b.constant(np.ones(size, np.float32)), b.buffer((_MAX_ROWS, 3 * size))
         turns = b.constant(ops.as_turns(1e4 ** -np.linspace(0, 1, size // 2)))
+        out = self._output(f"{key_type.name}/{value_type.name} attention", 3 * size)
         self._ops += [
-            ops.StoreKv(*batch, q, k, v, norm, norm, 1e-6, turns, "halves", True, cache, queries),
-            ops.Attention(
-                *batch, queries, q, cache, self._output(f"{key_type.name}/{value_type.name} attention", 3 * size)
-            ),
+            ops.StoreKv(*batch, q, k, v, norm, norm, 1e-6, turns, "halves", True, cache, queries, recent=recent),
+            ops.Attention(*batch, queries, q, cache, out, recent=recent),
         ]
 
     def _add_delta_net(self, shape: DeltaNetShape) -> None:
@@ -254,10 +260,15 @@ class _Probe:
 
     def results(self) -> Iterator[tuple[str, np.ndarray]]:
         b, position = self.backend, 0
+        if self._store:
+            b.write(self._n_rows, [self._n_stored])
+            b.write(self._cache_positions, list(range(self._n_stored)))
+            self._store()
         for width in _WIDTHS:
             n_logged = int(position > 0)
             b.write(self._n_rows, [width])
             b.write(self._positions, list(range(position, position + width)))
+            b.write(self._cache_positions, [self._n_stored + position + row for row in range(width)])
             b.write(self._slots, [0] * width)
             b.write(self._spans, [(0, 0, width, n_logged, n_logged + width - 1)])
             self._program()

@@ -233,7 +233,7 @@ class StoreKv:
     `queries` gets q / sqrt(head size), in the basis of the cached keys. If `gated`, each head of
     `q` is followed by its gate. `turns` is each pair's angle for one position, as a uint64
     fraction of a whole turn. With `places`, which is [row, N_AXES], pair i turns by places[axes[i]] and not
-    by the position, which then only names the cell.
+    by the position, which then only names the cell. k and v also go to `recent`, a ring of `recent_ring.py`.
     """
 
     n_rows: Buffer
@@ -252,6 +252,7 @@ class StoreKv:
     queries: Buffer
     places: Buffer | None = None
     axes: Buffer | None = None
+    recent: KvCache | None = None
 
 
 @dataclass(frozen=True)
@@ -259,6 +260,10 @@ class Attention:
     """Each row attends to its slot's positions up to its own, or up to its entry in `lasts`.
 
     That is at most 63 further on, and does not fall within a slot. `gates` is the gated q of `StoreKv`.
+    `out` may be `queries`.
+
+    With `recent`, the positions from `recent_start` on are read from that ring. Then there are no `lasts`, and `cache`
+    has no window.
     """
 
     n_rows: Buffer
@@ -269,6 +274,7 @@ class Attention:
     cache: KvCache
     out: Buffer
     lasts: Buffer | None = None
+    recent: KvCache | None = None
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from ggtool.backends import ops
 from ggtool.backends.ops import Buffer
+from ggtool.backends.recent_ring import recent_shape
 from ggtool.errors import GgtoolError
 from ggtool.models.batch import Capacity
 from ggtool.models.recorder import Recorder
@@ -28,10 +29,18 @@ def kv_cache(r: Recorder, capacity: Capacity, window: int) -> ops.KvCache:
     return r.backend.kv_cache(ops.KvShape(*types, *sizes, n_cells, vram_cells, window, capacity.may_share_range))
 
 
-def store_kv(r: Recorder, block: str, cache: ops.KvCache, q: Buffer, k: Buffer, v: Buffer) -> Buffer:
-    """Returns the queries."""
+def recent_ring(r: Recorder, cache: ops.KvCache) -> ops.KvCache | None:
+    """Return a ring for the cache's latest positions, if its types need one."""
+    shape = recent_shape(cache.shape, max(r.capacity.max_rows, r.capacity.max_logged))
+    return r.backend.kv_cache(shape) if shape else None
+
+
+def store_kv(
+    r: Recorder, block: str, cache: ops.KvCache, q: Buffer, k: Buffer, v: Buffer, recent: ops.KvCache | None = None
+) -> Buffer:
+    """Record the write to the cache, and return the queries."""
     w, batch, heads = r.weights, r.batch, r.arch.attention
-    queries = r.scratch("queries", q.shape[1] // (1 + heads.gated))
+    queries = r.scratch("mixed", q.shape[1] // (1 + heads.gated))
     r.ops.append(
         ops.StoreKv(
             batch.n_rows, batch.positions, batch.slots, q, k, v,
@@ -45,25 +54,32 @@ def store_kv(r: Recorder, block: str, cache: ops.KvCache, q: Buffer, k: Buffer, 
             queries=queries,
             places=batch.images.places if batch.images else None,
             axes=w.rope_axes if batch.images else None,
+            recent=recent,
         )
     )  # fmt: skip
     return queries
 
 
 def attend(
-    r: Recorder, block: str, cache: ops.KvCache, x: Buffer, norm: Buffer | None, lasts: Buffer | None = None
+    r: Recorder,
+    block: str,
+    cache: ops.KvCache,
+    x: Buffer,
+    norm: Buffer | None,
+    lasts: Buffer | None = None,
+    recent: ops.KvCache | None = None,
 ) -> Buffer:
-    """Attention, up to its output matrix."""
+    """Record attention, up to its output matrix. Its result replaces the queries, which saves scratch."""
     batch, (q, k, v) = r.batch, r.project(x, norm, block, "attn_q", "attn_k", "attn_v")
-    queries = store_kv(r, block, cache, q, k, v)
-    gates, mixed = q if r.arch.attention.gated else None, r.scratch("mixed", queries.shape[1])
-    r.ops.append(ops.Attention(batch.n_rows, batch.positions, batch.slots, queries, gates, cache, mixed, lasts))
-    return mixed
+    queries, gates = store_kv(r, block, cache, q, k, v, recent), q if r.arch.attention.gated else None
+    rows = (batch.n_rows, batch.positions, batch.slots)
+    r.ops.append(ops.Attention(*rows, queries, gates, cache, queries, lasts, recent))
+    return queries
 
 
-def attention(r: Recorder, x: Buffer, block: str, cache: ops.KvCache) -> None:
-    """Adds to the residual `x`, as `delta_net` and `feed_forward` do."""
-    mixed = attend(r, block, cache, x, r.weights.vector(block + "attn_norm.weight"))
+def attention(r: Recorder, x: Buffer, block: str, cache: ops.KvCache, recent: ops.KvCache | None = None) -> None:
+    """Record attention that adds to the residual `x`, as `delta_net` and `feed_forward` do."""
+    mixed = attend(r, block, cache, x, r.weights.vector(block + "attn_norm.weight"), recent=recent)
     r.add_projection(x, block + "attn_output.weight", mixed)
 
 
@@ -91,7 +107,7 @@ def delta_net(r: Recorder, x: Buffer, block: str) -> ops.RecurrentState:
 
 
 def gated_units(r: Recorder, block: str, x: Buffer, norm: Buffer | None) -> Buffer:
-    """The feed-forward network, up to its output matrix."""
+    """Record the feed-forward network, up to its output matrix."""
     linears = [r.weights.linear(block + "ffn_gate.weight"), r.weights.linear(block + "ffn_up.weight")]
     gate, up = r.prepare(x, norm, linears, r.batch.n_rows)
     inner = r.scratch("inner", r.arch.ffn_width)

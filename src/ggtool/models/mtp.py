@@ -43,7 +43,8 @@ class MtpHead:
         embedded = r.embed(w.linear(w.first_of(block + "nextn.embed_tokens.weight", EMBEDDING)), trunk.chooser.choices)
         r.norm(embedded, block + "nextn.enorm.weight", joined)
         r.norm(previous, block + "nextn.hnorm.weight", joined, column=width)
-        (x,) = r.project(joined, None, block, "nextn.eh_proj")
+        x, (projection,) = embedded, r.prepare(joined, None, [w.linear(block + "nextn.eh_proj.weight")], batch.n_rows)
+        r.ops.append(ops.MatMul(batch.n_rows, (projection,), (x,)))  # the embedding has been read, so x takes its place
         layers.attention(r, x, block, self.memory.caches[0])
         # With one layer, a row that predicts nothing is finished once it is in the cache.
         n_ops_to_store = 1 + next(index for index, op in enumerate(r.ops) if isinstance(op, ops.StoreKv))

@@ -53,8 +53,7 @@ class Trunk:
             if recurrent:
                 self.memory.states.append(layers.delta_net(r, x, f"blk.{layer}."))
             else:
-                self.memory.caches.append(layers.kv_cache(r, capacity, capacity.draft_window if drafts_for else 0))
-                layers.attention(r, x, f"blk.{layer}.", self.memory.caches[-1])
+                self._record_attention(x, f"blk.{layer}.", is_drafter=drafts_for is not None)
             layers.feed_forward(r, x, f"blk.{layer}.")
         if self.taps:
             self.taps.record(r, x, r.arch.n_layers)
@@ -62,6 +61,14 @@ class Trunk:
         self.chooser.record_logits(r, self.hidden, weights.output())
         self._program = r.finish()
         self.chooser.compile()
+
+    def _record_attention(self, x: Buffer, block: str, is_drafter: bool) -> None:
+        """Record a layer with a new cache. A drafter's rounding cannot change the text, so it gets no recent ring."""
+        r = self.recorder
+        self.memory.caches.append(cache := layers.kv_cache(r, r.capacity, r.capacity.draft_window if is_drafter else 0))
+        if recent := None if is_drafter else layers.recent_ring(r, cache):
+            self.memory.recent_rings.append(recent)
+        layers.attention(r, x, block, cache, recent)
 
     def start(self, spans: Sequence[Span]) -> None:
         """Start a pass that ends with the logits. `chooser.choose` must follow."""

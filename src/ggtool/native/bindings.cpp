@@ -61,6 +61,7 @@ class Fields {
     }
 
     operator KvCache() const {
+      if (value.is_none()) return {};
       const Fields f(value);
       return {f["key_type"], f["value_type"],   f["n_heads"], f["head_size"], f["window"],
               f["n_tiles"],  f["n_fast_tiles"], f["fast"],    f["slow"]};
@@ -101,13 +102,14 @@ Op read_op(const std::string& name, const Fields& f) {
   if (name == "MatMul") return read_mat_mul(f);
   if (name == "SwiGlu") return SwiGlu{f["n_rows"], f["gate"], f["up"], f["out"]};
   if (name == "StoreKv") {
-    return StoreKv{f["n_rows"], f["positions"], f["slots"], f["q"],       f["k"],       f["v"],
-                   f["q_norm"], f["k_norm"],    f["eps"],   f["turns"],   f["n_pairs"], f["adjacent_pairs"],
-                   f["gated"],  f["n_heads"],   f["cache"], f["queries"], f["places"],  f["axes"]};
+    return StoreKv{f["n_rows"],  f["positions"],      f["slots"],  f["q"],       f["k"],
+                   f["v"],       f["q_norm"],         f["k_norm"], f["eps"],     f["turns"],
+                   f["n_pairs"], f["adjacent_pairs"], f["gated"],  f["n_heads"], f["cache"],
+                   f["queries"], f["places"],         f["axes"],   f["recent"]};
   }
   if (name == "Attention") {
     return Attention{f["n_rows"],  f["positions"], f["slots"], f["queries"], f["gates"],
-                     f["n_heads"], f["cache"],     f["out"],   f["lasts"]};
+                     f["n_heads"], f["cache"],     f["out"],   f["lasts"],   f["recent"]};
   }
   if (name == "BlockConv") {
     return BlockConv{f["n_rows"], f["slots"], f["n_columns"], f["n_taps"], f["n_groups"],  f["side"],

@@ -121,7 +121,12 @@ struct KvCache {
   int n_heads, head_size, window;
   int n_tiles, n_fast_tiles;  // a position's tile wraps at the first, and is in the slow tier from the second on
   uint8_t *fast, *slow;
+
+  explicit operator bool() const { return n_tiles > 0; }
 };
+
+// The first position that a query reads from the recent ring, as in backends/recent_ring.py.
+constexpr int recent_start(int position) { return position < 128 ? 0 : (position - 128) / 64 * 64; }
 
 constexpr int kAxes = 3;
 
@@ -138,6 +143,7 @@ struct StoreKv {
   KvCache cache;
   float* queries;
   const int32_t *places, *axes;  // optional
+  KvCache recent{};              // optional
 };
 
 struct Attention {
@@ -149,6 +155,7 @@ struct Attention {
   KvCache cache;
   float* out;
   const int32_t* lasts;
+  KvCache recent{};  // optional
 };
 
 struct BlockConv {

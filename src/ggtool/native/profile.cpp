@@ -48,14 +48,16 @@ struct Counter {
   void operator()(const Attention& op) const {
     Cost& cost = time("Attention");
     const KvCache& cache = op.cache;
-    const size_t tile_bytes =
-        panel_bytes(cache.key_type, cache.head_size) + panel_bytes(cache.value_type, cache.head_size);
+    const auto cell_bytes = [](const KvCache& c) {
+      return c.n_heads * double(panel_bytes(c.key_type, c.head_size) + panel_bytes(c.value_type, c.head_size)) / kLanes;
+    };
     for (int row = 0; row < *op.n_rows; ++row) {
       const int first = cache.window ? std::max(0, op.positions[row] + 1 - cache.window) : 0;
       const double n_positions = op.lasts[row] + 1 - first;
       cost.n_multiply_adds += 2 * n_positions * op.n_heads * cache.head_size;
       if (row + 1 == *op.n_rows || op.slots[row + 1] != op.slots[row]) {
-        cost.n_bytes += n_positions * cache.n_heads * double(tile_bytes) / kLanes;
+        const double n_older = op.recent ? recent_start(op.positions[row]) : n_positions;
+        cost.n_bytes += n_older * cell_bytes(cache) + (op.recent ? (n_positions - n_older) * cell_bytes(op.recent) : 0);
       }
     }
   }

@@ -103,8 +103,8 @@ class GpuProgram:
     def estimate_graph_launches(self, api: Api) -> int:
         """Return about how many launches all its graphs hold. Lowering them would be too slow for the memory plan."""
         widths = [width for width, _ in self.graph_keys]
-        n_turns = sum(attention.count_turns(op, api, width) for op in self._attentions for width in widths)
-        return len(widths) * len(self.ops) + 2 * n_turns
+        n_attending = sum(attention.count_launches(op, api, width) for op in self._attentions for width in widths)
+        return len(widths) * len(self.ops) + n_attending
 
     def _lower(self, part: _Segment | fusion.Node | Step, context: Context) -> Iterator[Step]:
         if isinstance(part, Step):

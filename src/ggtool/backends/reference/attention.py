@@ -3,6 +3,7 @@
 import numpy as np
 
 from ggtool.backends import ops
+from ggtool.backends.recent_ring import recent_start
 from ggtool.backends.reference import q3_0
 from ggtool.backends.reference.linear import Floats, live, rms_norm, sigmoid
 from ggtool.formats.tensors import FLOAT_TYPES, Q3_0, TensorType
@@ -11,7 +12,7 @@ from ggtool.weights.hadamard import hadamard
 
 
 def _rotate(heads: Floats, kind: TensorType) -> Floats:
-    """Into the basis that a cache of `kind` uses, or back out of it."""
+    """Rotate heads into the basis that a cache of `kind` uses, or back out of it."""
     size = heads.shape[-1]
     return heads if kind in FLOAT_TYPES else hadamard(heads, size & -size)
 
@@ -48,9 +49,10 @@ def store_kv(op: ops.StoreKv) -> None:
         q = _rope(rms_norm(q, op.q_norm, op.eps), row, op)
         k = _rope(rms_norm(op.k.handle[row].reshape(-1, size), op.k_norm, op.eps), row, op)
         op.queries.handle[row] = _rotate(q, shape.key_type).ravel() / np.sqrt(size)
-        keys, values = op.cache.handle[op.slots.handle[row]]
-        keys[position] = _as_stored(k, shape.key_type)
-        values[position] = _as_stored(op.v.handle[row].reshape(-1, size), shape.value_type)
+        for cache in filter(None, (op.cache, op.recent)):
+            keys, values = cache.handle[op.slots.handle[row]]
+            keys[position] = _as_stored(k, cache.shape.key_type)
+            values[position] = _as_stored(op.v.handle[row].reshape(-1, size), cache.shape.value_type)
 
 
 def attention(op: ops.Attention) -> None:
@@ -58,7 +60,10 @@ def attention(op: ops.Attention) -> None:
     for row in range(live(op.n_rows).stop):
         end = (op.lasts or op.positions).handle[row] + 1
         start = max(0, op.positions.handle[row] + 1 - shape.window) if shape.window else 0
-        keys, values = op.cache.handle[op.slots.handle[row], :, start:end].astype(np.float64)
+        slot, edge = op.slots.handle[row], recent_start(op.positions.handle[row])
+        keys, values = seen = op.cache.handle[slot, :, start:end].astype(np.float64)
+        if op.recent:
+            seen[:, edge:] = op.recent.handle[slot, :, edge:end]
         queries = op.queries.handle[row].reshape(shape.n_heads, -1, shape.head_size)
         scores = np.einsum("hgd,phd->hgp", queries, keys)
         weights = np.exp(scores - scores.max(axis=-1, keepdims=True))

@@ -1,8 +1,9 @@
 """Reuse of what earlier requests have read.
 
 A sequence that must give up its slot is parked. It leaves its keys and values where they are, and
-gets a host copy of a page only when that page is about to be overwritten. Recurrent state cannot be
-cut back, so such a model resumes only from a checkpoint or from a sequence's end.
+gets a host copy of a page only when that page is about to be overwritten. Recurrent state and the ring of a
+coarse cache's recent positions cannot be cut back, so a model with either resumes only from a checkpoint or
+from a sequence's end.
 """
 
 import logging
@@ -243,7 +244,7 @@ class PromptCache:
         if not job.request.cache_prompt:
             reasons = ["cache_prompt is off"]
         elif n_reused < n_shared:
-            reasons.append(f"the recurrent state has no checkpoint from {n_reused + 1} to {n_shared}")
+            reasons.append(f"there is no checkpoint from {n_reused + 1} to {n_shared}")
         log.info(
             "slot %d reuses %d of a prompt's %d tokens: %s",
             slot.index,

@@ -4,7 +4,11 @@
 // all at fixed absolute positions and in order. A thread takes a few rows of one sequence and one
 // KV head, so each chunk is read once for all their query heads. In a narrow batch it takes one
 // split of that, and a second job merges the splits; the bits are the same either way.
+//
+// With a recent ring, the splits end at its edge, and all that a row reads from the ring is one more split.
 #pragma once
+
+#include <climits>
 
 #include "../thread_pool.h"
 #include "attention_values.h"
@@ -54,8 +58,9 @@ class AttentionKernel {
     const int n_rows = *op_.n_rows, n_kv_heads = op_.cache.n_heads;
     int n_splits = 1;
     for (int row = 0; row < n_rows && n_rows <= kMaxRowsToSplit; ++row) {
-      n_splits = larger(n_splits, count_splits(op_.lasts[row]));
+      n_splits = larger(n_splits, count_splits(last_seen(kMain, row)) + bool(op_.recent));
     }
+    const int n_main_splits = n_splits - bool(op_.recent);
     // Shared: the softmax of each [KV head][split][row], if splits are shared out, then the bands.
     const size_t n_floats = n_splits > 1 ? size_t(n_rows) * n_kv_heads * n_splits * row_floats_ : 0;
     float* splits =
@@ -70,24 +75,30 @@ class AttentionKernel {
       // The deepest band goes first, since it has the most to do.
       const Band band = bands[n_bands - 1 - item / (n_kv_heads * n_splits)];
       const int head = item / n_splits % n_kv_heads, split = item % n_splits;
-      const Work work = begin_work(band, head, scratch);
-      if (n_splits == 1) return attend_whole(work);
-      attend_split(work, split_start(split), split_of(band.first_row, head, split));
+      float* memory = scratch.take<float>(work_floats(band));
+      if (n_splits == 1) return attend_whole(band, head, memory);
+      float* parts = split_of(band.first_row, head, split);
+      if (split == n_main_splits) return attend_recent(begin_work(kRecent, band, head, memory), parts);
+      attend_split(begin_work(kMain, band, head, memory), split_start(split), parts);
     });
     if (n_splits == 1) return;
     pool.for_each(n_rows * n_kv_heads, [&](int item, Scratch& scratch) {
       const int row = item / n_kv_heads, head = item % n_kv_heads;
       float* total = scratch.take<float>(row_floats_);
       clear(total);
-      for (int split = 0, start = 0; split < n_splits; ++split, start = split_end(start)) {
+      for (int split = 0, start = 0; split < n_main_splits; ++split, start = split_end(start)) {
         if (sees_split(row, start)) merge(total, split_of(row, head, split));
       }
+      if (op_.recent) merge(total, split_of(row, head, n_main_splits));
       finish(total, row, head);
     });
   }
 
  private:
+  enum Source { kMain, kRecent };
+
   struct Work {
+    Source source;
     Band band;
     int head;
     KvHead kv;
@@ -106,18 +117,25 @@ class AttentionKernel {
     return n;
   }
 
-  Work begin_work(Band band, int head, Scratch& scratch) const {
+  const KvCache& cache_of(Source source) const { return source == kMain ? op_.cache : op_.recent; }
+
+  size_t work_floats(Band band) const {
+    return band.n_rows * (2 * row_floats_ + n_queries_ * (kChunkPositions + kLanes + n_blocks_ * FloatGroup::kSize));
+  }
+
+  // Lays out `memory`, and encodes the queries for the source's keys. It leaves the softmaxes as they are.
+  Work begin_work(Source source, Band band, int head, float* memory) const {
     const int n_band_queries = band.n_rows * n_queries_;
     const int softmaxes = band.n_rows * row_floats_, weights = n_band_queries * (kChunkPositions + kLanes);
-    float* memory = scratch.take<float>(2 * softmaxes + weights + n_band_queries * n_blocks_ * FloatGroup::kSize);
-    const Work work{band,
+    const Work work{source,
+                    band,
                     head,
-                    KvHead(op_.cache, op_.slots[band.first_row], head),
+                    KvHead(cache_of(source), op_.slots[band.first_row], head),
                     memory,
                     memory + softmaxes,
                     memory + 2 * softmaxes,
                     reinterpret_cast<uint8_t*>(memory + 2 * softmaxes + weights)};
-    with_kv_format(op_.cache.key_type, [&]<class Format>(Format) {
+    with_kv_format(cache_of(source).key_type, [&]<class Format>(Format) {
       auto* groups = reinterpret_cast<typename Format::Group*>(work.queries);
       for (int row = 0; row < band.n_rows; ++row) {
         for (int query = 0; query < n_queries_; ++query) {
@@ -133,19 +151,31 @@ class AttentionKernel {
     return (size_t(row) * op_.n_heads + head * n_queries_ + query) * head_size_;
   }
 
-  int last_seen(const Work& work, int row) const { return op_.lasts[work.band.first_row + row]; }
+  int first_seen(Source source, int row) const {
+    if (source == kRecent) return recent_start(op_.positions[row]);
+    return op_.cache.window ? larger(0, op_.positions[row] + 1 - op_.cache.window) : 0;
+  }
 
-  int first_seen(int row) const { return op_.cache.window ? larger(0, op_.positions[row] + 1 - op_.cache.window) : 0; }
+  // It is -1 for a row that reads only the ring.
+  int last_seen(Source source, int row) const {
+    return source == kMain && op_.recent ? recent_start(op_.positions[row]) - 1 : op_.lasts[row];
+  }
 
-  bool sees_split(int row, int start) const { return start <= op_.lasts[row] && split_end(start) > first_seen(row); }
+  int first_seen(const Work& work, int row) const { return first_seen(work.source, work.band.first_row + row); }
+  int last_seen(const Work& work, int row) const { return last_seen(work.source, work.band.first_row + row); }
+
+  bool sees_split(int row, int start) const {
+    return start <= last_seen(kMain, row) && split_end(start) > first_seen(kMain, row);
+  }
 
   void clear(float* softmaxes) const {
     std::memset(softmaxes, 0, row_floats_ * sizeof(float));
     for (int query = 0; query < n_queries_; ++query) softmaxes[query * softmax_floats_ + kPeak] = -kInfinity;
   }
 
-  void attend_whole(const Work& work) const {
-    const int n_rows = work.band.n_rows;
+  void attend_whole(Band band, int head, float* memory) const {
+    const Work work = begin_work(kMain, band, head, memory);
+    const int n_rows = band.n_rows;
     for (int row = 0; row < n_rows; ++row) clear(work.totals + row * row_floats_);
     for (int start = 0; start <= last_seen(work, n_rows - 1); start = split_end(start)) {
       attend_split(work, start, work.parts);
@@ -154,8 +184,11 @@ class AttentionKernel {
           merge(work.totals + row * row_floats_, work.parts + row * row_floats_);
       }
     }
-    for (int row = 0; row < n_rows; ++row)
-      finish(work.totals + row * row_floats_, work.band.first_row + row, work.head);
+    if (op_.recent) attend_recent(begin_work(kRecent, band, head, memory), work.parts);
+    for (int row = 0; row < n_rows; ++row) {
+      if (op_.recent) merge(work.totals + row * row_floats_, work.parts + row * row_floats_);
+      finish(work.totals + row * row_floats_, band.first_row + row, head);
+    }
   }
 
   // Which of a chunk's positions a row sees.
@@ -164,14 +197,18 @@ class AttentionKernel {
     bool operator==(const Seen&) const = default;
   };
 
-  void attend_split(const Work& work, int start, float* parts) const {
+  void attend_split(const Work& work, int start, float* parts) const { attend(work, start, split_end(start), parts); }
+  void attend_recent(const Work& work, float* parts) const { attend(work, 0, INT_MAX, parts); }
+
+  // Each row's softmax over the positions that it sees from `start` up to `limit`.
+  void attend(const Work& work, int start, int limit, float* parts) const {
     const int n_rows = work.band.n_rows;
     for (int row = 0; row < n_rows; ++row) clear(parts + row * row_floats_);
-    const int end = smaller(split_end(start), last_seen(work, n_rows - 1) + 1);
-    const int first_chunk = first_seen(work.band.first_row) / kChunkPositions * kChunkPositions;
+    const int end = smaller(limit, last_seen(work, n_rows - 1) + 1);
+    const int first_chunk = first_seen(work, 0) / kChunkPositions * kChunkPositions;
     for (int chunk = larger(start, first_chunk); chunk < end; chunk += kChunkPositions) {
       const auto seen_by = [&](int row) {
-        return Seen{larger(0, first_seen(work.band.first_row + row) - chunk),
+        return Seen{larger(0, first_seen(work, row) - chunk),
                     smaller(kChunkPositions, last_seen(work, row) + 1 - chunk)};
       };
       // Rows that see the same positions share tiles. Away from the chunks at either end, all do.
@@ -189,7 +226,7 @@ class AttentionKernel {
   void attend_chunk(const Work& work, Chunk chunk, int first_query, int n_queries, float* softmaxes) const {
     float* decay = work.weights + n_queries * kChunkPositions;
     std::memset(work.weights, 0, n_queries * kChunkPositions * sizeof(float));
-    with_kv_format(op_.cache.key_type, [&]<class Format>(Format) {
+    with_kv_format(cache_of(work.source).key_type, [&]<class Format>(Format) {
       const auto* queries = reinterpret_cast<const typename Format::Group*>(work.queries) + first_query;
       tiles<Format>(chunk.keys, n_blocks_, queries, work.band.n_rows * n_queries_, n_queries, Format::kBlockBytes,
                     work.weights);
@@ -197,7 +234,7 @@ class AttentionKernel {
     for (int query = 0; query < n_queries; ++query) {
       decay[query] = weigh(chunk, work.weights + query * kChunkPositions, softmaxes + query * softmax_floats_);
     }
-    with_kv_format(op_.cache.value_type, [&]<class Format>(Format) {
+    with_kv_format(cache_of(work.source).value_type, [&]<class Format>(Format) {
       for_pieces<kFloatTile.max_rows>(n_queries, [&](int query, auto n) {
         add_values<Format, n>(chunk, n_blocks_, work.weights + query * kChunkPositions, decay + query,
                               softmaxes + query * softmax_floats_ + kValues, softmax_floats_);

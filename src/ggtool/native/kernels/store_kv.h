@@ -1,6 +1,7 @@
 // Norm and RoPE for queries and keys, and the write to the cache. One thread takes whole rows.
 #pragma once
 
+#include <initializer_list>
 #include <numbers>
 
 #include "../thread_pool.h"
@@ -31,13 +32,27 @@ inline void finish_head(const StoreKv& op, const float* x, const float* norm, co
   if (const int block_size = kv_rotation_size(op.cache.key_type, size)) hadamard(out, size, block_size);
 }
 
+// Writes one head of a row's key or value to the cache, and to the recent ring if there is one.
+template <bool IsKey>
+void store_head(const StoreKv& op, int row, int head, const float* x) {
+  const int position = op.positions[row];
+  for (const KvCache* cache : {&op.cache, &op.recent}) {
+    if (!*cache) continue;
+    const KvHead target(*cache, op.slots[row], head);
+    uint8_t* tile = IsKey ? target.keys(position) : target.values(position);
+    with_kv_format(IsKey ? cache->key_type : cache->value_type, [&]<class Format>(Format) {
+      write_kv_row<Format, IsKey>(x, cache->head_size, tile, position % kLanes);
+    });
+  }
+}
+
 void store_kv(const StoreKv& op, ThreadPool& pool) {
   const KvCache& cache = op.cache;
   const int size = cache.head_size;
   pool.for_each(*op.n_rows, [&](size_t row, Scratch& scratch) {
     float* vector = scratch.take<float>(size + 2 * op.n_pairs);
     float* rotor = vector + size;
-    const int position = op.positions[row], lane = position % kLanes;
+    const int position = op.positions[row];
     for (int i = 0; i < op.n_pairs; ++i) {
       const int place = op.places ? op.places[row * kAxes + op.axes[i]] : position;
       // Whole turns overflow, which leaves the angle exact at any position.
@@ -51,17 +66,12 @@ void store_kv(const StoreKv& op, ThreadPool& pool) {
       scale(op.queries + offset, size, 1 / std::sqrt(float(size)));
     }
     for (int head = 0; head < cache.n_heads; ++head) {
-      const KvHead target(cache, op.slots[row], head);
       const size_t offset = (row * cache.n_heads + head) * size;
       finish_head(op, op.k + offset, op.k_norm, rotor, vector);
-      with_kv_format(cache.key_type, [&]<class Format>(Format) {
-        write_kv_row<Format, true>(vector, size, target.keys(position), lane);
-      });
+      store_head<true>(op, row, head, vector);
       std::memcpy(vector, op.v + offset, size * sizeof(float));
       if (const int block_size = kv_rotation_size(cache.value_type, size)) hadamard(vector, size, block_size);
-      with_kv_format(cache.value_type, [&]<class Format>(Format) {
-        write_kv_row<Format, false>(vector, size, target.values(position), lane);
-      });
+      store_head<false>(op, row, head, vector);
     }
   });
 }

@@ -7,6 +7,7 @@ from ggtool.backends import ops
 from ggtool.backends.gpu.layouts import weight_layout
 
 _MAX_GATE_OUTPUTS = 128  # a matrix with more has panels enough for a launch of its own
+_WHOLE_OUTPUTS = {ops.Prepare: "out", ops.DeltaNet: "out", ops.StoreKv: "queries", ops.Attention: "out"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def _is_dead(value: ops.Buffer | ops.Activations, later: Sequence[ops.Op]) -> bo
     """Whether the first of those ops to touch it, if any does, replaces it."""
     for op in later:
         if roles := [role for role, operand in vars(op).items() if operand is value]:
-            return roles == ["out"] and isinstance(op, ops.Prepare | ops.DeltaNet | ops.Attention)
+            return roles == [_WHOLE_OUTPUTS.get(type(op))]
         if any(product.x is value for product in _products(op)):
             return False
     return True

@@ -41,6 +41,8 @@ class StoreKvArguments(Structure):
     axes: Ints
     queries: OutFloats
     cache: Cache
+    recent: OutWords
+    n_recent_cells: int
     eps: float
     n_pairs: int
     adjacent_pairs: bool
@@ -66,6 +68,8 @@ def store_kv(op: ops.StoreKv, context: Context) -> Iterator[Launch]:
         StoreKvArguments.from_op(
             op,
             cache=Cache.of(op.cache, op.cache.handle.slow),
+            recent=op.recent.handle.fast if op.recent else None,
+            n_recent_cells=op.recent.shape.n_cells if op.recent else 0,
             n_pairs=op.turns.shape[0],
             adjacent_pairs=op.pairs == "adjacent",
             n_heads=n_heads,

@@ -24,7 +24,8 @@ def _copies(cache: ops.KvCache, lengths: dict[int, int]) -> Iterator[Copy]:
 
 
 def _into_staging(op: ops.StoreKv) -> ops.StoreKv:
-    return replace(op, cache=replace(op.cache, handle=replace(op.cache.handle, slow=op.cache.handle.staging)))
+    staged = replace(op.cache, handle=replace(op.cache.handle, slow=op.cache.handle.staging))
+    return replace(op, cache=staged, recent=None)
 
 
 def with_staging(nodes: Sequence[T], lengths: dict[int, int]) -> Iterator[T | ops.StoreKv | Step]:

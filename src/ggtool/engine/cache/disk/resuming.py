@@ -45,7 +45,7 @@ class Resumer:
         return Saver(store, slot, self._stored, 0, ())
 
     def _best(self, names: Names) -> tuple[Point, set[str]] | None:
-        """Return the furthest complete checkpoint and its files. Without recurrent layers, pages alone will do."""
+        """Return the furthest complete checkpoint and its files. A model that can rewind needs only pages."""
         trunk, n_bare, bare = self._store.trunk, 0, []
         if trunk.memory.can_rewind:
             whole_pages = names.pages(Point(len(self._usable) // PAGE * PAGE, 0, ()))
