@@ -51,7 +51,7 @@ def main() -> None:
 
     import torch
 
-    from ggtool.training.fitting.budget import Memory, plan_fitting
+    from ggtool.training.fitting.budget import FreeMemory, plan_fitting
     from ggtool.training.fitting.head_weights import fit_projection, new_network
     from ggtool.training.fitting.objective import Batch, Loss, backpropagate, count_agreements, shortlist
     from ggtool.training.fitting.optimizer import Optimizer
@@ -59,8 +59,10 @@ def main() -> None:
     from ggtool.training.runtime import torch_runtime
 
     system.use_cores(options.threads)
-    trunk, memory, peak = read_gguf(options.model), Memory.found(EngineSettings()), [0]
-    plan = plan_fitting(trunk, 1024 + REPLY_TOKENS, Memory(int(options.memory * 2**30)) if options.memory else memory)
+    trunk, memory, peak = read_gguf(options.model), FreeMemory.found(EngineSettings()), [0]
+    plan = plan_fitting(
+        trunk, 1024 + REPLY_TOKENS, FreeMemory(int(options.memory * 2**30)) if options.memory else memory
+    )
     print(plan.device, plan.size, {item: format_gib(n_bytes) for item, n_bytes in plan.items.items()}, flush=True)
     threading.Thread(target=watch_memory, args=(peak,), daemon=True).start()
 

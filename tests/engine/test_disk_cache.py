@@ -234,7 +234,7 @@ def test_a_sequence_past_the_budget_keeps_its_start_and_a_reply_never_displaces_
 def test_requests_go_on_while_the_writer_is_stuck_and_its_queue_is_bounded(monkeypatch, home):
     queued, is_free, write = [], threading.Event(), transfers.Transfers.write
     monkeypatch.setattr(transfers, "MAX_QUEUED_BYTES", 600_000)
-    monkeypatch.setattr(prompts.Folder, "tidy", lambda _: is_free.wait(120))
+    monkeypatch.setattr(prompts.PromptFolder, "tidy", lambda _: is_free.wait(120))
     monkeypatch.setattr(transfers.Transfers, "write", lambda *args: queued.extend(args[2:]) or write(*args))
     engine, prompt = start(), text(1, 1200)
     assert run_until_over(engine, Request(prompt, GREEDY, 4, n_probs=3))[0] == cold(tuple(prompt), TRUNK)
@@ -247,7 +247,7 @@ def test_requests_go_on_while_the_writer_is_stuck_and_its_queue_is_bounded(monke
 def test_other_slots_go_on_while_a_read_is_stuck_and_the_request_then_gives_it_up(monkeypatch, caplog):
     n_reused(start())
     is_free, engine, events = threading.Event(), start(n_slots=2), []
-    monkeypatch.setattr(prompts.Folder, "read", lambda *_: is_free.wait(120) and None)
+    monkeypatch.setattr(prompts.PromptFolder, "read", lambda *_: is_free.wait(120) and None)
     monkeypatch.setattr(transfers, "PATIENCE_SECONDS", 120)
     job = engine.submit(Request(PROMPT, GREEDY, 4, n_probs=3), events.append)
     assert len(run_until_over(engine, Request(text(1, 20), GREEDY, 30))[0]) == 30 and not events

@@ -12,7 +12,7 @@ from support.platforms import IS_WINDOWS
 
 from ggtool.store import prompts as module
 from ggtool.store.entries import Entry
-from ggtool.store.prompts import Folder
+from ggtool.store.prompts import PromptFolder
 
 PARTS = [np.arange(5, dtype=np.uint8), np.zeros(0, np.uint8), np.ones(3, np.uint8)]
 KILOBYTE = [np.zeros(1000 - 24, np.uint8)]  # with its head
@@ -25,7 +25,7 @@ def home(tmp_path, monkeypatch):
 
 
 def folder_of(model, max_bytes=4500):
-    return Folder(Entry.of("prompts", model), model, max_bytes)
+    return PromptFolder(Entry.of("prompts", model), model, max_bytes)
 
 
 def fill(folder, ages):

@@ -25,7 +25,7 @@ from ggtool.rewrite.provenance import TrainedFor, read_trained_for
 from ggtool.store.entries import entries
 from ggtool.training import judging
 from ggtool.training.fitting import budget, fitter
-from ggtool.training.fitting.budget import Memory, plan_disk, plan_fitting
+from ggtool.training.fitting.budget import FreeMemory, plan_disk, plan_fitting
 from ggtool.training.job import Order, train_head
 from ggtool.weights.architecture import check_model
 from ggtool.weights.codecs import read_floats
@@ -161,7 +161,7 @@ def test_bad_orders_are_refused_before_any_work(tmp_path):
 def test_the_27b_is_planned_within_12_gib_and_refused_at_8(tmp_path, monkeypatch):
     monkeypatch.undo()
     model = read_gguf(write_flagship_header(tmp_path / "27b.gguf"), header_only=True)
-    roomy = plan_fitting(model, 1408, memory := Memory(16 * GIB, 23 * GIB))
+    roomy = plan_fitting(model, 1408, memory := FreeMemory(16 * GIB, 23 * GIB))
     tight = plan_fitting(model, 1408, replace(memory, vram_bytes=int(10.5 * GIB)))  # a desktop takes the rest
     assert tight.device_bytes <= 10.5 * GIB and tight.size.n_anchors < roomy.size.n_anchors
     with pytest.raises(GgtoolError, match=r"needs \S+ GiB of VRAM, and has 7.50 GiB \(weights 1.58 GiB.*--backend cpu"):

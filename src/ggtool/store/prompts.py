@@ -71,7 +71,7 @@ def locked(entry: Entry) -> Iterator[None]:
         yield
 
 
-class Folder:
+class PromptFolder:
     """The cached prompts of one model.
 
     One thread may call `names` and `read` while another calls the rest. All may raise OSError.

@@ -26,7 +26,7 @@ from ggtool.rewrite.provenance import TrainedFor
 from ggtool.text.chat_template import ChatTemplate
 from ggtool.text.tokenizer import Tokenizer
 from ggtool.training.collecting import MIN_REPLIES, REPLY_TOKENS, Collector, collect
-from ggtool.training.fitting.budget import Memory, plan_disk, plan_fitting
+from ggtool.training.fitting.budget import FreeMemory, plan_disk, plan_fitting
 from ggtool.training.fitting.fitter import Fitter, Point, Schedule
 from ggtool.training.fitting.head_weights import as_tensors, head_specs, new_network
 from ggtool.training.fitting.tables import Tables
@@ -101,7 +101,7 @@ class _Job:
         tokenizer, n_prompt = Tokenizer(trunk.metadata), max(n_positions - REPLY_TOKENS, min(16, n_positions // 2))
         self._prompter = Prompter(tokenizer, ChatTemplate(template_source(trunk, settings), tokenizer), n_prompt)
         self._settings = for_one_sequence(settings.engine(), n_positions)
-        self._plan = plan_fitting(trunk, n_positions, Memory.found(self._settings))
+        self._plan = plan_fitting(trunk, n_positions, FreeMemory.found(self._settings))
 
     def run(self, prompts: Prompts, started: float) -> Report:
         order, unseen = self._order, list(map(self._prompter.tokens, prompts.unseen))

@@ -16,7 +16,7 @@ VERSION = 1  # of the files in the folder. It is in the folder's key, so another
 
 
 @dataclass
-class Progress:
+class TimeSpent:
     seconds: float = 0  # spent, in all runs
     load_seconds: float = 0  # that the trunk took to load
     fitting_since: float = 0  # 0 while replies are still being collected
@@ -27,7 +27,7 @@ class Workspace:
         """`started` is when this run began, by `time.monotonic`."""
         self._entry, self.folder = entry, entry.folder
         self.checkpoint_path = self.folder / "checkpoint.pt"
-        self.progress = Progress(**entry.read_note("progress"))
+        self.progress = TimeSpent(**entry.read_note("progress"))
         self.is_resumed = self.progress.seconds > 0
         self._origin = started - self.progress.seconds
 
@@ -47,7 +47,7 @@ class Workspace:
     def start_again(self) -> None:
         """Go back to collecting, with the replies that are left and nothing fitted."""
         self.checkpoint_path.unlink(missing_ok=True)
-        self.progress, self.is_resumed = Progress(), False
+        self.progress, self.is_resumed = TimeSpent(), False
         self.turn_back(0)
 
     def remove(self) -> None:

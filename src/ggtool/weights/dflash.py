@@ -22,7 +22,7 @@ _UNSUPPORTED = ("embedding_scale", "logit_scale", "attention.scale", "softcap", 
 
 
 @dataclass(frozen=True)
-class Selector:
+class SelectorShape:
     """The sizes of what DFlash2 adds to DFlash."""
 
     n_conv_taps: int
@@ -39,7 +39,7 @@ class DflashShape:
     windows: tuple[int, ...]  # for each layer; 0 is none
     is_causal: bool
     mask_token: int
-    selector: Selector | None
+    selector: SelectorShape | None
     n_draft_vocab: int  # the rows of its output matrix
 
     @property
@@ -76,8 +76,8 @@ def _read_windows(metadata: Metadata, n_layers: int) -> tuple[int, ...]:
     return tuple(window * is_windowed for is_windowed in pattern)
 
 
-def _read_selector(metadata: Metadata, arch: Architecture) -> Selector:
-    selector = Selector(
+def _read_selector(metadata: Metadata, arch: Architecture) -> SelectorShape:
+    selector = SelectorShape(
         _size(metadata, "conv_kernel_size", 1, 64),
         _size(metadata, "conv_group_size", 1, arch.width),
         _size(metadata, "selector_rank", 1, 1 << 16),

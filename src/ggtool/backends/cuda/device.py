@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ggtool import system
 from ggtool.backends.cuda import compiler
 from ggtool.backends.cuda.driver import attribute, call, cu
-from ggtool.backends.cuda.memory import Memory, free_bytes
+from ggtool.backends.cuda.memory import Allocator, free_bytes
 from ggtool.backends.cuda.probe import probe_copies
 from ggtool.backends.cuda.stream import CopyStream, EventStopwatch, Stream
 from ggtool.backends.gpu.arguments import Region, fields_of, values_of
@@ -78,7 +78,7 @@ class CudaDevice(Device):
             call(cu.cuCtxSetCurrent, context)
             self._queue = Stream(undo)
             self._stream, self.stopwatch = self._queue.handle, EventStopwatch(self._queue, undo)
-            self._copier, self._memory = CopyStream(self._queue, undo), Memory(device, self._queue, pooled)
+            self._copier, self._memory = CopyStream(self._queue, undo), Allocator(device, self._queue, pooled)
             undo.callback(self.release)
             self.info = DeviceInfo(
                 api="cuda",

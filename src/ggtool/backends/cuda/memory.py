@@ -41,7 +41,7 @@ def free_bytes(device: Any) -> int:
         return own
 
 
-class Memory:
+class Allocator:
     """Allocates a device's VRAM and pinned host memory, and holds them until `close`."""
 
     def __init__(self, device: Any, stream: Stream, pooled: bool) -> None:

@@ -28,19 +28,19 @@ _CUDA_BYTES = 1 << 30  # libraries' workspaces, the caching allocator's gaps, an
 
 
 @dataclass(frozen=True)
-class Memory:
+class FreeMemory:
     """The host memory and VRAM that are free for fitting."""
 
     host_bytes: int
     vram_bytes: int | None = None  # None fits on the CPU
 
     @staticmethod
-    def found(settings: EngineSettings) -> "Memory":
+    def found(settings: EngineSettings) -> "FreeMemory":
         host_bytes = settings.ram_free_bytes or system.available_memory_bytes()
         if settings.backend in ("cpu", "reference") or not torch.cuda.is_available():
-            return Memory(host_bytes)
+            return FreeMemory(host_bytes)
         vram_bytes = settings.vram_free_bytes or torch.cuda.mem_get_info()[0]
-        return Memory(host_bytes, min(vram_bytes, settings.vram_bytes or vram_bytes))
+        return FreeMemory(host_bytes, min(vram_bytes, settings.vram_bytes or vram_bytes))
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def _working_bytes(arch: Architecture, size: StepSize, n_positions: int) -> int:
     return 4 * max(activations + loss + largest, 4 * largest)
 
 
-def plan_fitting(trunk: Gguf, n_positions: int, memory: Memory) -> FittingPlan:
+def plan_fitting(trunk: Gguf, n_positions: int, memory: FreeMemory) -> FittingPlan:
     arch = check_model(trunk)
     weight_bytes, optimizer_bytes = _state_bytes(arch)
     table_bytes = 2 * arch.n_vocab * arch.width * (1 + (OUTPUT in trunk.tensors))

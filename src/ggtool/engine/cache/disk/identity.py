@@ -15,7 +15,7 @@ from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
 from ggtool.models.trunk import Trunk
 from ggtool.store.entries import Entry
-from ggtool.store.prompts import VERSION, Folder
+from ggtool.store.prompts import VERSION, PromptFolder
 
 Stamps = Mapping[Path, tuple[int, int, int]]
 _FIRST_RELEASE = "0.1.0"  # part of every key of version 1. Later releases share them while LAYOUT_VERSION stands
@@ -51,6 +51,6 @@ def state_identity(
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
-def folder_for(identity: str, trunk: Trunk, max_bytes: int) -> Folder:
+def folder_for(identity: str, trunk: Trunk, max_bytes: int) -> PromptFolder:
     source = f"conversations with {trunk.recorder.weights.file.path.absolute()}, on {trunk.memory.layout}"
-    return Folder(Entry.of("prompts", identity), source, max_bytes)
+    return PromptFolder(Entry.of("prompts", identity), source, max_bytes)

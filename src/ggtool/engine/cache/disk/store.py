@@ -10,14 +10,14 @@ from ggtool.engine.cache.prompt_cache import PromptCache
 from ggtool.engine.drafting.learned import LearnedDrafter
 from ggtool.engine.slot import Slot
 from ggtool.models.trunk import Trunk
-from ggtool.store.prompts import Folder
+from ggtool.store.prompts import PromptFolder
 
 LEAST_GAIN = 64  # the fewest saved tokens that justify writing or reading a checkpoint
 
 
 @dataclass(frozen=True)
 class Store:
-    folder: Folder
+    folder: PromptFolder
     identity: str
     trunk: Trunk
     drafters: Sequence[LearnedDrafter]
