@@ -13,13 +13,6 @@ DEVICE bool is_adjusted(ChoiceSettings settings) { return settings.n_adjustments
 // The peak that a slice's sum is counted from. It is finite even if every token is banned.
 DEVICE float peak_of(u64 best) { return fmax(logit_of(best), -3e38f); }
 
-// Whether `token` is one of the choices that the first entries stand for, among the first `n`.
-DEVICE bool is_queued(int token, GLOBAL const Adjustment* changes, int n, GLOBAL const Choice* choices) {
-  bool is_found = false;
-  for (int i = 0; i < n && changes[i].token < 0; ++i) is_found |= choices[~changes[i].token].token == token;
-  return is_found;
-}
-
 // A group takes one slice of one row. Shared: SURVEY_THREADS + 16 words of 64 bits, and SLICE_TOKENS floats.
 KERNEL(survey, SURVEY_THREADS) {
   const u64 row = GROUP_Y;
@@ -36,21 +29,12 @@ KERNEL(survey, SURVEY_THREADS) {
   for (int i = THREAD; i < n; i += SURVEY_THREADS) slice.sum += exponential(values[i] - peak_of(slice.best[0]));
   slice.sum = group_sum(slice.sum, SURVEY_THREADS, SHARED(float));
 
-  // A token that was chosen on the device takes its bias in the first loop, and its penalties in the second.
   GLOBAL const Adjustment* changes = args.adjustments + settings.first_adjustment;
   const int n_changes = n ? settings.n_adjustments : 0;
   for (int i = THREAD; i < n_changes; i += SURVEY_THREADS) {
     const Adjustment change = changes[i];
     if (change.token < first || change.token >= first + n) continue;
-    const float biased = values[change.token - first] + change.bias;
-    values[change.token - first] =
-        is_queued(change.token, changes, i, args.choices) ? biased : penalized(biased, change);
-  }
-  BARRIER();
-  for (int i = THREAD; i < n_changes && changes[i].token < 0; i += SURVEY_THREADS) {
-    const int token = args.choices[~changes[i].token].token;
-    if (token < first || token >= first + n || is_queued(token, changes, i, args.choices)) continue;
-    values[token - first] = penalized(values[token - first], changes[i]);
+    values[change.token - first] = penalized(values[change.token - first] + change.bias, change);
   }
   BARRIER();
   for (int token = first + THREAD; token < first + (is_adjusted(settings) ? n : 0); token += SURVEY_THREADS) {

@@ -15,8 +15,8 @@ from ggtool.weights.codecs import read_floats
 every_backend = pytest.mark.parametrize("backend", BACKENDS)
 
 
-def choose(backend, logits, adjustments=(), masks=None, proposed=None, queued=(), **settings):
-    """Row i is position i. Returns the choices and the top candidates. `queued` follow the choices."""
+def choose(backend, logits, adjustments=(), masks=None, proposed=None, **settings):
+    """Row i is position i. Returns the choices and the top candidates."""
     b = open_backend(backend) if isinstance(backend, str) else backend
     logits = np.asarray(logits, np.float32)
     n_rows = len(logits)
@@ -26,7 +26,7 @@ def choose(backend, logits, adjustments=(), masks=None, proposed=None, queued=()
     op = ops.Choose(
         count(b, n_rows),
         *map(b.constant, (logits, records, np.array(list(adjustments), ops.ADJUSTMENT))),
-        b.constant(np.array([(token, 0, 0) for token in [0] * n_rows + list(queued)], ops.CHOICE)),
+        b.buffer((n_rows,), ops.CHOICE),
         b.buffer((n_rows, max(5, records["n_top"].max())), ops.CANDIDATE),
         b.constant(np.zeros((1, 1), np.uint32) if masks is None else masks),
         b.constant(np.zeros((n_rows, 1), ops.PROPOSED) if proposed is None else proposed),
@@ -89,19 +89,6 @@ def test_wide_cuts_fall_at_the_token_where_the_reference_puts_them(name):
     )
     np.testing.assert_array_equal(choices["token"] == tokens, is_kept)
     np.testing.assert_array_equal(top["token"][::4], np.argsort(-logits[::4], kind="stable")[:, :1024])
-
-
-@every_backend
-def test_a_queued_choice_is_penalized_once_and_keeps_its_bias(backend):
-    """Each row has a rival just above or just below the value that one token should end at."""
-    queued, rival = [7, 600, 7, -1, 9, 600, 11], 1000
-    ends = {7: 8 / 2 - 1, 600: (8 + 4) / 2 - 1, 9: 8 / 2 - 1, 11: 8, 13: 8 / 2 - 1, 0: 8}
-    logits = np.full((2 * len(ends), 1001), -50.0)
-    for row, (token, end) in enumerate(ends.items()):
-        logits[2 * row : 2 * row + 2, [token, rival]] = [[8, end - 0.01], [8, end + 0.01]]
-    stand_ins = [(~(len(logits) + index), 0, 2, 1) for index in range(6)]
-    choices, _ = choose(backend, logits, [*stand_ins, (600, 4, 1, 0), (9, 0, 2, 1), (13, 0, 2, 1)], queued=queued)
-    assert choices["token"].tolist() == [each for token in ends for each in (token, rival)]
 
 
 @every_backend

@@ -166,15 +166,8 @@ float penalized(float logit, const Adjustment& change) {
 void adjust(const Choose& op, const ChoiceSettings& settings, const float* logits, float* adjusted) {
   std::copy_n(logits, op.n_vocab, adjusted);
   const Adjustment *first = op.adjustments + settings.first_adjustment, *end = first + settings.n_adjustments;
-  const Adjustment* known = std::find_if(first, end, [](const Adjustment& change) { return change.token >= 0; });
-  const auto penalize = [&](int token, float bias, const Adjustment& change) {
-    adjusted[token] = penalized(logits[token] + bias, change);
-  };
-  for (const Adjustment* change = known; change < end; ++change) penalize(change->token, change->bias, *change);
-  for (const Adjustment* queued = first; queued < known; ++queued) {
-    const int token = op.choices[~queued->token].token;
-    const Adjustment* own = std::find_if(known, end, [&](const Adjustment& change) { return change.token == token; });
-    if (token >= 0) penalize(token, own < end ? own->bias : 0.0f, *queued);
+  for (const Adjustment* change = first; change < end; ++change) {
+    adjusted[change->token] = penalized(logits[change->token] + change->bias, *change);
   }
   if (!settings.mask) return;
   const uint32_t* mask = op.masks + size_t(settings.mask - 1) * ceil_div(op.n_vocab, 32);

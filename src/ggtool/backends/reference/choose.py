@@ -10,15 +10,6 @@ from ggtool.backends.reference.linear import Floats, live
 from ggtool.backends.sampling import adjust, cut, draw, is_allowed, uniform
 
 
-def _resolved(changes: NDArray[Any], chosen: NDArray[np.int32]) -> NDArray[Any]:
-    """With one entry a token, and none that stands for a choice."""
-    entries = {token: (token, *rest) for token, *rest in changes.tolist() if token >= 0}
-    for stand_in, _, *penalties in changes[changes["token"] < 0].tolist():
-        if (token := int(chosen[~stand_in])) >= 0:
-            entries[token] = (*entries.get(token, (token, 0))[:2], *penalties)
-    return np.array(list(entries.values()), ops.ADJUSTMENT)
-
-
 def _pick(logits: Floats, settings: Any, proposed: NDArray[Any]) -> int:
     if not np.isfinite(logits.max()):
         return -1
@@ -43,7 +34,7 @@ def choose(op: ops.Choose) -> None:
         log_sum_exp = np.logaddexp.reduce(logits.astype(np.float64))
         first = settings["first_adjustment"]
         changes = op.adjustments.handle[first : first + settings["n_adjustments"]]
-        adjusted = adjust(logits, _resolved(changes, op.choices.handle["token"]))
+        adjusted = adjust(logits, changes)
         if settings["mask"]:
             adjusted[~is_allowed(op.masks.handle[settings["mask"] - 1], np.arange(len(logits)))] = -np.inf
         proposed = op.proposed.handle[row, : settings["n_proposed"]]
