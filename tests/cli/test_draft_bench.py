@@ -11,6 +11,7 @@ from support.processes import ggtool, ggtool_json
 from ggtool.cli.draft_bench import print_comparison, read_prompts
 from ggtool.engine.run import round as rounds
 from ggtool.errors import GgtoolError
+from ggtool.measure.tune import recipe_text
 from ggtool.recipe.files import resolve_settings
 from ggtool.recipe.schema import Settings
 
@@ -65,3 +66,9 @@ def test_tune_writes_a_recipe_that_keeps_the_other_settings(prompt, tmp_path):
     assert tomllib.loads(path.read_text()).keys() >= {"version", "threads", "ubatch_size", "spec_type"}
     assert tuned.spec_draft_n_max is None and tuned.mmproj == str(tmp_path / "absent.gguf")
     assert "would overwrite an input" in ggtool("tune", *options, "-o", prompt, cwd=TRUNK.parent, expect=1).stderr
+
+
+def test_every_size_survives_a_tuned_recipe(tmp_path):
+    settings = Settings(**dict.fromkeys(("vram", "vram_free", "vram_reserve", "ram_free", "cache_disk"), 3 << 29))
+    (path := tmp_path / "tuned.toml").write_text(recipe_text(settings, {}))
+    assert resolve_settings(str(path), {}) == settings

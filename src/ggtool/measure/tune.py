@@ -20,12 +20,12 @@ from ggtool.measure.bench import bench
 from ggtool.measure.draft_bench import Result, Variant, compare_drafters, flags_of
 from ggtool.recipe.files import VERSION
 from ggtool.recipe.schema import Settings
+from ggtool.recipe.setting import Size
 from ggtool.resolve.files import ModelFiles
 
 log = logging.getLogger(__name__)
 
 _MARGIN = 1.03  # a setting must beat the default by more than noise does
-_SIZES = ("vram", "vram_free", "vram_reserve")
 
 
 def _fastest(candidates: Sequence[Variant], speed_of: Callable[[Variant], float]) -> Variant:
@@ -88,7 +88,7 @@ def recipe_text(settings: Settings, best: Variant) -> str:
             continue
         if setting.metadata["about"].is_path and not value.startswith(sources.PREFIX):
             value = str(system.expand_home(value).absolute())
-        document[key] = f"{value / 2**20:f}MiB" if key in _SIZES else value
+        document[key] = f"{value / 2**20:f}MiB" if setting.type in (Size, Size | None) else value
         if isinstance(value, dict):  # a recipe has no tables
             document[key] = json.dumps(value)
     return tomli_w.dumps(document | best)
