@@ -21,7 +21,7 @@ class HostBackend(Backend):
 
     @abstractmethod
     def _allocate(self, n_bytes: int, item: Item) -> NDArray[np.uint8]:
-        """Zeros that take no memory until they are written."""
+        """Return zeros that take no memory until they are written."""
 
     def zeros(self, shape: tuple[int, ...], dtype: DTypeLike, item: Item) -> NDArray[Any]:
         n_bytes = math.prod(shape) * np.dtype(dtype).itemsize

@@ -15,7 +15,7 @@ from ggtool.weights.architecture import EMBEDDING
 
 
 class MtpHead:
-    """Shares the trunk's scratch, and has a KV cache of its own.
+    """The MTP draft head. It shares the trunk's scratch, and has a KV cache of its own.
 
     Each slot has a ring of recent hidden states, by position. The trunk's go in through `remember`.
     An output row of the head puts its own there, which is what the next draft in a chain reads.
@@ -59,7 +59,7 @@ class MtpHead:
         return slot * self._ring_size + position % self._ring_size if position >= 0 else -1
 
     def state_before(self, slot: int, position: int) -> Extent:
-        """The hidden state that the row at `position` will read."""
+        """Return where the hidden state lies that the row at `position` will read."""
         return self._backend.row_extent(self._ring, self._ring_row(slot, max(0, position - 1)))
 
     def remember(self, rows: Sequence[int], spans: Sequence[Span]) -> None:
@@ -86,6 +86,6 @@ class MtpHead:
         )
 
     def queue(self, spans: Sequence[Span], rules: Sequence[Rule]) -> range:
-        """See `Chooser.queue`."""
+        """Start a draft pass without waiting, and return stand-ins as `Chooser.queue` does."""
         self._load_rings(spans)
         return self._trunk.chooser.queue(self._predict, self._trunk.recorder.batch, spans, rules)

@@ -68,7 +68,7 @@ def _widening_splits(first_split: int, n_positions: int) -> Sequence[int]:
 
 @dataclass(frozen=True)
 class _Family:
-    """Which attention kernel a cache uses. Only the cache and the back end decide, as the two round differently."""
+    """The attention kernel for a cache. The batch has no say in the choice, since the two kernels round differently."""
 
     shape: ops.KvShape
     on_matrix_units: bool

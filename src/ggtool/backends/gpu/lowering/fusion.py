@@ -23,7 +23,7 @@ class Recurrence:
 
 @dataclass(frozen=True)
 class Preparation:
-    """`Prepare`, and what rides in its launch."""
+    """A `Prepare` op, with the neighbouring work that is fused into its launch."""
 
     op: ops.Prepare
     unfinished: ops.DeltaNet | None = None  # its input comes from this, as a `Recurrence` leaves it
@@ -59,7 +59,7 @@ def _is_gate(product: ops.Product) -> bool:
 
 
 def _with_gates(program: Sequence[ops.Op]) -> list[Node] | None:
-    """If it opens with two `Prepare` of one normed input, and a `MatMul` that uses the second for two gates alone."""
+    """Fuse two gate products into a `Prepare`, if the program opens with two of one normed input and their `MatMul`."""
     match program[:3]:
         case [ops.Prepare() as kept, ops.Prepare(rotation=None) as plain, ops.MatMul(accumulate=False) as multiply]:
             pairs = list(zip(multiply.products, multiply.outs, strict=True))

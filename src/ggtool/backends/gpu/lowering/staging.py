@@ -29,7 +29,7 @@ def _into_staging(op: ops.StoreKv) -> ops.StoreKv:
 
 
 def with_staging(nodes: Sequence[T], lengths: dict[int, int]) -> Iterator[T | ops.StoreKv | Step]:
-    """A copy starts as soon as its buffer is free. It is older than the pass's own rows, so those are stored twice."""
+    """Add the copies to the nodes, each as early as its buffer is free. The pass's own rows go to both places."""
     turns: dict[Region, list[ops.KvCache]] = {}  # for each staging buffer, the caches that have yet to use it
     for node in nodes:
         if isinstance(node, ops.Attention) and any(_copies(node.cache, lengths)):
