@@ -6,11 +6,17 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
+from support.flagship import write_flagship_header
 
 from ggtool import system
+from ggtool.backends.select import Target
+from ggtool.engine.build.plan import plan_memory
+from ggtool.formats.gguf_read import read_gguf
+from ggtool.recipe.files import resolve_settings
 
 TWO_KINDS = """hw.ncpu: 11
 hw.perflevel0.physicalcpu: 5
@@ -37,12 +43,66 @@ def test_windows_cores_are_counted_by_kind_within_the_affinity(affinity, n_physi
     assert (len(ranks), system.count_performance_cores(ranks)) == (n_physical, n_performance)
 
 
+def levels(**n_cores):
+    each = enumerate(n_cores.items())
+    return "".join(f"hw.perflevel{i}.physicalcpu: {n}\nhw.perflevel{i}.name: {name}\n" for i, (name, n) in each)
+
+
 @pytest.mark.parametrize(
-    ("report", "counts"), [(TWO_KINDS, (11, 5)), ("hw.physicalcpu: 4\nhw.logicalcpu: 8\n", (4, 4))]
+    ("report", "counts"),
+    [
+        (TWO_KINDS, (11, 5)),
+        ("hw.physicalcpu: 4\nhw.logicalcpu: 8\n", (4, 4)),
+        (levels(Super=6, Performance=12), (18, 18)),
+        (levels(Super=4, Efficiency=6), (10, 4)),
+        (levels(Super=2, Performance=4, Efficiency=6), (12, 6)),
+    ],
 )
 def test_macos_cores_are_counted_by_kind(report, counts):
     ranks = system.macos_core_ranks(report)
     assert (len(ranks), system.count_performance_cores(ranks)) == counts
+
+
+def v1_quota(quota):
+    return {"cpu/a/cpu.cfs_quota_us": quota, "cpu/a/cpu.cfs_period_us": 100000}
+
+
+@pytest.mark.parametrize(
+    ("cpus", "groups", "files", "n_cores"),
+    [
+        (range(10), "0::/", {}, 6),
+        ([0, 1], "0::/", {}, 1),
+        ([0, 2, 9], "0::/", {}, 3),
+        ([0, 40], "0::/", {}, 2),  # a processor that /sys does not describe
+        (range(10), "0::/", {"cpu.max": "max 100000"}, 6),
+        (range(10), "0::/", {"cpu.max": "250000 100000"}, 2),
+        (range(10), "0::/", {"cpu.max": "50000 100000"}, 1),
+        (range(10), "0::/system.slice/a.service", {"system.slice/a.service/cpu.max": "300000 100000"}, 3),
+        (range(10), "0::/a/b", {"a/cpu.max": "200000 100000", "a/b/cpu.max": "400000 100000"}, 2),
+        (range(10), "5:cpuset:/\n4:cpu,cpuacct:/a", v1_quota(400000), 4),
+        (range(10), "4:cpu,cpuacct:/a", v1_quota(-1), 6),
+    ],
+)
+def test_linux_cores_follow_siblings_affinity_and_quota(cpus, groups, files, n_cores, tmp_path):
+    """Four cores of two threads, and two of one."""
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": groups}
+    for cpu in range(10):
+        siblings = f"{cpu & ~1}-{cpu | 1}" if cpu < 8 else cpu
+        files[f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"] = siblings
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert system.linux_cores(cpus, tmp_path) == n_cores
+
+
+def test_the_27b_starts_on_a_mac_of_16_gb_that_has_few_free_pages(monkeypatch, tmp_path):
+    model = read_gguf(write_flagship_header(tmp_path / "27b.gguf"), header_only=True)
+    settings = resolve_settings("cpu", {}).engine()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=16 << 30, available=5 << 30))
+    monkeypatch.setattr(system, "_sysctl", lambda _, name: {"kern.memorystatus_level": "75"}[name])
+    monkeypatch.setattr(system, "sys", SimpleNamespace(platform="darwin"))
+    plan = plan_memory(model, settings, Target("cpu"))
+    assert 5 << 30 < plan.host_bytes <= plan.budget.host_bytes == 12 << 30
 
 
 def test_this_machines_cores_are_counted():

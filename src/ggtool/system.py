@@ -5,13 +5,14 @@ import errno
 import gc
 import mmap
 import os
+import platform
 import re
 import signal
 import struct
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -23,37 +24,53 @@ if sys.platform == "win32":
 else:
     _STOP_SIGNALS = (signal.SIGTERM,)
 
-# By a control group's controllers (none in version 2): its limit, its usage, and the prefix of its recursive counts.
-_MEMORY_FILES = {
-    "": ("memory.max", "memory.current", ""),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-}
+# For each version of control groups: the files of its limits and its usage, and the prefix of its recursive counts.
+_MEMORY_FILES = (
+    (("memory.max", "memory.high"), "memory.current", ""),
+    (("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_"),
+)
 _IN_USE_ERRORS = (5, 32, 1224)  # access denied, sharing violation, user-mapped file
 _n_cores_asked: int | None = None
 
 
-def _cpu_quota(root: Path) -> int | None:
-    """The cores' worth of time that a container's control group may use. More threads would be paused mid-step."""
-    limit = root / "fs/cgroup/cpu.max"
-    quota, period = limit.read_text().split() if limit.exists() else ("max", "")
-    return None if quota == "max" else max(1, int(quota) // int(period))
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """Yield the folder of each control group around this process that may have the controller, in either version."""
+    groups = root / "proc/self/cgroup"
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):  # version 2 names none
+            mount, group = root / "sys/fs/cgroup" / (controllers and controller), Path(name.lstrip("/"))
+            yield from (mount / each for each in (group, *group.parents))
 
 
-def linux_cores(cpus: Iterable[int], root: Path = Path("/sys")) -> int:
-    """The physical cores that hold these logical processors, within the quota."""
-    siblings = (root / f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in cpus)
-    n_cores = len({path.read_text() if path.exists() else path for path in siblings})
-    return min(n_cores, _cpu_quota(root) or n_cores)
+def _numbers_in(path: Path) -> list[int]:
+    """Read a control group's file. It has no numbers if it is missing, or if it says that there is no limit."""
+    words = path.read_text().split() if path.exists() else []
+    return list(map(int, words)) if all(map(str.isdecimal, words)) else []
+
+
+def _cpu_quotas(root: Path) -> Iterator[int]:
+    """Yield the cores' worth of time that each control group allows. More threads would be paused mid-step."""
+    for folder in _control_groups(root, "cpu"):
+        match [n for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us") for n in _numbers_in(folder / name)]:
+            case [quota, period]:
+                yield max(1, quota // period)
+
+
+def linux_cores(cpus: Iterable[int], root: Path = Path("/")) -> int:
+    """Count the physical cores that hold these logical processors, within the tightest quota."""
+    siblings = (root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list" for cpu in cpus)
+    return min([len({path.read_text() if path.exists() else path for path in siblings}), *_cpu_quotas(root)])
 
 
 def use_cores(n_cores: int | None) -> None:
-    """`--threads`, for every pool that this process starts from now on."""
+    """Apply `--threads` to every pool that this process starts from now on."""
     global _n_cores_asked
     _n_cores_asked = n_cores
 
 
 def windows_core_ranks(records: bytes, affinity_mask: int) -> list[int]:
-    """From SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX records, one to a core. A mask of 0 allows all."""
+    """Rank the cores in SYSTEM_LOGICAL_PROCESSOR_INFORMATION_EX records, one to each. A mask of 0 allows all."""
     ranks, offset = [], 0
     while offset < len(records):
         n_bytes, efficiency_class, mask, group = struct.unpack_from("<4xIxB22xQH", records, offset)
@@ -63,35 +80,47 @@ def windows_core_ranks(records: bytes, affinity_mask: int) -> list[int]:
     return ranks
 
 
+def _sysctl(*arguments: str) -> str:
+    return subprocess.check_output(["/usr/sbin/sysctl", *arguments], text=True).strip()
+
+
 def macos_core_ranks(report: str) -> list[int]:
-    """From the output of `sysctl hw`. Level 0 is the fastest, and a Mac with one kind of core may name no level."""
-    levels = re.findall(r"^hw\.perflevel(\d+)\.physicalcpu: (\d+)", report, re.MULTILINE)
-    levels = levels or [("0", *re.findall(r"^hw\.physicalcpu: (\d+)", report, re.MULTILINE))]
-    return [-int(level) for level, n_cores in levels for _ in range(int(n_cores))]
+    """Rank the cores in the output of `sysctl hw`: 0 for the efficiency cores, and 1 for every other kind.
+
+    A Mac may have no such cores, as the M5 Pro's levels are Super and Performance. Older ones have no levels at all.
+    """
+    values = dict(re.findall(r"^hw\.([\w.]+): (.*)$", report, re.MULTILINE))
+    ranks = []
+    for level in (
+        key.removesuffix(".physicalcpu") for key in values if re.fullmatch(r"perflevel\d+\.physicalcpu", key)
+    ):
+        name = values.get(f"{level}.name", "Performance" if level == "perflevel0" else "Efficiency")
+        ranks += [int(name != "Efficiency")] * int(values[f"{level}.physicalcpu"])
+    return ranks or [1] * int(values["physicalcpu"])
 
 
 def _core_ranks() -> list[int]:
-    """A number for each physical core that this process may use, which is higher for a faster kind."""
+    """Return a number for each physical core that this process may use, which is higher for a faster kind."""
     if sys.platform == "win32":
         return windows_core_ranks(win32.core_records(), win32.affinity_mask())
     if sys.platform == "darwin":
-        return macos_core_ranks(subprocess.check_output(["/usr/sbin/sysctl", "hw"], text=True))
+        return macos_core_ranks(_sysctl("hw"))
     return [0] * linux_cores(os.sched_getaffinity(0))
 
 
 def physical_cores() -> int:
-    """The cores this process may use, not counting SMT siblings."""
+    """Count the cores that this process may use, not counting SMT siblings."""
     return _n_cores_asked or len(_core_ranks())
 
 
 def count_performance_cores(ranks: list[int]) -> int:
-    """All but the slowest kind. A laptop with under four such cores has most of its speed in the others."""
+    """Count all but the slowest kind. A laptop with under four such cores has most of its speed in the others."""
     n_faster = sum(rank > min(ranks) for rank in ranks)
     return n_faster if n_faster >= 4 else len(ranks)
 
 
 def performance_cores() -> int:
-    """For a forward pass, whose threads wait for one another after every op."""
+    """Count the cores for a forward pass, whose threads wait for one another after every op."""
     return _n_cores_asked or count_performance_cores(_core_ranks())
 
 
@@ -102,29 +131,30 @@ def memory_bytes() -> int:
 
 
 def linux_memory_left(root: Path = Path("/")) -> int | None:
-    """What the tightest control group around this process lets it take. Cached files give way, so count as left."""
-    left, groups = [], root / "proc/self/cgroup"
-    for line in groups.read_text().splitlines() if groups.exists() else ():
-        _, controllers, name = line.split(":", 2)
-        if controllers not in _MEMORY_FILES:
-            continue
-        limit_file, usage_file, prefix = _MEMORY_FILES[controllers]
-        group = Path(name.lstrip("/"))
-        for folder in (root / "sys/fs/cgroup" / controllers / each for each in (group, *group.parents)):
-            if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()) != "max":
+    """Return what the tightest control group around this process lets it take. Cached files give way, so they count."""
+    left = []
+    for folder in _control_groups(root, "memory"):
+        for limit_files, usage_file, prefix in _MEMORY_FILES:
+            if limits := [limit for name in limit_files for limit in _numbers_in(folder / name)]:
                 counts = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
                 cached = sum(int(counts.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive"))
-                left.append(max(0, int(limit) - int((folder / usage_file).read_text()) + cached))
+                left.append(max(0, min(limits) - int((folder / usage_file).read_text()) + cached))
     return min(left, default=None)
 
 
 def available_memory_bytes() -> int:
-    """What this process can take without pushing others into swap, or being killed."""
+    """Return what this process can take without being killed, or pushing other programs into swap.
+
+    On macOS psutil counts only free and inactive pages, though the system compresses others to make room. The
+    kernel's own figure is the percentage that is neither wired nor compressed yet.
+    """
     import psutil
 
-    available = int(psutil.virtual_memory().available)
+    memory = psutil.virtual_memory()
+    if sys.platform == "darwin":
+        return int(max(memory.available, memory.total * int(_sysctl("-n", "kern.memorystatus_level")) // 100))
     left = linux_memory_left() if sys.platform == "linux" else None
-    return available if left is None else min(available, left)
+    return int(memory.available if left is None else min(memory.available, left))
 
 
 def return_freed_memory() -> None:
@@ -132,6 +162,14 @@ def return_freed_memory() -> None:
     gc.collect()
     if sys.platform == "linux":
         getattr(ctypes.CDLL(None), "malloc_trim", int)(0)  # musl has none, and needs none
+
+
+def processor_name() -> str:
+    if sys.platform == "darwin":
+        return _sysctl("-n", "machdep.cpu.brand_string")
+    report = path.read_text() if (path := Path("/proc/cpuinfo")).exists() else ""
+    found = re.search(r"^model name\s*: (.+)$", report, re.MULTILINE)
+    return found[1] if found else platform.processor() or platform.machine()
 
 
 def pages_vram() -> bool:
@@ -273,14 +311,6 @@ def wait_for_exit_of_parent(parent: int) -> None:
     else:
         while os.getppid() == parent:
             time.sleep(1)
-
-
-def lower_priority(pid: int) -> None:
-    """Make a process give way to others. On Linux that holds only for the threads that it has yet to start."""
-    import psutil
-
-    with suppress(psutil.Error):
-        psutil.Process(pid).nice(vars(psutil)["BELOW_NORMAL_PRIORITY_CLASS"] if sys.platform == "win32" else 10)
 
 
 def leave_no_core_dump() -> None:

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from support.backends import count, every_fast_backend, open_backend
 
-from ggtool import system
 from ggtool.backends import ops
 from ggtool.backends.check import Coverage, disagreement, kernel_errors
 from ggtool.backends.cpu.backend import CpuBackend
@@ -47,30 +46,6 @@ def test_idle_threads_sleep_and_end_with_their_back_end():
         assert eventually(lambda: all("State:\tS" in (worker / "status").read_text() for worker in workers))
     del program
     assert eventually(lambda: not workers & threads())
-
-
-@pytest.mark.parametrize(
-    ("cpus", "quota", "n_cores"),
-    [
-        (range(10), None, 6),
-        ([0, 1], None, 1),
-        ([0, 2, 9], None, 3),
-        ([0, 40], None, 2),  # a processor that /sys does not describe
-        (range(10), "max 100000", 6),
-        (range(10), "250000 100000", 2),
-        (range(10), "50000 100000", 1),
-    ],
-)
-def test_the_default_thread_count_follows_cores_affinity_and_quota(cpus, quota, n_cores, tmp_path):
-    """Four cores of two threads, and two of one."""
-    files = {
-        f"devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu & ~1}-{cpu | 1}" if cpu < 8 else str(cpu)
-        for cpu in range(10)
-    }
-    for name, text in (files | ({"fs/cgroup/cpu.max": quota} if quota else {})).items():
-        (tmp_path / name).parent.mkdir(parents=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert system.linux_cores(cpus, tmp_path) == n_cores
 
 
 def test_an_unknown_instruction_set_is_refused():

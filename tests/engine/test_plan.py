@@ -107,6 +107,7 @@ def test_opencl_is_held_to_its_largest_buffer_and_its_share_of_unified_memory(gr
         ("0::/a/b", {"a/memory.max": 900, "a/memory.current": 500, "a/b/memory.max": "max"}, 430),
         ("0::/a", {"memory.max": 700, "memory.current": 650, "a/memory.max": 900, "a/memory.current": 100}, 80),
         ("3:cpu:/\n2:memory:/x", {"memory/memory.limit_in_bytes": 900, "memory/memory.usage_in_bytes": 100}, 805),
+        ("0::/a", {"a/memory.max": "max", "a/memory.high": 600, "a/memory.current": 100}, 530),
         ("0::/", {"memory.max": "max"}, None),
     ],
 )
