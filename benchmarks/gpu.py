@@ -4,7 +4,7 @@
     python benchmarks/gpu.py --count [--cases chat slots] [--quick] [--folder DIR]
 
 It needs no network, and 7 GB of disk for its model. PTQ1_0 runs in base 3 and PQ2_0 in two bits, so
-the two types compare those layouts. It exits 1 if a check fails.
+the two types compare those layouts. The model's gates are F32, as Bonsai 2.5's are. It exits 1 if a check fails.
 
 With --count it needs no card, no `cuda` extra and no disk, and prints JSON: the launches of one decode
 row, and the waits and the host's time for a round of three MTP drafts. Under `traffic` it gives, for each case of
@@ -14,28 +14,25 @@ streamed requests to a simulated card, the graphs that were recorded meanwhile a
 import json
 import random
 import sys
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 from gpu_count import N_DRAFTS, count, recipe_sampling
-from support.read_memory import ReadArguments
-from synthetic import parser_for, seconds, synthetic_file
+from synthetic import parser_for, synthetic_file
 from traffic.cases import CASES, run_traffic
 
 from ggtool.backends.check import EVERYTHING, disagreement, kernel_errors
-from ggtool.backends.gpu.arguments import Region
-from ggtool.backends.gpu.device import Arrival, Copy, Device, Launch, Recording, Step
-from ggtool.backends.gpu.lowering.products import ProductArguments
 from ggtool.backends.select import Target, open_target
 from ggtool.engine.engine import Engine
 from ggtool.engine.loading import load_engine
 from ggtool.engine.request import Request
 from ggtool.engine.settings import EngineSettings, Sampling
 from ggtool.formats.gguf_read import read_gguf
+from ggtool.formats.tensors import F32
 from ggtool.measure.bench import VERIFY_WIDTHS, time_engine
+from ggtool.measure.profile import PassTime, profile_lines, time_pass, with_read_rate
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Rule
 from ggtool.recipe.files import resolve_settings
@@ -69,55 +66,17 @@ def check(target: Target) -> None:
         sys.exit(1)
 
 
-def time_steps(device: Device, steps: Sequence[Step], n_repeats: int = 5) -> float:
-    is_graph = all(isinstance(step, Launch) for step in steps)
-    recording = device.record(steps) if is_graph else Recording(device.bind(steps), lambda: None)
-
-    def play() -> None:
-        recording.play()
-        device.wait()
-
-    play()
-    best = min(seconds(play) for _ in range(n_repeats))
-    recording.discard()
-    return best
-
-
-def memory_roof(device: Device, n_bytes: int = 1 << 30) -> float:
-    data, flag = Region(n_bytes), Region(256)
-    device.allocate([data, flag], [])
-    groups = (n_bytes // (256 * 8 * 16), 1, 1)
-    launch = Launch(("read_memory.cl",), {}, "read_memory", groups, 256, 0, ReadArguments(data, flag))
-    roof = 4 * n_bytes / time_steps(device, [launch] * 4)
-    device.release()
-    return roof
-
-
-def weight_bytes(step: Step) -> int:
-    if isinstance(step, Copy):
-        return step.n_bytes
-    if isinstance(step, Arrival) or not isinstance(own := step.arguments, ProductArguments):
-        return 0
-    return sum(part.weights.n_bytes for part in (own.first, own.second, own.third) if part.weights)
-
-
-def profile(engine: Engine, device: Device, width: int, position: int, roof: float) -> None:
-    """One pass, then its launches again, a kernel at a time. Unread positions are zeros, and cost the same."""
+def profile(engine: Engine, width: int, position: int) -> PassTime:
+    """Time one pass by kernel. Unread positions are zeros, and cost the same."""
     n_outputs = width if width <= max(VERIFY_WIDTHS) else 1
     rules = [Rule(temperature=1, top_k=20, top_p=0.95)] * n_outputs
-    engine.trunk.run([Span(0, position, list(range(width)), n_outputs)], rules)
-    steps, by_kernel = engine.backend.programs[0].current_steps(device.info), defaultdict(list)
-    for step in steps:
-        by_kernel[step.kernel if isinstance(step, Launch) else "staging copy"].append(step)
-    print(f"\n{width} rows at position {position:,}:")
-    for name, group in [*by_kernel.items(), ("whole pass", steps)]:
-        elapsed, n_bytes = time_steps(device, group), sum(map(weight_bytes, group))
-        rate = f"{n_bytes / elapsed / 1e9:9.0f} GB/s, {n_bytes / elapsed / roof:.0%} of the roof" if n_bytes else ""
-        print(f"  {name:<18}{len(group):>5} launches{1000 * elapsed:>10.3f} ms{rate}")
+    run = partial(engine.trunk.run, [Span(0, position, list(range(width)), n_outputs)], rules)
+    run()  # prepares its launches
+    return time_pass(engine.backend, run, n_repeats=3)
 
 
 def reply_rate(engine: Engine, sampling: Sampling, n_tokens: int) -> tuple[float, float]:
-    """Tokens a second and tokens a round, through the whole engine. The first reply warms up."""
+    """Return tokens a second and tokens a round, through the whole engine. The first reply warms up."""
     for _ in range(2):
         *_, done = engine.generate(Request([1, 2, 3], replace(sampling, ignore_eos=True), n_tokens, cache_prompt=False))
     return (n_tokens - 1) / done.timings.predicted_seconds, (n_tokens - 1) / done.timings.n_rounds
@@ -159,10 +118,8 @@ def main() -> None:
         sys.exit(f"there is no GPU: {target.reason}")
     print(f"{device.info.name}, {device.info.driver}")
     check(target)
-    roof = memory_roof(device)
-    print(f"memory roof: {roof / 1e9:.0f} GB/s")
 
-    file = read_gguf(options.model or synthetic_file(options, options.type, with_head=True))
+    file = read_gguf(options.model or synthetic_file(options, options.type, with_head=True, gate_type=F32))
     settings = replace(resolve_settings(options.recipe, {}).engine(), spec_type="draft-mtp", max_draft=N_DRAFTS)
     engine = load_engine(file, replace(settings, min_verify_rows=max(VERIFY_WIDTHS)), target)
     n_ctx, n_prefill = engine.plan.n_ctx, engine.plan.layout.prefill_rows
@@ -176,15 +133,9 @@ def main() -> None:
     rate, round_tokens = reply_rate(engine, recipe_sampling(options.recipe), options.tokens)
     print(f"{N_DRAFTS} drafts, acceptance forced to {options.acceptance}: {rate:.1f} tok/s, {round_tokens:.2f} a round")
     print(f"variants: {engine.backend.variants.chosen}")
-    for width, position in (
-        (1, n_prefill),
-        (4, n_prefill),
-        (n_prefill, 0),
-        (1, n_ctx // 4),
-        (1, n_ctx - 1),
-        (4, n_ctx - 4),
-    ):
-        profile(engine, device, width, position, roof)
+    places = ((1, n_prefill), (4, n_prefill), (n_prefill, 0), (1, n_ctx // 4), (1, n_ctx - 1), (4, n_ctx - 4))
+    passes = {f"{width} rows at {position:,}": profile(engine, width, position) for width, position in places}
+    print(*profile_lines(with_read_rate(passes, engine.backend)), sep="\n")
 
 
 if __name__ == "__main__":

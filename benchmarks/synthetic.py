@@ -7,6 +7,8 @@ from pathlib import Path
 
 from support.flagship import N_LAYERS, write_flagship
 
+from ggtool.formats.tensors import BF16, TensorType
+
 
 def seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
@@ -21,9 +23,12 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     return parser
 
 
-def synthetic_file(options: argparse.Namespace, type_name: str, with_head: bool = False) -> Path:
-    path = options.folder / f"synth-{options.layers}-{type_name}{'-mtp' * with_head}.gguf"
+def synthetic_file(
+    options: argparse.Namespace, type_name: str, with_head: bool = False, gate_type: TensorType = BF16
+) -> Path:
+    gates = f"-{gate_type.name}" * (gate_type != BF16)
+    path = options.folder / f"synth-{options.layers}-{type_name}{gates}{'-mtp' * with_head}.gguf"
     if not path.exists():
         options.folder.mkdir(parents=True, exist_ok=True)
-        write_flagship(path, type_name, options.layers, "both" if with_head else "trunk")
+        write_flagship(path, type_name, options.layers, "both" if with_head else "trunk", gate_type=gate_type)
     return path

@@ -10,7 +10,6 @@ from support.backends import card, flagship, flagship_launches, require_cuda_tes
 from support.disassembly import count, disassemble, loops_around
 from support.flagship import write_flagship_header
 from support.occupancy import count_resident
-from support.read_memory import ReadArguments
 
 from ggtool import system
 from ggtool.backends.gpu.backend import GpuBackend
@@ -24,6 +23,7 @@ from ggtool.backends.ops import SwiGlu
 from ggtool.engine.build.assembly import assemble, lay_out
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import BF16, F32, Q2_0, Q4_0, Q4_K, Q5_1, Q6_K, Q8_0
+from ggtool.measure.gpu_profile import ReadArguments
 from ggtool.recipe.files import resolve_settings
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]

@@ -1,11 +1,17 @@
 """`ggtool bench --profile` counts what a pass reads and computes."""
 
 import pytest
+from support.backends import device_of
 from support.files import TRUNK
 from support.processes import ggtool, ggtool_json
 
-from ggtool import _native
+from ggtool import __version__, _native
+from ggtool.backends import select
+from ggtool.backends.gpu.backend import GpuBackend
+from ggtool.engine.settings import EngineSettings
 from ggtool.formats.gguf_read import read_gguf
+from ggtool.measure.bench import bench
+from ggtool.measure.doctor.speed import pass_bytes
 
 
 def test_the_counts_are_those_of_the_file_and_the_times_add_up():
@@ -27,4 +33,15 @@ def test_the_table_names_the_roofs_and_another_back_end_is_refused():
     table = ggtool("bench", "-m", TRUNK, "-r", 1, "--profile").stdout
     assert table.count("GB/s read") == table.count("outside native code") == 3
     refusal = ggtool("bench", "-m", TRUNK, "--profile", "--backend", "reference", expect=1).stderr
-    assert "--profile times the ops of the cpu back end" in refusal
+    assert "--profile times the ops of the cpu, cuda and opencl back ends" in refusal
+
+
+@pytest.mark.gpu
+def test_a_gpu_is_profiled_by_kernel_and_the_facts_come_too(monkeypatch):
+    monkeypatch.setattr(select, "open_opencl", lambda *_: device_of("opencl"))
+    monkeypatch.setattr(GpuBackend, "check_kernels", lambda _: None)
+    report = bench(file := read_gguf(TRUNK), EngineSettings("opencl"), 16, 1, 0, 1, with_profile=True)
+    timed, n_bytes = report.profile["decode"], pass_bytes(file, "opencl")
+    assert {"attention", "prepare"} < timed.ops.keys() and timed.roof_bytes_per_second > 0
+    assert sum(op.bytes_per_second * op.ms / 1000 for op in timed.ops.values()) == pytest.approx(n_bytes, rel=0.1)
+    assert (report.facts["ggtool"], report.facts["driver"]) == (__version__, device_of("opencl").info.driver)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 from dataclasses import fields
 from pathlib import Path
@@ -13,6 +14,7 @@ from support.files import TRUNK
 from support.processes import ggtool, post, server
 from typer.testing import CliRunner
 
+from ggtool import __version__
 from ggtool.cli.options import LlamaCommand, takes_settings
 from ggtool.engine.build.assembly import lay_out
 from ggtool.errors import GgtoolError
@@ -194,6 +196,18 @@ def test_flags_set_what_a_request_leaves_open(tmp_path):
         assert (reply["content"], reply["generation_settings"]["stop"]) == ("aa", ["\n", "b"])
         assert post(http, "/llm/apply-template", messages=[user("a")])["prompt"].startswith("<|start_header_id|>user")
     assert (tmp_path / "log").read_text() == "".join(http.log)
+
+
+def test_the_log_starts_with_the_version_and_can_have_times_and_detail():
+    flags = ("-m", TRUNK, "--backend", "cpu", "-t", 1)
+    plain = ggtool("run", *flags, "-p", "a", "-n", 1).stderr
+    assert plain.startswith(f"ggtool {__version__} on cpu (") and "debug" not in plain
+    with server(*flags, "-v", "--log-timestamps", "--api-key", "hush") as http:
+        http.headers["x-api-key"] = "hush"
+        post(http, "/completion", prompt="private words", n_predict=1, seed=5)
+    log = "".join(http.log)
+    assert all(re.match(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d\.\d{3} ", line) for line in http.log)
+    assert re.search("debug: slot 0 starts a prompt .* with seed 5", log) and not re.search("hush|private", log)
 
 
 def test_lists_and_objects_survive_a_tuned_recipe(tmp_path):

@@ -39,7 +39,7 @@ def pinned(hub, monkeypatch):
 
 def loaded(recipe=None, **flags):
     settings = resolve_settings(recipe, SMALL | {"chat_template_file": str(CHAT_TEMPLATE)} | flags)
-    return load_model(resolve(settings))
+    return load_model(resolve(settings), checks_language=False)  # the tiny model that plays Bonsai is noise
 
 
 def turn_of(model, kind=ChatCompletionBody, **fields):

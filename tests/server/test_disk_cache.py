@@ -37,4 +37,4 @@ def test_a_folders_model_keeps_a_prompt_through_sleep_and_does_not_outlive_a_kil
         with suppress(psutil.NoSuchProcess):
             wait_until(lambda: child.status() == psutil.STATUS_ZOMBIE)
         log = front.stderr.read()
-    assert log.count("m: --recipe auto chose cpu") >= 2 and "Traceback" not in log and "failed" not in log
+    assert log.count("--recipe auto chose cpu") >= 2 and "Traceback" not in log and "failed" not in log

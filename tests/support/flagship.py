@@ -147,9 +147,16 @@ def write_without_weights(path: Path, keys: Keys, tensors: list[TensorSpec], is_
 
 
 def write_flagship(
-    path: Path, type_name: str = "PTQ1_0", n_layers: int = N_LAYERS, part: Part = "trunk", content: Content = "random"
+    path: Path,
+    type_name: str = "PTQ1_0",
+    n_layers: int = N_LAYERS,
+    part: Part = "trunk",
+    content: Content = "random",
+    gate_type: TensorType = BF16,
 ) -> Path:
+    """Write the model. Bonsai 2 keeps DeltaNet's two gates in BF16, and Bonsai 2.5 in F32."""
     keys, tensors = describe(type_name, n_layers, part)
+    tensors = [replace(tensor, type=gate_type) if tensor.type == BF16 else tensor for tensor in tensors]
     if content != "header":
         keys |= tokenizer_keys()
     if content == "random":

@@ -11,7 +11,6 @@ from pathlib import Path
 
 import huggingface_hub
 
-import ggtool.rewrite.graft.job  # noqa: F401
 from ggtool.recipe.files import resolve_settings
 from ggtool.resolve.preparation import prepare_files
 

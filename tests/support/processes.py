@@ -44,7 +44,7 @@ def server(*arguments, **options):
         log = []
         for line in process.stderr:
             log.append(line)
-            if line.startswith("listening on"):
+            if "listening on http" in line:
                 break
         else:
             raise AssertionError("".join(log))

@@ -17,6 +17,7 @@ from ggtool.cli.doctor import doctor
 from ggtool.cli.eval import eval
 from ggtool.cli.graft import graft
 from ggtool.cli.inspect import inspect
+from ggtool.cli.log import start_log
 from ggtool.cli.options import LlamaCommand
 from ggtool.cli.plan import plan
 from ggtool.cli.pull import pull
@@ -54,25 +55,12 @@ def _root(
     """Graft, quantize and serve ternary language models."""
 
 
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        # Messages quote names from files, which must not steer the terminal.
-        return level + "".join(
-            char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in super().format(record)
-        )
-
-
 def main() -> None:
     # A locale or a Windows pipe may lack the model's characters, and Windows would write its \r\n as \r\r\n.
     for stream, errors in ((sys.stdout, "surrogateescape"), (sys.stderr, "backslashreplace")):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors=errors, newline="\n")
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter())
-    log = logging.getLogger("ggtool")
-    log.addHandler(handler)
-    log.setLevel(logging.INFO)
+    start_log()
     # numba's threads would spin between chunks, which slows a conversion on a busy machine.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     # Like Ctrl-C, so that temporary files are removed and a server says goodbye to its clients.
@@ -81,5 +69,5 @@ def main() -> None:
     try:
         app(sys.argv[1:], prog_name="ggtool")  # left to itself, typer expands *, ~ and %NAME% on Windows
     except (GgtoolError, OSError, MemoryError) as error:
-        log.error("%s", " ".join(str(error).splitlines()) or "out of memory")
+        logging.getLogger("ggtool").error("%s", " ".join(str(error).splitlines()) or "out of memory")
         sys.exit(1)

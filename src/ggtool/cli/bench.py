@@ -1,7 +1,7 @@
 """`ggtool bench`."""
 
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
@@ -9,25 +9,6 @@ from ggtool.cli.draft_bench import REPLY_TOKENS, PromptFiles, print_comparison
 from ggtool.cli.options import Json, parse_flag, print_json, takes_settings
 from ggtool.recipe.schema import Settings
 from ggtool.recipe.values import TYPES
-
-if TYPE_CHECKING:
-    from ggtool.measure.profile import PassTime
-
-
-def _print_profile(passes: "dict[str, PassTime]") -> None:
-    def rate(value: float, roof: float) -> str:
-        return f"{value / 1e9:>9.1f}{value / roof:>9.0%}" if value else " " * 18
-
-    for label, timed in passes.items():
-        byte_roof, work_roof = timed.roof_bytes_per_second, timed.roof_multiply_adds_per_second
-        print(f"\n{label:<21}{'ms':>10}{'share':>8}{'GB/s':>9}{'of roof':>9}{'G ops/s':>9}{'of roof':>9}")
-        for name, op in timed.ops.items():
-            rates = rate(op.bytes_per_second, byte_roof) + rate(op.multiply_adds_per_second, work_roof)
-            print(f"  {name:<19}{op.ms:>10.2f}{op.ms / timed.ms:>8.1%}{rates}".rstrip())
-        print(
-            f"  {'outside native code':<19}{timed.outside_native_ms:>10.2f}{timed.outside_native_ms / timed.ms:>8.1%}"
-        )
-        print(f"  roofs: {byte_roof / 1e9:.1f} GB/s read, {work_roof / 1e9:.0f} G int8 multiply-adds a second")
 
 
 @takes_settings("Model", "Runtime", "Drafting")
@@ -51,7 +32,7 @@ def bench(
     ] = 0,
     repeats: Annotated[int, typer.Option("--repeats", "-r", min=1, max=100, help="Runs to take the median of.")] = 3,
     profile: Annotated[
-        bool, typer.Option("--profile", help="Run on the CPU, and add each op's time and rates beside the hardware's.")
+        bool, typer.Option("--profile", help="Add each op's or kernel's time, and its rates beside the hardware's.")
     ] = False,
     spec: Annotated[
         bool, typer.Option("--spec", help="Instead, compare drafters and draft lengths on whole replies.")
@@ -62,6 +43,7 @@ def bench(
 ) -> None:
     """Time prefill, decoding and the verification of drafts."""
     from ggtool.measure import bench as library
+    from ggtool.measure.profile import profile_lines
     from ggtool.resolve.preparation import prepare_files
 
     if spec and (profile or depth):
@@ -84,4 +66,4 @@ def bench(
     for label, ms in costs.items():
         print(f"{label:<15}{ms:>9.1f} ms, {ms / report.verify_ms[1]:.2f} decode steps")
     if report.profile:
-        _print_profile(report.profile)
+        print(*profile_lines(report.profile), sep="\n")

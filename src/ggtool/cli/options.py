@@ -13,6 +13,7 @@ import typer
 from typer.core import TyperCommand
 
 from ggtool import system
+from ggtool.cli.log import configure_log
 from ggtool.recipe.llama_flags import find_variable, in_our_terms, nearest_value, unescaped
 from ggtool.recipe.schema import Settings, flag_of
 from ggtool.recipe.setting import About, Group
@@ -25,6 +26,10 @@ _RECIPE = typer.Option(
 )
 _MODEL = typer.Argument(metavar="MODEL", help="The same as --model.", show_default=False)
 _HF = typer.Option("--hf-repo", "-hf", metavar="REPO[:QUANT]", help="A GGUF model on the hub, as llama.cpp names it.")
+_VERBOSE = typer.Option("--verbose", "--log-verbose", "-v", help="Also log the machine, the checks and each request.")
+_TIMESTAMPS = typer.Option(
+    "--log-timestamps", envvar="LLAMA_ARG_LOG_TIMESTAMPS", show_envvar=False, help="Start each log line with the time."
+)
 _ABOUT: dict[str, About] = {setting.name: setting.metadata["about"] for setting in fields(Settings)}
 
 
@@ -60,8 +65,8 @@ def _spellings(key: str) -> tuple[list[str], list[str]]:
     return on, off + [flag for flag in flags if flag not in on + off]
 
 
-def _parameter(name: str, kind: Any, option: object) -> inspect.Parameter:
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])
+def _parameter(name: str, kind: Any, option: object, default: object = None) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, option])
 
 
 def _setting_parameter(key: str) -> inspect.Parameter:
@@ -150,10 +155,12 @@ def takes_settings(*groups: Group, only_plans: bool = False) -> Callable[[Comman
     added = [_parameter("first", str | None, _MODEL), _parameter("recipe", str | None, _RECIPE)]
     added += [_parameter("hf_repo", str | None, _HF)] * ("Server" not in groups)  # there it is one of llama-server's
     added += map(_setting_parameter, keys)
+    added += [_parameter("verbose", bool, _VERBOSE, False), _parameter("log_timestamps", bool, _TIMESTAMPS, False)]
 
     def decorate(command: Command) -> Command:
         @functools.wraps(command)
         def run(first: str | None, recipe: str | None, **arguments: Any) -> None:
+            configure_log(arguments.pop("verbose"), arguments.pop("log_timestamps"))
             arguments["model"] = _only_model(arguments["model"], first, arguments.pop("hf_repo", None))
             flags = dict(_given_values({key: arguments.pop(key) for key in keys}))
             settings = _settings(recipe, flags, only_plans, is_server="Server" in groups)

@@ -35,6 +35,7 @@ from ggtool.engine.request import (
 from ggtool.engine.run.fairness import take_turn
 from ggtool.engine.run.images import Images, place_images
 from ggtool.engine.run.round import Rounds
+from ggtool.engine.run.slowdown import SlowdownWatch, time_narrow_pass
 from ggtool.engine.settings import EngineSettings
 from ggtool.engine.slot import Slot
 from ggtool.engine.status import RoundCounts, SlotStatus, Status, added
@@ -83,6 +84,10 @@ class Engine:
             return log.warning("the prompt cache on disk is off: %s", error)
         folder = folder_for(identity, self.trunk, max_bytes)
         self._disk = DiskCache(Store(folder, identity, self.trunk, drafters, self.cache))
+
+    def watch_for_slowdown(self) -> None:
+        """Time a pass, and warn later if decoding falls far behind it. Call before the first request."""
+        self._rounds.slowdown = SlowdownWatch(self.trunk, time_narrow_pass(self.trunk))
 
     @property
     def drafting(self) -> str:
@@ -271,8 +276,13 @@ class Engine:
                     self._start(slot)
 
     def _start(self, slot: Slot) -> None:
+        job = slot.running
+        log.debug(
+            "slot %d starts a prompt of %d tokens, %d of them cached, with seed %d",
+            *(slot.index, len(job.tokens), len(slot.consumed), job.sampler.seed),
+        )
         self.chain.begin(slot)
-        slot.running.start(slot.index, len(slot.consumed))
+        job.start(slot.index, len(slot.consumed))
 
     def _idle_slot(self, index: int) -> Slot:
         self._release()

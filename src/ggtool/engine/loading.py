@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from ggtool import __version__
 from ggtool.backends.base import TIMED_WIDTHS, Pass
 from ggtool.backends.select import Target, on_sound_device, open_target
 from ggtool.engine.build.assembly import Layout, Models, assemble
@@ -47,9 +48,9 @@ def _typical_passes(models: Models) -> Iterator[Pass]:
 
 def load_planned(file: Gguf, settings: EngineSettings, target: Target, plan: Plan) -> Engine:
     """Check the device, and load the model on it as planned."""
-    if target.reason:
-        log.info("using the %s back end (%s)", target.name, target.reason)
     layout, backend = plan.layout, target.backend(settings.n_threads)
+    notes = (backend.description, backend.driver, *(target.passed_over or ()))
+    log.info("ggtool %s on %s", __version__, "; ".join(filter(None, notes)))
     if plan.cache_bytes < (settings.cache_bytes or 0):
         sizes = map(format_gib, (plan.cache_bytes, settings.cache_bytes or 0, plan.budget.host_bytes, plan.host_bytes))
         log.info("the prompt cache gets %s, not %s: the host has %s, and the model takes %s of it", *sizes)

@@ -8,13 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from ggtool.backends.cpu.backend import CpuBackend
 from ggtool.engine.engine import Engine
 from ggtool.engine.loading import load_engine
 from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
-from ggtool.measure.profile import PassTime, time_by_op
+from ggtool.measure.facts import Facts, run_facts
+from ggtool.measure.profile import PassTime, time_pass, with_read_rate
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Rule
 
@@ -34,6 +34,7 @@ class Report:
     decode_tokens_per_second: float
     verify_ms: dict[int, float]  # by rows in the pass; 1 is plain decoding
     draft_ms: float | None  # for one token from the MTP head
+    facts: Facts
     profile: dict[str, PassTime] | None = None
 
 
@@ -80,7 +81,7 @@ def _positions_needed(n_prompt: int, n_decode: int, depth: int, n_repeats: int) 
 
 
 def time_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> Report:
-    """Prefill is timed from position 0, and the rest after `depth` further tokens."""
+    """Time prefill from position 0, and the rest after `depth` further tokens."""
     sequence = Sequence(engine, _positions_needed(n_prompt, n_decode, depth, n_repeats))
     sequence.verify(1)  # touches the recurrent state's pages
     prefills = []
@@ -94,8 +95,9 @@ def time_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repe
         for width in [1] * n_decode + list(VERIFY_WIDTHS):
             passes[width].append(_seconds(partial(sequence.verify, width)))
     drafts = [_seconds(sequence.draft) for _ in range(n_repeats * n_decode)] if engine.models.head else []
+    file = engine.trunk.recorder.weights.file
     return Report(
-        model=str(engine.trunk.recorder.weights.file.path),
+        model=str(file.path),
         backend=engine.backend.description,
         depth=depth,
         prefill_tokens=n_prompt,
@@ -103,19 +105,19 @@ def time_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repe
         decode_tokens_per_second=1 / statistics.median(passes[1]),
         verify_ms={width: 1000 * statistics.median(times) for width, times in passes.items()},
         draft_ms=1000 * statistics.median(drafts) if drafts else None,
+        facts=run_facts(file, engine.plan, engine.backend),
     )
 
 
 def profile_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> dict[str, PassTime]:
-    """The passes of `time_engine` again, with every op timed."""
-    assert isinstance(engine.backend, CpuBackend)
-    executor = engine.backend.executor
-    sequence = Sequence(engine, _positions_needed(n_prompt, n_decode, depth, n_repeats))
-    passes = {f"prefill {n_prompt}": time_by_op(executor, partial(sequence.prefill, n_prompt), 1)}
-    sequence.prefill(depth)
-    passes["decode"] = time_by_op(executor, partial(sequence.verify, 1), n_repeats * n_decode)
-    passes[f"verify {PROFILED_WIDTH} rows"] = time_by_op(executor, partial(sequence.verify, PROFILED_WIDTH), n_repeats)
-    return passes
+    """Run the passes of `time_engine` again, with every op timed. On a GPU this unloads the model."""
+    backend, sequence = engine.backend, Sequence(engine, _positions_needed(n_prompt, n_decode, depth, n_repeats))
+    n_timed = min(n_prompt, engine.plan.layout.prefill_rows) if backend.is_queued else n_prompt  # one pass
+    passes = {f"prefill {n_timed}": time_pass(backend, partial(sequence.prefill, n_timed), 1)}
+    sequence.prefill(n_prompt - n_timed + depth)
+    passes["decode"] = time_pass(backend, partial(sequence.verify, 1), n_repeats * n_decode)
+    passes[f"verify {PROFILED_WIDTH} rows"] = time_pass(backend, partial(sequence.verify, PROFILED_WIDTH), n_repeats)
+    return with_read_rate(passes, backend)
 
 
 def bench(
@@ -127,15 +129,9 @@ def bench(
     n_repeats: int,
     with_profile: bool = False,
 ) -> Report:
-    if with_profile and settings.backend not in ("auto", "cpu"):
-        raise GgtoolError(f"--profile times the ops of the cpu back end, not of {settings.backend}")
+    if with_profile and settings.backend == "reference":
+        raise GgtoolError("--profile times the ops of the cpu, cuda and opencl back ends, not of reference")
     sizes = (n_prompt, n_decode, depth, n_repeats)
-    settings = replace(
-        settings,
-        backend="cpu" if with_profile else settings.backend,
-        n_ctx=max(settings.n_ctx or 0, _positions_needed(*sizes)),
-        n_slots=1,
-        min_verify_rows=max(VERIFY_WIDTHS),
-    )
-    engine = load_engine(file, settings)
+    n_ctx = max(settings.n_ctx or 0, _positions_needed(*sizes))
+    engine = load_engine(file, replace(settings, n_ctx=n_ctx, n_slots=1, min_verify_rows=max(VERIFY_WIDTHS)))
     return replace(time_engine(engine, *sizes), profile=profile_engine(engine, *sizes) if with_profile else None)

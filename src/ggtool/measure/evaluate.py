@@ -17,12 +17,11 @@ from numpy.typing import NDArray
 from ggtool import system
 from ggtool.backends.select import open_target
 from ggtool.engine.loading import load_engine
+from ggtool.engine.scoring import log_softmax, next_token_logits
 from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.output import free_bytes
-from ggtool.models.batch import Span
-from ggtool.models.chooser import Rule
 from ggtool.progress import format_bytes
 from ggtool.text.tokenizer import Tokenizer
 from ggtool.weights.architecture import check_model
@@ -97,12 +96,6 @@ def _check_vocabulary(model: Gguf, base: Gguf, text: str) -> None:
         raise base.metadata.error("the base reads the text as other tokens than the model; they cannot be compared")
 
 
-def _log_softmax(logits: Floats) -> Floats:
-    below: Floats = logits - logits.max(axis=1, keepdims=True)
-    below -= np.log(np.exp(below).sum(axis=1, keepdims=True, dtype=np.float64)).astype(np.float32)
-    return below
-
-
 @dataclass
 class _Pass:
     """One model's run over the text. The lists have an entry for each scored token."""
@@ -118,26 +111,19 @@ class _Pass:
         return math.exp(min(float(np.mean(self.surprisals)), 700))  # a broken model would overflow
 
     def log_probabilities(self, windows: Tokens) -> Iterator[Floats]:
-        """Of the scored rows, a few at a time. The model is in memory only while this runs."""
+        """Yield those of the scored rows, a few at a time. The model is in memory only while this runs."""
         from tqdm import tqdm
 
         size, target = windows.shape[1], open_target(self.settings.backend, self.settings.device)
         alone = replace(self.settings, n_slots=1, spec_type="none", cache_bytes=0)
         engine = load_engine(self.file, replace(alone, n_ctx=size, min_verify_rows=_OUTPUT_ROWS), target)
-        self.backend, prefill_rows = engine.backend.description, engine.plan.layout.prefill_rows
+        self.backend = engine.backend.description
         try:
             for window in tqdm(windows, desc=self.file.path.name, unit="window", disable=None, leave=False):
-                for start in range(0, size // 2, prefill_rows):
-                    engine.trunk.run(
-                        [Span(0, start, window[start : min(start + prefill_rows, size // 2)].tolist())], []
-                    )
-                for start in range(size // 2, size - 1, _OUTPUT_ROWS):
-                    following = window[start + 1 : start + 1 + _OUTPUT_ROWS]
-                    n_rows = len(following)
-                    engine.trunk.run(
-                        [Span(0, start, window[start : start + n_rows].tolist(), n_rows)], [Rule()] * n_rows
-                    )
-                    yield self._score(engine.backend.read(engine.trunk.chooser.logits, n_rows), following)
+                following = window[size // 2 + 1 :]
+                for logits in next_token_logits(engine, window.tolist(), len(following)):
+                    yield self._score(logits, following[: len(logits)])
+                    following = following[len(logits) :]
         finally:
             del engine
             gc.collect()  # the next model needs this one's memory
@@ -146,7 +132,7 @@ class _Pass:
     def _score(self, logits: Floats, following: Tokens) -> Floats:
         if not np.isfinite(logits).all():
             raise self.file.metadata.error("it gives logits that are NaN or infinite")
-        rows = _log_softmax(logits)
+        rows = log_softmax(logits)
         self.surprisals += (-rows[np.arange(len(rows)), following]).tolist()
         self.top_tokens += logits.argmax(axis=1).tolist()
         return rows
@@ -157,7 +143,7 @@ def _standard_error(samples: list[float]) -> float:
 
 
 def _spool(windows: Tokens, n_vocab: int) -> IO[bytes]:
-    """In the cache folder, since the system's temporary one is often memory."""
+    """Open a temporary file in the cache folder, since the system's own is often memory."""
     folder, size = system.cache_folder(), windows.shape[1]
     folder.mkdir(parents=True, exist_ok=True)
     n_bytes = 2 * n_vocab * len(windows) * (size - 1 - size // 2)
@@ -179,7 +165,7 @@ def _compare(ours: _Pass, theirs: _Pass, windows: Tokens) -> Comparison:
         spool.seek(0)
         for rows in ours.log_probabilities(windows):
             stored = np.frombuffer(spool.read(2 * rows.size), np.uint16).reshape(rows.shape)
-            base_rows = _log_softmax(stored * np.float32(-1 / _STEPS_PER_NAT))
+            base_rows = log_softmax(stored * np.float32(-1 / _STEPS_PER_NAT))
             divergences += (np.exp(base_rows) * (base_rows - rows)).sum(axis=1, dtype=np.float64).tolist()
     return Comparison(
         str(theirs.file.path),

@@ -23,12 +23,12 @@ class Child:
 
         `env` adds to this process's environment. What the child prints goes to standard error, unless `is_quiet`.
         """
-        self._label = label
+        self._label, log_level = label, logging.getLogger("ggtool").level or logging.INFO
         ours, theirs = Pipe()
         self._connection = Channel(ours)
         with theirs:
             self.process = system.start_python(
-                ["-P", "-m", "ggtool.processes.start", main, str(theirs.fileno())],
+                ["-P", "-m", "ggtool.processes.start", main, str(theirs.fileno()), str(log_level)],
                 {**os.environ, **env},
                 stdin=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL if is_quiet else None,

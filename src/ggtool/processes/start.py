@@ -18,7 +18,7 @@ def _exit_with_parent(parent_id: int) -> None:
     os._exit(1)
 
 
-def run(main: str, handle: int) -> int:
+def run(main: str, handle: int, log_level: int) -> int:
     """Call the function that `main` names, which returns the exit code."""
     parent = Parent(Channel(system.inherited_connection(handle)))
     # A terminal and a service manager signal the whole group, but only the parent knows when the work is done.
@@ -28,7 +28,7 @@ def run(main: str, handle: int) -> int:
     os.dup2(2, 1)  # standard output is for the parent's results
     log = logging.getLogger("ggtool")
     log.addHandler(QueueHandler(parent))  # type: ignore[arg-type]  # it only ever puts
-    log.setLevel(logging.INFO)
+    log.setLevel(log_level)
     try:
         return int(pkgutil.resolve_name(main)(parent))
     except (EOFError, KeyboardInterrupt):
@@ -43,4 +43,4 @@ def run(main: str, handle: int) -> int:
 
 if __name__ == "__main__":
     # The next model may be waiting for this memory, and need not wait for it to be freed piece by piece.
-    os._exit(run(sys.argv[1], int(sys.argv[2])))
+    os._exit(run(sys.argv[1], *map(int, sys.argv[2:])))

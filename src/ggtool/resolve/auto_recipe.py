@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from ggtool import __version__
 from ggtool.backends.select import Target, on_sound_device, open_target
 from ggtool.engine.loading import check_device
 from ggtool.progress import format_gib
@@ -42,7 +43,7 @@ def _explain(rung: Rung, target: Target) -> None:
             reasons.append(f"{larger} would take over half, and other programs share it")
         else:
             reasons.append(f"{larger} has no room for {ENOUGH:.0%} of its own")
-    log.info("--recipe auto chose %s on %s: %s", rung.recipe, target.name, "; ".join(reasons))
+    log.info("ggtool %s: --recipe auto chose %s on %s: %s", __version__, rung.recipe, target.name, "; ".join(reasons))
 
 
 def choose_recipe(flags: dict[str, Any], only_plans: bool = False) -> Settings:

@@ -1,5 +1,6 @@
 """The back end for any GPU. Without a device it can only count."""
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -50,6 +51,8 @@ from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.tensors import StoredTensor, TensorType
 from ggtool.rounding import round_up
 from ggtool.weights.architecture import DeltaNetShape
+
+log = logging.getLogger(__name__)
 
 MIN_TUNED_BYTES = 1 << 30  # of weights. A smaller model is bound by launches, which no variant changes
 _LAYOUT_VERSION = 2  # see `layout_name`
@@ -343,10 +346,11 @@ class GpuBackend(Backend):
         coverage = check.Coverage.of(op for program in self.programs for op in program.ops)
         try:
             self.build_every_kernel()
-            problem = check.disagreement(check.kernel_errors(GpuBackend(self.name, self.device), coverage))
+            errors = check.kernel_errors(GpuBackend(self.name, self.device), coverage)
         except DeviceError as error:
             raise FailedCheckError(str(error)) from None
-        if problem:
+        log.debug("%d kernel checks: the largest error is %.4f", len(errors), max(errors.values(), default=0))
+        if problem := check.disagreement(errors):
             raise self._wrong(problem)
         self.device.release()
 

@@ -8,6 +8,7 @@ from ggtool.engine.cache.prompt_cache import PromptCache
 from ggtool.engine.drafting.base import Draft
 from ggtool.engine.drafting.chain import Chain
 from ggtool.engine.job import Job
+from ggtool.engine.run.slowdown import SlowdownWatch
 from ggtool.engine.slot import Slot
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Choice, Proposal, Rule
@@ -50,6 +51,7 @@ class Rounds:
         self._backend, self._chooser = trunk.recorder.backend, trunk.chooser
         self._unpublished: list[Job] = []
         self.n_passes = 0
+        self.slowdown: SlowdownWatch | None = None
 
     def run(self, slots: Sequence[Slot]) -> None:
         for job in (slot.running for slot in slots):
@@ -102,7 +104,9 @@ class Rounds:
         chain.plan_ahead(decoding, is_alone=len(slots) == 1)
         choices, first_row = collect(), 0
         if len(decoding) == len(slots):
-            chain.planner.add_cost(None, len(choices), time.perf_counter() - start - draft_seconds)
+            chain.planner.add_cost(None, len(choices), seconds := time.perf_counter() - start - draft_seconds)
+            if self.slowdown:
+                self.slowdown.note(slots, len(choices), seconds)
 
         for slot, span in spans.items():
             job, own = slot.running, choices[first_row : first_row + span.n_outputs]
