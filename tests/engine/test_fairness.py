@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 
-from ggtool.engine.job import MAX_CREDIT
 from ggtool.engine.run import fairness
 
 
@@ -15,8 +14,8 @@ def test_prompts_leave_replies_half_of_the_time(monkeypatch, n_replies, n_prompt
         seconds[has_prompt] += 0.5 if has_prompt else 0.02
 
     seconds, kinds = [0, 0], [True] * n_replies + [False] * n_prompts
-    jobs = [SimpleNamespace(is_decoding=kind, credit=MAX_CREDIT, is_ready=lambda: True) for kind in kinds]
+    slots, share = [SimpleNamespace(running=SimpleNamespace(is_decoding=kind)) for kind in kinds], fairness.ReplyShare()
     monkeypatch.setattr(fairness, "time", SimpleNamespace(perf_counter=lambda: sum(seconds)))
     while sum(seconds) < 60:
-        fairness.take_turn([SimpleNamespace(running=job) for job in jobs], run)
+        share.step(slots, run)
     assert seconds[True] / sum(seconds) == pytest.approx(expected, abs=0.02)

@@ -42,8 +42,9 @@ def generate_together(engine, requests):
     replies = [[] for _ in requests]
     jobs = [engine.submit(request, reply.append) for request, reply in zip(requests, replies, strict=True)]
     while not all(job.is_over for job in jobs):
+        engine.reply_share.prompts_wait_until = 0  # or the clock would decide who takes part in a round
         for job in jobs:
-            job.credit = MAX_CREDIT  # or the clock would decide who takes part in a round
+            job.credit = MAX_CREDIT
         engine.step()
     return [(reply[:-1], reply[-1]) for reply in replies]
 

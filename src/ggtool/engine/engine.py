@@ -32,7 +32,7 @@ from ggtool.engine.request import (
     Token,
     check_tokens,
 )
-from ggtool.engine.run.fairness import take_turn
+from ggtool.engine.run.fairness import ReplyShare, take_turn
 from ggtool.engine.run.images import Images, place_images
 from ggtool.engine.run.round import Rounds
 from ggtool.engine.run.slowdown import SlowdownWatch, time_narrow_pass
@@ -64,7 +64,7 @@ class Engine:
         )
         self._rounds = Rounds(self.trunk, self.chain, self.cache, plan.layout.prefill_rows)
         self.images = Images(models.encoder, plan.layout.prefill_rows) if models.encoder else None
-        self._settings = settings
+        self.reply_share, self._settings = ReplyShare(), settings
         self._files = SlotFiles(self.trunk, self.cache)
         self._disk: DiskCache | None = None
         self._totals, self._counts = Timings(), RoundCounts()
@@ -231,12 +231,15 @@ class Engine:
             except DiskFullError as error:
                 slot.running.fail(error)
         if busy := [slot for slot in self._slots if slot.job and not (slot.job.is_over or self._is_resuming(slot))]:
-            take_turn(self.images.ready(busy) if self.images else busy, self._run)
+            self.reply_share.step(busy, self._take_turn)
         elif self._disk:
             self._disk.await_read(_POLL_SECONDS)
 
     def _is_resuming(self, slot: Slot) -> bool:
         return self._disk is not None and self._disk.is_resuming(slot)
+
+    def _take_turn(self, slots: Sequence[Slot]) -> None:
+        take_turn(self.images.ready(slots) if self.images else slots, self._run)
 
     def _run(self, slots: Sequence[Slot]) -> None:
         before = [(job, job.timings.n_drafted, job.timings.n_accepted) for job in (slot.running for slot in slots)]

@@ -2,9 +2,6 @@
 
 A job pays from its credit for what it does between passes: its rules, its stop strings, and waiting for its
 grammar. Each round earns it a share of the time that the passes took. One in debt sits out while others can run.
-
-A pass with a chunk of a prompt takes as long as dozens without. So beside a reply the prompts pay for such a pass,
-as much as the same time in other rounds earns back, which leaves the replies half of the time.
 """
 
 import time
@@ -27,12 +24,28 @@ def take_turn(slots: Sequence[Slot], run: Callable[[Sequence[Slot]], None]) -> N
     if not (chosen := chosen or ready):
         return
     start, credit = time.perf_counter(), sum(job.credit for job in jobs)
-    prompts = [job for job in jobs if not job.is_decoding] if len(jobs) > 1 else ()
-    delays_reply = 0 < len(prompts) < len(jobs) and not all(slot.running.is_decoding for slot in chosen)
     run(chosen)
     pass_seconds = time.perf_counter() - start - (credit - sum(job.credit for job in jobs))
-    share = max(0, pass_seconds) / len(jobs)
-    for job in prompts if delays_reply else ():
-        job.credit -= 0 if job.is_decoding else 2 * share
     for job in jobs:
-        job.credit = min(MAX_CREDIT, job.credit + share)
+        job.credit = min(MAX_CREDIT, job.credit + max(0, pass_seconds) / len(jobs))
+
+
+class ReplyShare:
+    """Leaves running replies half of the time beside other requests' prompts.
+
+    A step that reads a chunk of a prompt, or encodes part of an image, takes as long as dozens that do not.
+    """
+
+    def __init__(self) -> None:
+        self.prompts_wait_until = 0.0  # by `perf_counter`
+
+    def step(self, slots: Sequence[Slot], run: Callable[[Sequence[Slot]], None]) -> None:
+        """Run all the slots, or only those with a reply until they have had as long as the last such step took."""
+        replies = [slot for slot in slots if slot.running.is_decoding] if len(slots) > 1 else slots
+        if len(replies) in (0, len(slots)):
+            run(slots)
+        elif (start := time.perf_counter()) < self.prompts_wait_until:
+            run(replies)
+        else:
+            run(slots)
+            self.prompts_wait_until = 2 * time.perf_counter() - start

@@ -53,7 +53,6 @@ class Images:
             self._digest.update(chunk)
         self._kept: dict[_Key, Floats] = {}  # least recently used first
         self._encoding: tuple[_Key, Generator[bool | None, None, Floats]] | None = None
-        self._next_turn = 0.0  # by `perf_counter`, while other slots can run
         # For a picture that comes without its pixels. A server puts a worker process here.
         self.decode: Callable[[Picture], futures.Future[Any]] = lambda picture: _DECODER.submit(picture.pixels)
 
@@ -113,12 +112,8 @@ class Images:
             self.n_encoded += 1
 
     def ready(self, slots: Sequence[Slot]) -> list[Slot]:
-        """Return the slots that have every row for their next pass. For the others, encoding goes on a little.
-
-        After each turn of encoding, the slots that can run get as long for their rounds.
-        """
+        """Return the slots that have every row for their next pass. For the others, encoding goes on a little."""
         missing = {slot: wanted for slot in slots if slot.running.images and (wanted := self._next_missing(slot))}
-        if missing and ((start := time.perf_counter()) >= self._next_turn or len(missing) == len(slots)):
+        if missing:
             self._encode_for_a_turn(missing)
-            self._next_turn = 2 * time.perf_counter() - start
         return [slot for slot in slots if slot not in missing]
