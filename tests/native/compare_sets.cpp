@@ -107,6 +107,14 @@ void add_attention(Case& c, Type type) {
   }
 }
 
+void add_full_attention(Case& c) {
+  constexpr int kSize = 72, kTiles = 7, kPositions = 101, kRows = 19;
+  const Matrix cells = c.matrix(Type::F16, 2 * kTiles * kLanes, kSize);
+  const KvCache cache{Type::F16, Type::F16, 1, kSize, 0, kTiles, kTiles, const_cast<uint8_t*>(cells.panels), nullptr};
+  c.program.ops.push_back(FullAttention{c.counting(kRows), c.counting(kPositions - 1), c.counting(0),
+                                        c.floats(kRows * kSize), cache, c.output(kRows * kSize)});
+}
+
 void add_delta_net(Case& c) {
   constexpr int kRows = 5, kHeads = 2, kSize = 32, kTaps = 4, kLogged = 4, kChannels = (2 + kHeads) * kSize;
   Span* span = c.zeros<Span>(1);
@@ -172,6 +180,7 @@ int main() {
   }
   for (Type type : {F32, F16, Q8_0, Q4_0, Q3_0})
     check(sets_agree([&](Case& c) { add_attention(c, type); }), "attention", type);
+  check(sets_agree(add_full_attention), "full attention");
   check(sets_agree(add_delta_net), "DeltaNet");
   std::printf("%s: %d passed, %d failed\n", instruction_sets()[0].c_str(), n_passed, n_failed);
   return n_failed > 0;

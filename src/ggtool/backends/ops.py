@@ -277,6 +277,14 @@ class Attention:
     recent: KvCache | None = None
 
 
+class FullAttention(Attention):
+    """`Attention` in which all rows have one position and one slot, and so see the same keys.
+
+    The cache is F16, with a head for each of the queries' and no window, and nothing optional is given. A back end may
+    have a kernel for this case, which rounds in its own way.
+    """
+
+
 @dataclass(frozen=True)
 class BlockConv:
     """out[i, c] = Σ_j (base[side, j, c] + extra[i, side, j, group of c]) · x[i - j, c], or added to it.

@@ -28,7 +28,7 @@ from ggtool.weights.vision import MERGE, VisionShape
 
 Floats = NDArray[np.float32]
 
-_REVISION = 2  # changes whenever the same file and back end would give an image other bits
+_REVISION = 3  # changes whenever the same file and back end would give an image other bits
 _CELL_PATCHES = MERGE**2
 _CHUNK_PATCHES = 512  # a GPU's scratch for a prompt's pass holds as many
 _MAX_CACHE_BYTES = 64 << 20
@@ -180,7 +180,9 @@ class ImageEncoder:
         n = self._n_patches
         self._fetch(self._all_queries, self._queries)
         # Every patch attends as if it were the last.
-        self._ops.append(ops.Attention(n, self._lasts, self._slots, self._queries, None, self._cache, self._attended))
+        self._ops.append(
+            ops.FullAttention(n, self._lasts, self._slots, self._queries, None, self._cache, self._attended)
+        )
         self._ops.append(ops.PickColumns(n, self._attended, self._unpadded, 1, self._packed))
         self._keep(self._packed, self._all_mixed, column)
         return self._finish()

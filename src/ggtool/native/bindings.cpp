@@ -101,6 +101,9 @@ Op read_op(const std::string& name, const Fields& f) {
   if (name == "Prepare") return Prepare{f["n_rows"], f["x"], f["norm"], f["eps"], f["rotation"], f["out"]};
   if (name == "MatMul") return read_mat_mul(f);
   if (name == "SwiGlu") return SwiGlu{f["n_rows"], f["gate"], f["up"], f["out"]};
+  if (name == "FullAttention") {
+    return FullAttention{f["n_rows"], f["positions"], f["slots"], f["queries"], f["cache"], f["out"]};
+  }
   if (name == "StoreKv") {
     return StoreKv{f["n_rows"],  f["positions"],      f["slots"],  f["q"],       f["k"],
                    f["v"],       f["q_norm"],         f["k_norm"], f["eps"],     f["turns"],

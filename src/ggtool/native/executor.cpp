@@ -94,6 +94,7 @@ struct Dispatch {
   void operator()(const SwiGlu& op) const { kernels.swi_glu(op, pool); }
   void operator()(const StoreKv& op) const { kernels.store_kv(op, pool); }
   void operator()(const Attention& op) const { kernels.attention(op, pool); }
+  void operator()(const FullAttention& op) const { kernels.full_attention(op, pool); }
   void operator()(const BlockConv& op) const { block_conv(op, pool); }
   void operator()(const DeltaNet& op) const { kernels.delta_net(op, pool); }
   void operator()(const Choose& op) const { choose(op, kernels, pool); }

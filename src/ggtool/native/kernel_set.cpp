@@ -7,6 +7,7 @@
 #include "kernels/attention.h"
 #include "kernels/delta_net.h"
 #include "kernels/embed.h"
+#include "kernels/full_attention.h"
 #include "kernels/map_rows.h"
 #include "kernels/mat_mul.h"
 #include "kernels/prepare.h"
@@ -15,7 +16,8 @@
 
 namespace gg {
 
-const KernelSet GG_KERNEL_SET = {embed,    norm,      layer_norm, gelu,        prepare,      mat_mul,          swi_glu,
-                                 store_kv, attention, delta_net,  log_sum_exp, read_streams, multiply_in_cache};
+const KernelSet GG_KERNEL_SET = {
+    embed,    norm,      layer_norm,     gelu,      prepare,     mat_mul,      swi_glu,
+    store_kv, attention, full_attention, delta_net, log_sum_exp, read_streams, multiply_in_cache};
 
 }  // namespace gg

@@ -16,6 +16,7 @@ struct KernelSet {
   void (*swi_glu)(const SwiGlu&, ThreadPool&);
   void (*store_kv)(const StoreKv&, ThreadPool&);
   void (*attention)(const Attention&, ThreadPool&);
+  void (*full_attention)(const FullAttention&, ThreadPool&);
   void (*delta_net)(const DeltaNet&, ThreadPool&);
   float (*log_sum_exp)(const float* x, int n);
   void (*read_streams)(const uint8_t* bytes, size_t stream_bytes, uint8_t* digest);

@@ -158,6 +158,15 @@ struct Attention {
   KvCache recent{};  // optional
 };
 
+// Every row has the first one's position and slot. The cache is F16, with a head for each of the queries'.
+struct FullAttention {
+  Count n_rows;
+  const int32_t *positions, *slots;
+  const float* queries;
+  KvCache cache;
+  float* out;
+};
+
 struct BlockConv {
   Count n_rows;
   const int32_t* slots;
@@ -246,6 +255,6 @@ struct Walk {
 };
 
 using Op = std::variant<Embed, Norm, LayerNorm, Gelu, PickColumns, CopyRows, Prepare, MatMul, SwiGlu, StoreKv,
-                        Attention, BlockConv, DeltaNet, Choose, Walk>;
+                        Attention, FullAttention, BlockConv, DeltaNet, Choose, Walk>;
 
 }  // namespace gg

@@ -62,6 +62,11 @@ struct Counter {
     }
   }
 
+  void operator()(const FullAttention& op) const {
+    time("FullAttention").n_multiply_adds +=
+        2.0 * *op.n_rows * (op.positions[0] + 1) * op.cache.n_heads * op.cache.head_size;
+  }
+
   // The state is read and written once. A token takes three multiply-adds for each cell.
   void operator()(const DeltaNet& op) const {
     Cost& cost = time("DeltaNet");

@@ -26,6 +26,7 @@ _LOWERINGS: dict[type, Callable[[Any, Context], Iterable[Launch]]] = {
     ops.SwiGlu: products.swi_glu,
     ops.StoreKv: kv_cache.store_kv,
     ops.Attention: attention.attention,
+    ops.FullAttention: attention.attention,
     ops.BlockConv: rows.block_conv,
     ops.DeltaNet: delta_net.delta_net,
     fusion.Recurrence: delta_net.recurrence,

@@ -30,6 +30,7 @@ _KERNELS: dict[type, Callable[[Any], None]] = {
     ops.SwiGlu: linear.swi_glu,
     ops.StoreKv: attention.store_kv,
     ops.Attention: attention.attention,
+    ops.FullAttention: attention.attention,
     ops.BlockConv: linear.block_conv,
     ops.DeltaNet: delta_net.delta_net,
     ops.Choose: choose.choose,

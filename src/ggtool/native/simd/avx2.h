@@ -215,5 +215,39 @@ struct Dot {
 };
 #endif
 
+using I16x32 = U8x64;
+
+GG_INLINE I16x32 load_pairs(const int16_t* p) { return load_bytes(reinterpret_cast<const uint8_t*>(p)); }
+
+GG_INLINE void store_pairs(int16_t* p, F32x16 first, F32x16 second) {
+  const auto half = [](__m256 a, __m256 b) {
+    return _mm256_blend_epi16(_mm256_cvtps_epi32(a), _mm256_slli_epi32(_mm256_cvtps_epi32(b), 16), 0xaa);
+  };
+  store(reinterpret_cast<uint8_t*>(p), {half(first.lo, second.lo), half(first.hi, second.hi)});
+}
+
+struct PairDot {
+  __m256i lo, hi;
+
+  static GG_INLINE void step(__m256i& sum, __m256i pairs, __m256i x) {
+#ifdef GG_AVX_VNNI
+    asm("%{" GG_VNNI_ENCODING "%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(pairs), "x"(x));
+#else
+    // A tile leaves one register for the products. Given intrinsics, GCC wants more, and spills the sums.
+    __m256i products;
+    asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(pairs), "x"(x));
+#endif
+  }
+
+  GG_INLINE void begin() { lo = hi = _mm256_setzero_si256(); }
+
+  GG_INLINE void add(I16x32 pairs, const int16_t* x) {
+    step(lo, pairs.lo, repeat_four(x));
+    step(hi, pairs.hi, repeat_four(x));
+  }
+
+  GG_INLINE F32x16 total() const { return {_mm256_cvtepi32_ps(lo), _mm256_cvtepi32_ps(hi)}; }
+};
+
 }  // namespace
 }  // namespace gg

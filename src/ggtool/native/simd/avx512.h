@@ -130,5 +130,30 @@ struct Dot {
   GG_INLINE F32x16 total(int32_t) const { return {_mm512_cvtepi32_ps(sum)}; }
 };
 
+using I16x32 = U8x64;
+
+GG_INLINE I16x32 load_pairs(const int16_t* p) { return {_mm512_loadu_si512(p)}; }
+
+GG_INLINE void store_pairs(int16_t* p, F32x16 first, F32x16 second) {
+  const __m512i high = _mm512_slli_epi32(_mm512_cvtps_epi32(second.all), 16);
+  _mm512_storeu_si512(p, _mm512_mask_blend_epi16(0xaaaaaaaa, _mm512_cvtps_epi32(first.all), high));
+}
+
+struct PairDot {
+  __m512i sum;
+
+  GG_INLINE void begin() { sum = _mm512_setzero_si512(); }
+
+  GG_INLINE void add(I16x32 pairs, const int16_t* x) {
+#ifdef GG_AVX512_EMULATION
+    sum = _mm512_add_epi32(sum, _mm512_madd_epi16(pairs.all, repeat_four(x)));
+#else
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(pairs.all), "v"(repeat_four(x)));
+#endif
+  }
+
+  GG_INLINE F32x16 total() const { return {_mm512_cvtepi32_ps(sum)}; }
+};
+
 }  // namespace
 }  // namespace gg

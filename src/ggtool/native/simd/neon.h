@@ -158,5 +158,44 @@ struct Dot {
   GG_INLINE F32x16 total(int32_t) const { return GG_QUARTERS(vcvtq_f32_s32(sum.part[i])); }
 };
 
+// The first terms of lanes 0 to 7, their second terms, and the same for lanes 8 to 15.
+using I16x32 = Quarters<int16x8_t>;
+
+GG_INLINE I16x32 load_pairs(const int16_t* p) {
+  const int16x8x2_t low = vld2q_s16(p), high = vld2q_s16(p + 16);
+  return {{low.val[0], low.val[1], high.val[0], high.val[1]}};
+}
+
+GG_INLINE void store_pairs(int16_t* p, F32x16 first, F32x16 second) {
+  for (int i = 0; i < 4; ++i) {
+    const int32x4_t words = vsliq_n_s32(vcvtnq_s32_f32(first.part[i]), vcvtnq_s32_f32(second.part[i]), 16);
+    vst1q_s16(p + 8 * i, vreinterpretq_s16_s32(words));
+  }
+}
+
+struct PairDot {
+  Quarters<int32x4_t> sum;
+
+  GG_INLINE void begin() {
+    for (int32x4_t& part : sum.part) part = vdupq_n_s32(0);
+  }
+
+  GG_INLINE void add(I16x32 pairs, const int16_t* x) {
+    int32_t both;
+    std::memcpy(&both, x, 4);
+    const int16x4_t word = vreinterpret_s16_s32(vdup_n_s32(both));
+    const auto add_half = [&](int i) __attribute__((always_inline)) {
+      const int16x8_t first = pairs.part[i], second = pairs.part[i + 1];
+      int32x4_t &low = sum.part[i], &high = sum.part[i + 1];
+      low = vmlal_lane_s16(vmlal_lane_s16(low, vget_low_s16(first), word, 0), vget_low_s16(second), word, 1);
+      high = vmlal_high_lane_s16(vmlal_high_lane_s16(high, first, word, 0), second, word, 1);
+    };
+    add_half(0);
+    add_half(2);
+  }
+
+  GG_INLINE F32x16 total() const { return GG_QUARTERS(vcvtq_f32_s32(sum.part[i])); }
+};
+
 }  // namespace
 }  // namespace gg

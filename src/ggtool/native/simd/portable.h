@@ -168,5 +168,38 @@ struct Dot {
   }
 };
 
+// Two 16-bit terms for each lane.
+struct I16x32 {
+  int16_t term[kLanes][2];
+};
+
+GG_INLINE I16x32 load_pairs(const int16_t* p) {
+  I16x32 pairs;
+  std::memcpy(&pairs, p, sizeof pairs);
+  return pairs;
+}
+
+// Rounds ties to even. Lanes lie within [-32767, 32767], or are NaN, which stores any value.
+GG_INLINE void store_pairs(int16_t* p, F32x16 first, F32x16 second) {
+  const auto rounded = [](float x) { return static_cast<int16_t>(x == x ? std::nearbyint(x) : 0); };
+  for (int i = 0; i < kLanes; ++i) {
+    p[2 * i] = rounded(first.lane[i]);
+    p[2 * i + 1] = rounded(second.lane[i]);
+  }
+}
+
+// The exact sum of each lane's two terms times the two at x, over some steps. The caller keeps it below 2^31.
+struct PairDot {
+  int32_t sum[kLanes];
+
+  GG_INLINE void begin() { std::memset(sum, 0, sizeof sum); }
+  GG_INLINE void add(const I16x32& pairs, const int16_t* x) {
+    for (int i = 0; i < kLanes; ++i) sum[i] += pairs.term[i][0] * x[0] + pairs.term[i][1] * x[1];
+  }
+  GG_INLINE F32x16 total() const {
+    return make_lanes([&](int i) { return float(sum[i]); });
+  }
+};
+
 }  // namespace
 }  // namespace gg
