@@ -10,12 +10,14 @@ import pytest
 from support import flagship
 from support.backends import card
 from support.files import TRUNK, sha256
+from support.processes import ggtool
 
 from ggtool import system
 from ggtool.backends import check, select
 from ggtool.backends.gpu.backend import GpuBackend
 from ggtool.backends.gpu.device import DeviceError
 from ggtool.backends.opencl import device as opencl
+from ggtool.cli.plan import describe_plan
 from ggtool.engine.build.plan import DoesNotFitError
 from ggtool.formats.gguf_write import encode_header, pad, place
 from ggtool.formats.metadata import Value, ValueType
@@ -84,10 +86,8 @@ def sizes(settings):
 @pytest.mark.parametrize(
     ("free_gib", "is_windows", "recipe"),
     [
-        (7, False, "8gb"),
-        (9, False, "8gb-128k"),
         (10.75, False, "12gb-262k"),
-        (10.75, True, "12gb-262k-q3"),
+        (10.75, True, "12gb-262k"),
         (14.75, False, "16gb-262k"),
         (22.75, False, "24gb-262k"),
     ],
@@ -100,6 +100,31 @@ def test_each_card_with_a_desktop_on_it_gets_its_recipe(machine, monkeypatch, ca
     assert (settings.backend, settings.model, settings.vram) == ("auto", PUBLISHED["bonsai-2.5"].source, None)
     assert f"chose {recipe} on cuda: a card has {free_gib:.2f} GiB free; it keeps " in caplog.text
     assert machine.devices[0].close.called
+
+
+def planned(free_gib, reserve_gib, **flags):
+    sizes = {"vram_free": int(free_gib * GIB), "vram_reserve": int(reserve_gib * GIB), "backend": "cuda"}
+    return describe_plan(choose_recipe(sizes | flags, only_plans=True))
+
+
+def test_a_12_gb_card_on_windows_keeps_its_window_and_q4_0_and_is_told_where_decoding_slows(machine, caplog):
+    plan = planned(10.75, 1)
+    assert (plan["n_ctx"], plan["cache_type_k"], plan["cache_type_v"]) == (262_144, "q4_0", "q4_0")
+    assert 196_608 <= plan["kv_vram_cells"] < 262_144
+    assert f"q4_0 keys and q4_0 values, and decoding slows from position {plan['kv_vram_cells']:,}" in caplog.text
+
+
+def test_a_smaller_card_gets_a_shorter_window_and_never_coarser_keys(machine):
+    least, middle = planned(7.2, 1), planned(9, 1)
+    assert least["cache_type_k"] == middle["cache_type_k"] == "q4_0"
+    assert least["n_ctx"] == 32_768 > least["kv_vram_cells"] / 0.75
+    assert 65_536 < middle["n_ctx"] < 262_144 and 0.75 <= middle["kv_vram_cells"] / middle["n_ctx"] < 0.78
+    assert planned(8, 1, ctx_size=200_000)["n_ctx"] == 200_000
+
+
+def test_plan_prints_the_cache_types_and_where_decoding_slows():
+    shown = ggtool("plan", TRUNK, "--backend", "cpu", "-c", 512, "-ctk", "q8_0", "--kv-vram-cells", 64).stdout
+    assert "the cache has q8_0 keys and f16 values, and decoding slows from position 64\n" in shown
 
 
 def test_no_gpu_or_one_that_is_too_small_leaves_the_cpu(machine, caplog):

@@ -2,11 +2,14 @@
 
 from contextlib import closing
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ggtool.cli.options import Json, print_json, takes_settings
 from ggtool.progress import format_gib
 from ggtool.recipe.schema import Settings
+
+if TYPE_CHECKING:
+    from ggtool.engine.build.plan import Plan
 
 _BAR_WIDTH = 60
 _LABELS = {"head": "drafter", "kv": "KV cache", "recurrent": "recurrent state", "vision": "image encoder"}
@@ -28,17 +31,26 @@ def _bar(items: dict[str, int], budget: int) -> str:
     return f"[{marks:<{_BAR_WIDTH}}]"
 
 
-def describe_plan(settings: Settings) -> dict[str, Any]:
+def _make_plan(settings: Settings) -> "Plan":
     from ggtool.resolve.devices import plan_on, planning_target
     from ggtool.resolve.files import find_files
 
     files = find_files(settings, header_only=True)
     with closing(planning_target(settings)) as target:
-        plan = plan_on(target, files)
+        return plan_on(target, files)
+
+
+def describe_plan(settings: Settings) -> dict[str, Any]:
+    return _fields(_make_plan(settings))
+
+
+def _fields(plan: "Plan") -> dict[str, Any]:
     return {
         "backend": plan.backend,
         "n_ctx": plan.n_ctx,
         "kv_vram_cells": plan.kv_vram_cells,
+        "cache_type_k": plan.cache_types[0],
+        "cache_type_v": plan.cache_types[1],
         "device_bytes": plan.device_bytes,
         "device_budget_bytes": plan.budget.device_bytes,
         "host_bytes": plan.host_bytes,
@@ -52,11 +64,12 @@ def describe_plan(settings: Settings) -> dict[str, Any]:
 @takes_settings("Model", "Runtime", "Drafting", "Images", only_plans=True)
 def plan(settings: Settings, as_json: Json = False) -> None:
     """Show the memory that serving a model would take. Needs only the file's header, and no GPU."""
-    result = describe_plan(settings)
+    result = _fields(made := _make_plan(settings))
     if as_json:
         return print_json(result)
     items, budget = result["items"], result["device_budget_bytes"]
-    print(f"{result['backend']}: {result['n_ctx']:,} positions, {result['kv_vram_cells']:,} of them in the fast tier\n")
+    print(f"{result['backend']}: {result['n_ctx']:,} positions, {result['kv_vram_cells']:,} of them in the fast tier")
+    print(f"{made.describe_cache()}\n")
     for item, n_bytes in items.items():
         print(f"{_MARKS[item]} {_LABELS.get(item, item):<16}{format_gib(n_bytes):>10}")
     print(f"  {'total':<16}{format_gib(result['device_bytes']):>10} of {format_gib(budget)}")

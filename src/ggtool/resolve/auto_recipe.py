@@ -13,7 +13,7 @@ from ggtool.recipe.schema import Settings
 from ggtool.resolve.devices import planning_target
 from ggtool.resolve.files import ModelFiles, find_files
 from ggtool.resolve.forms import model_form
-from ggtool.resolve.recipe_ladder import ENOUGH, GPU_RECIPES, Rung, best_rung
+from ggtool.resolve.recipe_ladder import GPU_RECIPES, VRAM_SHARES, Rung, best_rung, with_longest_window
 from ggtool.resolve.recognition import recognise, recognise_remote
 from ggtool.weights.architecture import check_model, head_names
 
@@ -37,12 +37,13 @@ def _explain(rung: Rung, target: Target) -> None:
     reasons = [*(target.passed_over or ()), f"{place} has {format_gib(plan.budget.device_bytes)} free"]
     if plan.fits:
         reasons.append(f"it keeps {plan.kv_vram_cells:,} of its {plan.n_ctx:,} positions there")
+        reasons.append(plan.describe_cache())
     if rung.recipe in GPU_RECIPES[1:]:
         larger = GPU_RECIPES[GPU_RECIPES.index(rung.recipe) - 1]
         if plan.budget.is_unified:
             reasons.append(f"{larger} would take over half, and other programs share it")
         else:
-            reasons.append(f"{larger} has no room for {ENOUGH:.0%} of its own")
+            reasons.append(f"{larger} has no room for {VRAM_SHARES[larger]:.0%} of its own")
     log.info("ggtool %s: --recipe auto chose %s on %s: %s", __version__, rung.recipe, target.name, "; ".join(reasons))
 
 
@@ -58,7 +59,10 @@ def choose_recipe(flags: dict[str, Any], only_plans: bool = False) -> Settings:
         return replace(files, settings=with_flags(keys | own | {"ctx_size": min(keys["ctx_size"], window)}, flags))
 
     def choose(target: Target) -> tuple[Rung, Target]:
-        if (rung := best_rung(files_under, target)).plan.fits and not only_plans:
+        rung, engine = best_rung(files_under, target), files.engine_settings
+        if rung.recipe == GPU_RECIPES[-1] and engine.n_ctx is None and engine.kv_vram_cells is None:
+            rung = with_longest_window(rung, target, min(load_recipe(GPU_RECIPES[0]).settings["ctx_size"], window))
+        if rung.plan.fits and not only_plans:
             check_device(files.model, rung.plan.layout, target)
         target.close()
         return rung, target

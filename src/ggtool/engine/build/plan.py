@@ -62,6 +62,19 @@ class Plan:
             return None
         return "device" if self.backend in GPU_APIS and not encoder.is_apart else "host"
 
+    @property
+    def cache_types(self) -> tuple[str, str]:
+        """The types of the keys and of the values, as the flags spell them."""
+        return self.layout.capacity.key_type.name.lower(), self.layout.capacity.value_type.name.lower()
+
+    def describe_cache(self) -> str:
+        """Say what the KV cache gives up: its types, and the position from which a slot reads the slow tier."""
+        types, boundary = (
+            "the cache has {} keys and {} values".format(*self.cache_types),
+            self.layout.capacity.vram_cells,
+        )
+        return types if boundary is None else f"{types}, and decoding slows from position {boundary:,}"
+
     def shortfalls(self) -> Iterator[str]:
         for place, needed, limit in (
             ("VRAM" if self.backend in GPU_APIS else "memory", self.device_bytes, self.budget.device_bytes),
