@@ -42,3 +42,7 @@ static Whole by_halves(const Input& input, const Convert& convert) {
 #define _mm512_cvtepu16_epi32(x) GG_BY_HALVES(__m512i, __m128i, cvtepu16_epi32, x)
 #define _mm512_cvtepi32_ps(x) GG_BY_HALVES(__m512, __m256i, cvtepi32_ps, x)
 #define _mm512_cvtps_epi32(x) GG_BY_HALVES(__m512i, __m256, cvtps_epi32, x)
+
+// SIMDe 0.7 declares this name with four arguments.
+#undef _mm512_madd_epi16
+#define _mm512_madd_epi16(a, b) simde_mm512_madd_epi16(a, b)
