@@ -25,6 +25,7 @@ _COPY_LENGTHS = (4, 8, 16, 32)
 _LONGEST = 12  # of any variant that drafts with weights
 
 Variant = dict[str, Any]  # settings, by key
+Reply = tuple[list[Token], Timings]
 
 
 @dataclass(frozen=True)
@@ -68,15 +69,15 @@ def _engine_for(model: LoadedModel, settings: Settings) -> Engine:
     return Engine(base.models, base.tokenizer, replace(base.plan, layout=layout, cache_bytes=0), own)
 
 
-def _reply(engine: Engine, request: Request) -> tuple[list[Token], Timings]:
-    engine.erase_slot(0)  # another engine has written there since
-    events = list(engine.generate(request))
-    done = events[-1]
+def fresh_reply(engine: Engine, request: Request) -> Reply:
+    """Answer a request from an empty slot, so that nothing is cached, and return its tokens and timings."""
+    engine.erase_slot(0)
+    *tokens, done = engine.generate(request)
     assert isinstance(done, Done)
-    return [event for event in events if isinstance(event, Token)], done.timings
+    return [token for token in tokens if isinstance(token, Token)], done.timings
 
 
-def _rate(runs: Sequence[tuple[list[Token], Timings]]) -> float:
+def _rate(runs: Sequence[Reply]) -> float:
     return statistics.median(timings.report()["predicted_per_second"] for _, timings in runs)
 
 
@@ -94,11 +95,11 @@ def compare_drafters(files: ModelFiles, prompts: Mapping[str, str], n_tokens: in
     for workload, text in prompts.items():
         tokens = model.template.prompt([{"role": "user", "content": text}], {"enable_thinking": False}).tokens
         request = Request(tokens, sampling, n_tokens)
-        runs: list[list[tuple[list[Token], Timings]]] = [[] for _ in variants]
+        runs: list[list[Reply]] = [[] for _ in variants]
         for repeat in range(n_repeats):
             log.info("%s: run %d of %d, with %d settings", workload, repeat + 1, n_repeats, len(variants))
             for engine, own in zip(engines, runs, strict=True):
-                own.append(_reply(engine, request))
+                own.append(fresh_reply(engine, request))  # another engine has written to the slot since
                 if own[-1][1].n_rounds == 0:
                     raise GgtoolError(f"{workload}: the reply ends at its first token, so there is nothing to time")
         for variant, own in zip(variants, runs, strict=True):

@@ -3,11 +3,14 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from ggtool.engine.engine import Engine
-from ggtool.engine.request import Done, Request, Timings, Token
+from ggtool.engine.request import Request
 from ggtool.engine.settings import EngineSettings, Sampling
+from ggtool.engine.status import added
 from ggtool.formats.gguf_read import Gguf
+from ggtool.measure.draft_bench import Reply, fresh_reply
 from ggtool.training.fitting.objective import N_DRAFTS
 from ggtool.training.pace import stage_progress
 from ggtool.training.runtime import using_engine
@@ -16,7 +19,6 @@ from ggtool.weights.architecture import head_block_keys
 REPLY_TOKENS = 192
 _LEAST_TOKENS = 16
 _GREEDY = Sampling(temperature=0)
-Reply = tuple[list[int], Timings]
 
 
 @dataclass(frozen=True)
@@ -31,15 +33,10 @@ class Score:
 
     @staticmethod
     def of(replies: Sequence[Reply]) -> "Score":
-        all_timings = [timings for _, timings in replies]
-        n_tokens = sum(timings.n_predicted - 1 for timings in all_timings)
-        return Score(
-            n_tokens,
-            n_tokens / max(1, sum(timings.n_rounds for timings in all_timings)),
-            n_tokens / (sum(timings.predicted_seconds for timings in all_timings) or 1),
-            sum(timings.n_drafted for timings in all_timings),
-            sum(timings.n_accepted for timings in all_timings),
-        )
+        total = reduce(added, (timings for _, timings in replies))
+        n_tokens = total.n_predicted - len(replies)
+        per_round, per_second = n_tokens / max(1, total.n_rounds), n_tokens / (total.predicted_seconds or 1)
+        return Score(n_tokens, per_round, per_second, total.n_drafted, total.n_accepted)
 
 
 @dataclass(frozen=True)
@@ -58,16 +55,9 @@ def with_head(trunk: Gguf, head: Gguf) -> Gguf:
     return replace(trunk, metadata=metadata, tensors=trunk.tensors | head.tensors)
 
 
-def _reply(engine: Engine, request: Request) -> Reply:
-    engine.erase_slot(0)
-    *tokens, done = engine.generate(request)
-    assert isinstance(done, Done)
-    return [token.id for token in tokens if isinstance(token, Token)], done.timings
-
-
 def _warm_up(engine: Engine, prompt: list[int]) -> float:
     """Returns the seconds that a token took."""
-    _, timings = _reply(engine, Request(prompt, replace(_GREEDY, ignore_eos=True), 5))
+    _, timings = fresh_reply(engine, Request(prompt, replace(_GREEDY, ignore_eos=True), 5))
     return timings.predicted_seconds / 4
 
 
@@ -95,13 +85,14 @@ def judge(
         with stage_progress("judging", is_logged=False) as show:
             for request in asked:
                 requests.extend([] if engine.max_draft else [request])
-                replies.append(_reply(engine, request))
+                replies.append(fresh_reply(engine, request))
                 show(len(replies) / len(prompts), engine.drafting)
         return replies
 
     drafting = replace(settings, spec_type="draft-mtp", max_draft=N_DRAFTS, draft_p_min=0, draft_depth_max=0)
     plain = using_engine(trunk, settings, answer)
     drafted = [using_engine(with_head(trunk, head), drafting, answer) for head in heads]
-    same_text = all(ours[0] == theirs[0] for replies in drafted for ours, theirs in zip(replies, plain, strict=True))
+    ids = [[[token.id for token in tokens] for tokens, _ in replies] for replies in (plain, *drafted)]
+    same_text = all(each == ids[0] for each in ids)
     scores = list(map(Score.of, drafted))
     return Verdict(len(plain), N_DRAFTS, Score.of(plain), scores[0] if before else None, scores[-1], same_text)
