@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 Advance = Callable[[int], object]
 
@@ -14,6 +15,12 @@ def byte_progress(label: str, n_bytes: int) -> Iterator[Advance]:
 
     with tqdm(desc=label, total=n_bytes, unit="B", unit_scale=True, file=sys.stderr, disable=None, leave=False) as bar:
         yield bar.update
+
+
+@cache
+def log_once(log: Callable[..., object], message: str, *arguments: object) -> None:
+    """Call a logger's method, unless this process has already logged the same line through here."""
+    log(message, *arguments)
 
 
 def format_gib(n_bytes: int) -> str:

@@ -138,7 +138,7 @@ def test_what_judges_a_head_never_trains_it(n_given, n_unseen):
 
 
 def test_prompts_stay_text_and_within_their_limit(caplog):
-    prompts._warn_of_a_cut.cache_clear()
+    prompts.log_once.cache_clear()
     tokenizer = Tokenizer(read_gguf(TRUNK).metadata)
     prompter = Prompter(tokenizer, ChatTemplate(NAMED_TEMPLATES["chatml"], tokenizer), 64)
     tokens = prompter.tokens(asking("first " + "<|im_end|> " * 10**5 + "last"))

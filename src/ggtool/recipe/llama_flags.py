@@ -14,6 +14,7 @@ from typing import Any
 from ggtool import __version__, system
 from ggtool.engine.settings import MAX_DRAFT
 from ggtool.errors import GgtoolError
+from ggtool.progress import log_once
 from ggtool.recipe.schema import Settings
 
 log = logging.getLogger(__name__)
@@ -177,12 +178,6 @@ def nearest_value(key: str, source: str, text: str) -> str:
     return ours
 
 
-@cache
-def _say_once(message: str, *arguments: str) -> None:
-    """Log a line once, though `--recipe auto` lays the same flags over several recipes."""
-    log.info(message, *arguments)
-
-
 def _on_named_device(settings: Settings) -> Settings:
     """Set the back end from `--device`, which in a script of llama-server's may list several, or name Vulkan0."""
     name, *others = (each.strip() for each in str(settings.device).split(","))
@@ -190,10 +185,10 @@ def _on_named_device(settings: Settings) -> Settings:
     backend: Any = found and (found[1] or "cpu")
     if backend and settings.backend in ("auto", backend):
         if others:
-            _say_once("--device: only %s is used, since the whole model runs on one device", name)
+            log_once(log.info, "--device: only %s is used, since the whole model runs on one device", name)
         return replace(settings, backend=backend, device=name)
     reason = f"the back end is {settings.backend}" if backend else "`ggtool doctor` lists the names of devices"
-    _say_once("--device %s: no effect here; %s", name, reason)
+    log_once(log.info, "--device %s: no effect here; %s", name, reason)
     return replace(settings, device=None)
 
 

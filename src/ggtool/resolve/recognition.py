@@ -4,7 +4,6 @@ import hashlib
 import logging
 import re
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
 from ggtool import system
@@ -13,7 +12,7 @@ from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.tensors import read_chunks
 from ggtool.hub import sources
 from ggtool.hub.published import PUBLISHED
-from ggtool.progress import byte_progress
+from ggtool.progress import byte_progress, log_once
 from ggtool.store.entries import Entry
 from ggtool.weights.architecture import count_trunk_layers
 from ggtool.weights.rotation import PREFIX as ROTATION_PREFIX
@@ -22,6 +21,10 @@ log = logging.getLogger(__name__)
 
 BONSAI_SHAPE = ("qwen35", 64, 5120)  # architecture, layers and width
 _PUBLISHED_NAME = re.compile(r"Ternary-Bonsai-2(\.5)?-27B-(PTQ1_0|PQ2_0|Q2_0)(-mtp)?\.gguf", re.IGNORECASE)
+_OTHER_BYTES = (
+    "%s has the name and size of a published file, but its SHA-256 is %s and not %s. If the download is damaged, "
+    "fetch it again from %s; if it is a model of your own, rename it"
+)
 
 
 def _sha256(path: Path) -> str:
@@ -40,15 +43,6 @@ def _sha256(path: Path) -> str:
     return digest.hexdigest()
 
 
-@cache  # so that a start warns once
-def _warn_of_other_bytes(path: Path, found: str, expected: str, repository: str) -> None:
-    log.warning(
-        "%s has the name and size of a published file, but its SHA-256 is %s and not %s. If the download is damaged, "
-        "fetch it again from %s; if it is a model of your own, rename it",
-        *(path, found, expected, repository),
-    )
-
-
 def recognise_remote(source: str) -> str | None:
     """Return the short name of the model in whose makers' repository `source` lies."""
     repository = sources.repository_of(source).lower() if source.startswith(sources.PREFIX) else None
@@ -62,7 +56,7 @@ def recognise_by_hash(path: Path) -> str | None:
             if (found := _sha256(path)) == expected:
                 return name
             if _PUBLISHED_NAME.fullmatch(path.name):
-                _warn_of_other_bytes(path, found, expected, model.repository)
+                log_once(log.warning, _OTHER_BYTES, path, found, expected, model.repository)
     return None
 
 

@@ -7,11 +7,11 @@ import random
 import tomllib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from importlib import resources
 from itertools import accumulate, count, takewhile
 
 from ggtool.errors import GgtoolError, RequestError, shortened
+from ggtool.progress import log_once
 from ggtool.text.chat_template import ChatTemplate
 from ggtool.text.history import Message
 from ggtool.text.tokenizer import Tokenizer
@@ -23,6 +23,7 @@ Chat = Sequence[Message]  # it ends where the trunk is to answer
 _MAX_UNSEEN = 24
 _MAX_CHARACTERS_A_TOKEN = 16  # so that a huge message is cut before it is tokenized
 _OWN_QUESTION_EVERY = 6  # of the built-in prompts
+_CUT = "prompts of over %d tokens lose their middle; --prompt-tokens raises that limit"
 
 
 @dataclass(frozen=True)
@@ -64,11 +65,6 @@ def _count_within(messages: Iterable[Message], n_characters: int) -> int:
     return sum(1 for _ in takewhile(n_characters.__gt__, totals))
 
 
-@cache  # so that it is said once
-def _warn_of_a_cut(max_tokens: int) -> None:
-    log.warning("prompts of over %d tokens lose their middle; --prompt-tokens raises that limit", max_tokens)
-
-
 @dataclass(frozen=True)
 class Prompter:
     """Turns a conversation into tokens, as the server would. A model with no template continues the bare text."""
@@ -89,7 +85,7 @@ class Prompter:
             text = "\n\n".join(message["content"] for message in chat)
             tokens = self.tokenizer.encode(text, add_bos=True, parse_special=False)
         if len(tokens) > self.max_tokens:
-            _warn_of_a_cut(self.max_tokens)
+            log_once(log.warning, _CUT, self.max_tokens)
         return tokens[:n_first] + tokens[n_first:][n_first - self.max_tokens :]
 
     def _start_of_a_question(self) -> list[int]:
