@@ -51,6 +51,8 @@ class Backend(ABC):
 
     name: str
     description: str  # for people: what it runs on
+    device_description = ""  # names a GPU, since two may compute different bits. All CPUs agree
+    driver: str | None = None  # a GPU's
     is_queued = False  # whether a program only starts when it is called, and `read` and `wait` wait for it
     is_exact = False  # whether it is an oracle, for which no model should trade accuracy for speed
 
@@ -68,16 +70,6 @@ class Backend(ABC):
     def arithmetic(self) -> str:
         """A name that is equal wherever the same program gives the same bits."""
         return self.layout_name
-
-    @property
-    def device_description(self) -> str:
-        """The device's name, where two devices may compute different bits. All CPUs agree, so theirs is empty."""
-        return ""
-
-    @property
-    def driver(self) -> str | None:
-        """The name of the device's driver, if it has one."""
-        return None
 
     @property
     def largest_region_bytes(self) -> int:

@@ -1,10 +1,9 @@
 """Time a model's passes: prefill, one-row decode, verification of a draft, and drafting."""
 
 import statistics
-import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from timeit import repeat, timeit
 
 import numpy as np
 
@@ -36,12 +35,6 @@ class Report:
     draft_ms: float | None  # for one token from the MTP head
     facts: Facts
     profile: dict[str, PassTime] | None = None
-
-
-def _seconds(action: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    action()
-    return time.perf_counter() - start
 
 
 class Sequence:
@@ -87,14 +80,14 @@ def time_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repe
     prefills = []
     for _ in range(n_repeats):
         sequence.restart()
-        prefills.append(_seconds(partial(sequence.prefill, n_prompt)))
+        prefills.append(timeit(partial(sequence.prefill, n_prompt), number=1))
     sequence.prefill(depth)
 
     passes: dict[int, list[float]] = {width: [] for width in (1, *VERIFY_WIDTHS)}
     for _ in range(n_repeats):
         for width in [1] * n_decode + list(VERIFY_WIDTHS):
-            passes[width].append(_seconds(partial(sequence.verify, width)))
-    drafts = [_seconds(sequence.draft) for _ in range(n_repeats * n_decode)] if engine.models.head else []
+            passes[width].append(timeit(partial(sequence.verify, width), number=1))
+    drafts = repeat(sequence.draft, number=1, repeat=n_repeats * n_decode) if engine.models.head else []
     file = engine.trunk.recorder.weights.file
     return Report(
         model=str(file.path),

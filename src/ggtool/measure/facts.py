@@ -38,7 +38,7 @@ def run_facts(file: Gguf, plan: Plan, backend: Backend) -> Facts:
         bytes_by_type[tensor.type.name] += tensor.n_bytes
     facts = machine_facts() | {"backend": backend.description}
     if isinstance(backend, GpuBackend):
-        facts |= {"driver": backend.driver, "vram_budget_bytes": plan.budget.device_bytes}
+        facts |= {"driver": backend.device.info.driver, "vram_budget_bytes": plan.budget.device_bytes}
         if chosen := backend.variants.chosen:
             facts["variants"] = ", ".join(f"{name}: {option}" for name, option in chosen.items())
     facts |= {

@@ -70,7 +70,8 @@ class GpuBackend(Backend):
     def __init__(self, api: Api, device: Device | None = None) -> None:
         super().__init__()
         self.name = api
-        self.description = f"{api} ({device.info.name})" if device else api
+        self.description = self.device_description = f"{api} ({device.info.name})" if device else api
+        self.driver = device.info.driver if device else None
         self.programs: list[GpuProgram] = []
         self.variants = Variants()
         self.stopwatch = device.stopwatch if device else self.stopwatch
@@ -98,14 +99,6 @@ class GpuBackend(Backend):
     @property
     def arithmetic(self) -> str:
         return f"{self.layout_name} {self.device.info.name} {self.device.info.driver}"
-
-    @property
-    def device_description(self) -> str:
-        return self.description
-
-    @property
-    def driver(self) -> str:
-        return self.device.info.driver
 
     def fast_head_size(self, head_size: int) -> int:
         return next((size for size in MATRIX_UNIT_HEADS if size >= head_size and self.name == "cuda"), head_size)
