@@ -38,7 +38,7 @@ from ggtool.engine.run.round import Rounds
 from ggtool.engine.run.slowdown import SlowdownWatch, time_narrow_pass
 from ggtool.engine.settings import EngineSettings
 from ggtool.engine.slot import Slot
-from ggtool.engine.status import RoundCounts, SlotStatus, Status, added
+from ggtool.engine.status import RoundCounts, SlotStatus, Status
 from ggtool.errors import GgtoolError, RequestError
 from ggtool.models.image_rows import FIRST_IMAGE_ID
 from ggtool.text.image_marks import IMAGE_ROW
@@ -90,11 +90,6 @@ class Engine:
         self._rounds.slowdown = SlowdownWatch(self.trunk, time_narrow_pass(self.trunk))
 
     @property
-    def drafting(self) -> str:
-        """In words, for the log."""
-        return str(self.chain)
-
-    @property
     def max_draft(self) -> int:
         return max(self.plan.layout.drafts.values(), default=0)
 
@@ -103,7 +98,7 @@ class Engine:
             slots = [SlotStatus.of(slot, self.capacity.vram_cells) for slot in self._slots]
             n_waiting, totals = sum(not job.is_over for job in self._waiting), self._totals
             for job in (slot.job for slot in self._slots if slot.job and slot.job.is_over):
-                totals = added(totals, job.timings)
+                totals += job.timings
         n_processing = sum(slot.is_processing for slot in slots)
         return Status(slots, totals, self._rounds.n_passes, n_processing, n_waiting, self._counts)
 
@@ -257,7 +252,7 @@ class Engine:
                 if self._disk:
                     self._disk.end(slot)
                 with self._arrival:
-                    self._totals, slot.job = added(self._totals, slot.job.timings), None
+                    self._totals, slot.job = self._totals + slot.job.timings, None
 
     def _admit(self) -> None:
         with self._arrival:

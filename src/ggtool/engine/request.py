@@ -100,6 +100,9 @@ class Timings:
     n_accepted: int = 0
     n_rounds: int = 0  # passes of the trunk after the prompt's
 
+    def __add__(self, other: "Timings") -> "Timings":
+        return Timings(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+
     def report(self) -> dict[str, float]:
         """Return the figures under llama-server's names. A rate with nothing to measure is 0."""
         report: dict[str, float] = {"cache_n": self.n_cached}

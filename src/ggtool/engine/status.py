@@ -1,6 +1,6 @@
 """An engine's slots and counters, for the terminal and the status routes."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 
 from ggtool.engine.job import Job
 from ggtool.engine.request import Request, Timings
@@ -55,7 +55,3 @@ class RoundCounts:
         self.n_drafts += job.timings.n_drafted > n_drafted
         for place in range(min(MAX_DRAFT, job.timings.n_accepted - n_accepted)):
             self.n_accepted_at[place] += 1
-
-
-def added(a: Timings, b: Timings) -> Timings:
-    return Timings(*(getattr(a, field.name) + getattr(b, field.name) for field in fields(Timings)))

@@ -73,6 +73,6 @@ def load_model(resolved: Resolved, checks_language: bool = True) -> LoadedModel:
     log.info(
         "%s on %s: %d x %d positions, %d of them in the fast tier; %s",
         *(files.model.path.name, engine.backend.description, engine.capacity.n_slots, engine.capacity.n_positions),
-        *(engine.plan.kv_vram_cells, engine.drafting),
+        *(engine.plan.kv_vram_cells, engine.chain),
     )
     return LoadedModel(**vars(resolved.text.bare()), file=files.model, engine=engine)

@@ -3,12 +3,10 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 
 from ggtool.engine.engine import Engine
-from ggtool.engine.request import Request
+from ggtool.engine.request import Request, Timings
 from ggtool.engine.settings import EngineSettings, Sampling
-from ggtool.engine.status import added
 from ggtool.formats.gguf_read import Gguf
 from ggtool.measure.draft_bench import Reply, fresh_reply
 from ggtool.training.fitting.objective import N_DRAFTS
@@ -33,7 +31,7 @@ class Score:
 
     @staticmethod
     def of(replies: Sequence[Reply]) -> "Score":
-        total = reduce(added, (timings for _, timings in replies))
+        total = sum((timings for _, timings in replies), Timings())
         n_tokens = total.n_predicted - len(replies)
         per_round, per_second = n_tokens / max(1, total.n_rounds), n_tokens / (total.predicted_seconds or 1)
         return Score(n_tokens, per_round, per_second, total.n_drafted, total.n_accepted)
@@ -86,7 +84,7 @@ def judge(
             for request in asked:
                 requests.extend([] if engine.max_draft else [request])
                 replies.append(fresh_reply(engine, request))
-                show(len(replies) / len(prompts), engine.drafting)
+                show(len(replies) / len(prompts), str(engine.chain))
         return replies
 
     drafting = replace(settings, spec_type="draft-mtp", max_draft=N_DRAFTS, draft_p_min=0, draft_depth_max=0)

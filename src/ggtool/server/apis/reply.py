@@ -3,11 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import reduce
 from typing import TypeVar
 
 from ggtool.engine.request import Done, Progress, Timings, Token
-from ggtool.engine.status import added
 from ggtool.errors import RequestError
 from ggtool.prompting.prepared import PreparedRequest
 from ggtool.resolve.text_model import TextModel
@@ -57,11 +55,11 @@ class Reply(ABC):
 
     @property
     def timings(self) -> Timings:
-        return reduce(added, (done.timings for done in self.dones))
+        return sum((done.timings for done in self.dones), Timings())
 
     def openai_usage(self) -> Json:
         """Count the tokens. A prompt counts once, however many choices share it."""
-        prompts = reduce(added, (done.timings for done in self.dones[:: self._n_each]))
+        prompts = sum((done.timings for done in self.dones[:: self._n_each]), Timings())
         n_prompt, n_completion = prompts.n_cached + prompts.n_prompt, self.timings.n_predicted
         return {
             "prompt_tokens": n_prompt,

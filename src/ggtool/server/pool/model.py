@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from operator import add
 
-from ggtool.engine.status import RoundCounts, Status, added
+from ggtool.engine.status import RoundCounts, Status
 from ggtool.errors import GgtoolError
 from ggtool.server.pool.process import AT_REST, ModelProcess
 from ggtool.server.pool.protocol import Facts, Launch
@@ -16,7 +16,7 @@ def _continued(earlier: Status, later: Status) -> Status:
     a, b = earlier.rounds, later.rounds
     accepted = list(map(add, a.n_accepted_at, b.n_accepted_at))
     rounds = RoundCounts(a.n_busy_slots + b.n_busy_slots, max(a.longest, b.longest), a.n_drafts + b.n_drafts, accepted)
-    totals, n_passes = added(earlier.totals, later.totals), earlier.n_passes + later.n_passes
+    totals, n_passes = earlier.totals + later.totals, earlier.n_passes + later.n_passes
     return Status(later.slots, totals, n_passes, later.n_processing, later.n_waiting, rounds)
 
 
