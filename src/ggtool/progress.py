@@ -10,7 +10,7 @@ Advance = Callable[[int], object]
 
 @contextmanager
 def byte_progress(label: str, n_bytes: int) -> Iterator[Advance]:
-    """A bar on standard error, drawn only on a terminal. Yields the function that advances it."""
+    """Show a progress bar on standard error if that is a terminal, and yield the function that advances it."""
     from tqdm import tqdm
 
     with tqdm(desc=label, total=n_bytes, unit="B", unit_scale=True, file=sys.stderr, disable=None, leave=False) as bar:
@@ -24,7 +24,7 @@ def log_once(log: Callable[..., object], message: str, *arguments: object) -> No
 
 
 def format_gib(n_bytes: int) -> str:
-    """In the unit that cards are sold in."""
+    """Format a size in GiB, the unit that cards are sold in."""
     return f"{n_bytes / 2**30:.2f} GiB"
 
 

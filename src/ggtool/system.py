@@ -184,7 +184,7 @@ def cache_folder() -> Path:
 
 
 def expand_home(path: str | Path) -> Path:
-    """A name such as `~old.gguf`, which is nobody's home, stays as it is."""
+    """Expand a leading `~`. A name such as `~old.gguf`, which is nobody's home, stays as it is."""
     text = os.fspath(path)
     if sys.platform == "win32" and not re.match(r"~($|[/\\])", text):  # Python would take any name for a user's
         return Path(text)
@@ -192,7 +192,7 @@ def expand_home(path: str | Path) -> Path:
 
 
 def change_time_ns(path: Path) -> int:
-    """When the file was last changed in any way. Unlike the modification time, no ordinary tool sets this back."""
+    """Return when a file last changed in any way. Unlike the modification time, no ordinary tool sets this back."""
     if sys.platform == "win32":  # where st_ctime is the time of creation
         return win32.change_time_ns(path)
     return path.stat().st_ctime_ns
@@ -204,7 +204,7 @@ def is_in_use(error: OSError) -> bool:
 
 
 def replace_file(source: Path, target: Path) -> None:
-    """On Windows a reader, or a virus scanner that has noticed the new file, may be in the way for a moment."""
+    """Rename a file over another, with retries on Windows, where a reader or a virus scanner may be in the way."""
     for pause_seconds in (0.01, 0.03, 0.1, 0.3, 1, 2, None):
         try:
             source.replace(target)
@@ -216,7 +216,7 @@ def replace_file(source: Path, target: Path) -> None:
 
 
 def map_for_reading(path: Path) -> mmap.mmap:
-    """A whole file, in huge pages where the kernel and the file system have them."""
+    """Map a whole file read-only, in huge pages where the kernel and the file system have them."""
     with path.open("rb") as file:
         data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     if sys.platform == "linux":
@@ -267,19 +267,19 @@ def name_unnamed(descriptor: int, path: Path) -> None:
 
 
 def on_stop_request(handler: Callable[..., object] | signal.Handlers) -> None:
-    """SIGTERM, or on Windows, where no other process can send that, Ctrl-Break."""
+    """Set the handler of SIGTERM, and on Windows, where no other process can send that, of Ctrl-Break."""
     for number in _STOP_SIGNALS:
         signal.signal(number, handler)
 
 
 def on_window_close(action: Callable[[], object]) -> None:
-    """Left alone, Windows ends a console's programs before any of their code can run. `action` gets a thread."""
+    """Call `action` on a thread when the Windows console closes, which would otherwise end the process at once."""
     if sys.platform == "win32":
         win32.on_window_close(action)
 
 
 def start_python(arguments: Iterable[str], env: Mapping[str, str], **options: Any) -> "subprocess.Popen[Any]":
-    """This Python, as a direct child. In a virtual environment on Windows, `sys.executable` is only a launcher."""
+    """Start this Python as a direct child. In a virtual environment on Windows, `sys.executable` is only a launcher."""
     program = sys.executable
     if sys.platform == "win32" and sys.prefix != sys.base_prefix:
         program, env = vars(sys)["_base_executable"], {**env, "__PYVENV_LAUNCHER__": sys.executable}
@@ -302,7 +302,7 @@ def inherited_connection(handle: int) -> Any:
 
 
 def wait_for_exit_of_parent(parent: int) -> None:
-    """`parent` is what `os.getppid` gave at the start. On Windows it goes on giving that after the parent has gone."""
+    """Wait for the parent to exit. `parent` is its id, which on Windows `os.getppid` gives even after that."""
     if sys.platform == "win32":
         import psutil
 

@@ -1,4 +1,4 @@
-"""Requests in, events out: the queue, the slots, and a round at each step."""
+"""The engine: it queues requests, gives them slots, and runs a round at each step."""
 
 import logging
 import math
@@ -51,7 +51,7 @@ _POLL_SECONDS = 0.01  # while only the disk has work
 
 
 class Engine:
-    """`submit`, `call`, `status` and `is_idle` may be used from any thread. Everything else belongs to one."""
+    """Schedules and runs requests. Only `submit`, `call`, `status` and `is_idle` may be used from other threads."""
 
     def __init__(self, models: Models, tokenizer: Tokenizer, plan: Plan, settings: EngineSettings) -> None:
         self.models, self.trunk, self.tokenizer, self.plan = models, models.trunk, tokenizer, plan
@@ -196,7 +196,7 @@ class Engine:
                 self._disk.flush()
 
     def step(self, wait_seconds: float = 0) -> None:
-        """One round. With nothing to do, first wait that long for a request."""
+        """Run one round. With nothing to do, first wait up to `wait_seconds` for a request."""
         self._release()
         with self._arrival:
             if wait_seconds and self.is_idle:
@@ -289,7 +289,7 @@ class Engine:
         return slot
 
     def save_slot(self, index: int, path: Path, owner: str = "") -> tuple[int, int]:
-        """Returns the tokens and bytes written."""
+        """Save a slot to a file, and return the tokens and bytes written."""
         slot = self._idle_slot(index)
         if slot.consumed and slot.owner != owner:
             raise RequestError("id_slot", f"slot {index} holds a conversation of another API key")
@@ -297,7 +297,7 @@ class Engine:
         return len(slot.consumed), path.stat().st_size
 
     def restore_slot(self, index: int, path: Path, owner: str = "") -> tuple[int, int]:
-        """Returns the tokens and bytes read. A state from other settings is made again, ahead of every request.
+        """Restore a slot, and return the tokens and bytes read. A state from other settings is computed again first.
 
         The file has no pixels, so that goes only as far as the first image.
         """

@@ -23,7 +23,7 @@ PROFILED_WIDTH = 4
 
 @dataclass(frozen=True)
 class Report:
-    """Medians over the repeats. Every pass includes its logits and a greedy choice."""
+    """The result of `ggtool bench`, as medians over the repeats. Every pass includes its logits and a greedy choice."""
 
     model: str
     backend: str
@@ -38,7 +38,7 @@ class Report:
 
 
 class Sequence:
-    """Random tokens through a trunk, with every draft accepted so that each pass pays for a replay."""
+    """Feeds random tokens through a trunk, with every draft accepted so that each pass pays for a replay."""
 
     def __init__(self, engine: Engine, n_positions: int) -> None:
         self.engine = engine

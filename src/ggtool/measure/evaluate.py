@@ -48,7 +48,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Report:
-    """An `_error` is the standard error of the mean."""
+    """The result of `ggtool eval`. Each `_error` is the standard error of the mean."""
 
     model: str
     backend: str
@@ -71,7 +71,7 @@ def _window_size(n_tokens: int, n_ctx_train: int, asked: int | None) -> int:
 
 
 def _cut_windows(model: Gguf, text: str, n_ctx: int | None, n_chunks: int | None) -> Tokens:
-    """[windows, tokens]. A model that wants a BOS gets it in place of each window's first token."""
+    """Cut the text into [windows, tokens]. If the model wants a BOS, that replaces each window's first token."""
     tokenizer = Tokenizer(model.metadata)
     tokens = tokenizer.encode(text, add_bos=True, parse_special=False)
     size = _window_size(len(tokens), check_model(model).n_ctx_train, n_ctx)
@@ -156,7 +156,7 @@ def _spool(windows: Tokens, n_vocab: int) -> IO[bytes]:
 
 
 def _compare(ours: _Pass, theirs: _Pass, windows: Tokens) -> Comparison:
-    """One model runs after the other, so that the two need not fit in memory together."""
+    """Compare a model with its base. One runs after the other, so that the two need not fit in memory together."""
     divergences: list[float] = []
     with _spool(windows, check_model(ours.file).n_vocab) as spool:
         for rows in theirs.log_probabilities(windows):
@@ -180,7 +180,7 @@ def _compare(ours: _Pass, theirs: _Pass, windows: Tokens) -> Comparison:
 def evaluate(
     model: Gguf, text: str, settings: EngineSettings, base: Gguf | None = None, n_chunks: int | None = None
 ) -> Report:
-    """`settings.n_ctx` is the window. The base runs with an f16 cache, whatever the model's is."""
+    """Measure perplexity in windows of `settings.n_ctx`, and divergence from a base, which runs with an f16 cache."""
     windows, ours, comparison = _cut_windows(model, text, settings.n_ctx, n_chunks), _Pass(model, settings), None
     if base:
         _check_vocabulary(model, base, text)

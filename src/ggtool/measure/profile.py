@@ -14,7 +14,7 @@ from ggtool.measure import gpu_profile
 
 @dataclass(frozen=True)
 class OpTime:
-    """Every op of one kind in a pass. Bytes are those of weights, caches and state; activations do not count.
+    """The time of all ops of one kind in a pass. Its bytes are those of weights, caches and state, not activations.
 
     A GPU counts only the bytes of weights and of staging copies, and no multiply-adds.
     """
@@ -26,7 +26,7 @@ class OpTime:
 
 @dataclass(frozen=True)
 class PassTime:
-    """Means over the repeats. The roofs are the best of several runs on the same threads.
+    """The profile of one pass, as means over the repeats. The roofs are the best of several runs on the same threads.
 
     A shared machine's bandwidth can change by half within a minute, so each pass has the roofs measured just after it.
     A GPU has no room for that while it holds the model, so its roofs are 0 until `with_read_rate`.

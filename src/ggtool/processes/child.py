@@ -19,7 +19,7 @@ class Child:
     """
 
     def __init__(self, main: str, label: str = "", env: Mapping[str, str] = {}, is_quiet: bool = False) -> None:
-        """`main` is `module:function`, and takes a `Parent`. `label` starts each of the child's lines in the log.
+        """Start `main`, a `module:function` that takes a `Parent`. `label` starts each of its lines in the log.
 
         `env` adds to this process's environment. What the child prints goes to standard error, unless `is_quiet`.
         """

@@ -21,7 +21,7 @@ _GREEDY = Sampling(temperature=0)
 
 @dataclass(frozen=True)
 class Score:
-    """A reply's first token comes from its prompt's pass, and is not counted."""
+    """The drafting figures of some replies. Their first tokens come from the prompts' passes, and are not counted."""
 
     tokens: int
     tokens_per_round: float
@@ -48,19 +48,19 @@ class Verdict:
 
 
 def with_head(trunk: Gguf, head: Gguf) -> Gguf:
-    """What `graft` would write, without writing it."""
+    """Return the header that `graft` would write, without writing it."""
     metadata = replace(trunk.metadata, values=trunk.metadata.values | head_block_keys(trunk.metadata))
     return replace(trunk, metadata=metadata, tensors=trunk.tensors | head.tensors)
 
 
 def _warm_up(engine: Engine, prompt: list[int]) -> float:
-    """Returns the seconds that a token took."""
+    """Run a short reply, and return the seconds that a token took."""
     _, timings = fresh_reply(engine, Request(prompt, replace(_GREEDY, ignore_eos=True), 5))
     return timings.predicted_seconds / 4
 
 
 def _while_time_lasts(prompts: Sequence[list[int]], seconds: float, token_seconds: float) -> Iterator[Request]:
-    """The first is made in any case."""
+    """Yield a request for each prompt while there is time for a reply. The first is made in any case."""
     end = time.monotonic() + seconds
     for index, prompt in enumerate(prompts):
         n_tokens = min(REPLY_TOKENS, int((end - time.monotonic()) / max(token_seconds, 1e-6)))
@@ -71,7 +71,7 @@ def _while_time_lasts(prompts: Sequence[list[int]], seconds: float, token_second
 def judge(
     trunk: Gguf, before: Gguf | None, after: Gguf, settings: EngineSettings, prompts: list[list[int]], seconds: float
 ) -> Verdict:
-    """The trunk alone answers for its share of `seconds`, and each head then gets the same requests."""
+    """Compare the heads. The trunk alone answers for its share of `seconds`, and each head gets the same requests."""
     heads, requests = [head for head in (before, after) if head], list[Request]()
 
     def answer(engine: Engine) -> list[Reply]:

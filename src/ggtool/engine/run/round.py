@@ -44,7 +44,7 @@ def _verify_rules(job: Job, draft: list[int], proposals: Sequence[Proposal], max
 
 
 class Rounds:
-    """A GPU runs the trunk while the host reads the drafts and makes each row's rule. Only token choice waits."""
+    """Runs speculative rounds. A GPU runs the trunk while the host reads the drafts and makes each row's rule."""
 
     def __init__(self, trunk: Trunk, chain: Chain, cache: PromptCache, prefill_rows: int) -> None:
         self._trunk, self._chain, self._cache, self._prefill_rows = trunk, chain, cache, prefill_rows
