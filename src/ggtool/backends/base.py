@@ -157,11 +157,8 @@ class Backend(ABC):
         """Return a key that is equal for weight types that can read the same activations."""
 
     @abstractmethod
-    def activations(self, weight_type: TensorType, max_rows: int, n_columns: int) -> Activations: ...
-
-    def activations_in(self, room: int, weight_type: TensorType, max_rows: int, n_columns: int) -> Activations:
-        """Return activations that last until any others in the numbered room are written."""
-        return self.activations(weight_type, max_rows, n_columns)
+    def activations(self, kind: TensorType, max_rows: int, n_columns: int, room: int | None = None) -> Activations:
+        """Return activations for weights of a type. In a numbered `room` they last until others there are written."""
 
     @abstractmethod
     def kv_cache(self, shape: KvShape) -> KvCache: ...

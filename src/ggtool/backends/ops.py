@@ -27,8 +27,6 @@ CHOICE_SETTINGS = np.dtype(
     + [(name, np.int32) for name in ("mask", "n_proposed")]
 )
 # Add `bias`; divide by `repeat` if positive, else multiply; subtract `penalty`. One entry a token.
-# A row's first entries may have negative tokens, as in `Embed`, and then no bias and all the same two penalties.
-# The token that one stands for takes those penalties once, in place of any in an entry of its own.
 ADJUSTMENT = np.dtype([("token", np.int32), ("bias", np.float32), ("repeat", np.float32), ("penalty", np.float32)])
 # `token` is -1 if the logits are not finite or every token is banned.
 CHOICE = np.dtype([("token", np.int32), ("logit", np.float32), ("log_sum_exp", np.float32)])
@@ -375,7 +373,7 @@ class Walk:
     A span is an anchor in `tokens`, and then the rows that have an entry here. A candidate c is the token
     vocabulary[c], or c itself. Its score is its logit, plus the selector's term after the token before it.
 
-    The scores are adjusted, cut and drawn from as in `Choose`, but with no mask and no negative token. The settings
+    The scores are adjusted, cut and drawn from as in `Choose`, but with no mask. The settings
     of a span's first row hold for all its rows, at consecutive positions. `proposed` gets each candidate's
     probability in the draw.
 

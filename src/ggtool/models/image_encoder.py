@@ -123,7 +123,7 @@ class ImageEncoder:
     def _multiply(self, weights: Affine, x: Buffer, out: Buffer, n_rows: Buffer, adds: bool = False) -> None:
         b, tensor = self.backend, weights.matrix
         if (key := (x.shape, b.activation_form(tensor.type))) not in self._activations:
-            self._activations[key] = b.activations_in(0, tensor.type, *x.shape)
+            self._activations[key] = b.activations(tensor.type, x.shape[0], x.shape[1], room=0)
         bias = b.deferred((tensor.n_rows,), np.float32, "weights", weights.read_bias) if weights.read_bias else None
         product = ops.Product(self._activations[key], b.streamed_matrix(tensor), bias)
         self._ops += [ops.Prepare(n_rows, x, None, 0, None, product.x), ops.MatMul(n_rows, (product,), (out,), adds)]

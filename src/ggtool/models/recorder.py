@@ -53,7 +53,7 @@ class Recorder:
             if kind not in prepared:
                 room, max_rows = len(prepared), self.capacity.max_rows
                 if (room, kind) not in self._activations:
-                    self._activations[room, kind] = self.backend.activations_in(room, weight_type, max_rows, n_columns)
+                    self._activations[room, kind] = self.backend.activations(weight_type, max_rows, n_columns, room)
                 prepared[kind] = self._activations[room, kind]
                 self.ops.append(ops.Prepare(n_rows, x, norm, self.arch.norm_eps, linear.rotation, prepared[kind]))
             products.append(Product(prepared[kind], linear.matrix, linear.bias))

@@ -82,11 +82,9 @@ class CpuBackend(HostBackend):
     def activation_form(self, weight_type: TensorType) -> int:
         return _native.group_size(weight_type.ggml_id)
 
-    def activations(self, weight_type: TensorType, max_rows: int, n_columns: int) -> Activations:
-        groups = self.zeros(
-            (max_rows * _native.activation_row_bytes(weight_type.ggml_id, n_columns),), np.uint8, "scratch"
-        )
-        return Activations(n_columns, {"group_size": self.activation_form(weight_type), "groups": groups})
+    def activations(self, kind: TensorType, max_rows: int, n_columns: int, room: int | None = None) -> Activations:
+        groups = self.zeros((max_rows * _native.activation_row_bytes(kind.ggml_id, n_columns),), np.uint8, "scratch")
+        return Activations(n_columns, {"group_size": self.activation_form(kind), "groups": groups})
 
     def kv_cache(self, shape: KvShape) -> KvCache:
         tile_bytes = sum(

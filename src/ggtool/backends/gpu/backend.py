@@ -211,8 +211,8 @@ class GpuBackend(Backend):
     def activation_form(self, weight_type: TensorType) -> ActivationForm:
         return weight_layout(weight_type, self.name).activation_form
 
-    def _activations(self, weight_type: TensorType, max_rows: int, n_columns: int, room: int | None) -> Activations:
-        form, stride = self.activation_form(weight_type), round_up(n_columns, weight_layout(weight_type).unit_columns)
+    def activations(self, kind: TensorType, max_rows: int, n_columns: int, room: int | None = None) -> Activations:
+        form, stride = self.activation_form(kind), round_up(n_columns, weight_layout(kind).unit_columns)
 
         def region(part: str, n_bytes: int) -> Region:
             if room is None or stride > n_columns:  # the padding of a row must stay zero
@@ -227,12 +227,6 @@ class GpuBackend(Backend):
             values = region("values", n_values * (1 if n_groups else 4))
             terms = region("terms", 8 * n_groups) if n_groups else None
         return Activations(n_columns, ActivationRows(max_rows, stride, form, values, terms))
-
-    def activations(self, weight_type: TensorType, max_rows: int, n_columns: int) -> Activations:
-        return self._activations(weight_type, max_rows, n_columns, None)
-
-    def activations_in(self, room: int, weight_type: TensorType, max_rows: int, n_columns: int) -> Activations:
-        return self._activations(weight_type, max_rows, n_columns, room)
 
     def kv_cache(self, shape: KvShape) -> KvCache:
         fast_bytes, slow_bytes = (

@@ -17,9 +17,9 @@ _MAX_BOUND_WIDTHS = 16  # that a segment keeps its launches for
 _LOWERINGS: dict[type, Callable[[Any, Context], Iterable[Launch]]] = {
     ops.Embed: rows.embed,
     ops.Norm: prepare.norm,
-    ops.LayerNorm: rows.layer_norm,
-    ops.Gelu: rows.gelu,
-    ops.PickColumns: rows.pick_columns,
+    ops.LayerNorm: rows.map_rows,
+    ops.Gelu: rows.map_rows,
+    ops.PickColumns: rows.map_rows,
     ops.CopyRows: rows.copy_rows,
     fusion.Preparation: prepare.prepare,
     ops.MatMul: products.mat_mul,

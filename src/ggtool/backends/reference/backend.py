@@ -58,7 +58,7 @@ class ReferenceBackend(HostBackend):
     def activation_form(self, weight_type: TensorType) -> None:
         return None
 
-    def activations(self, weight_type: TensorType, max_rows: int, n_columns: int) -> ops.Activations:
+    def activations(self, kind: TensorType, max_rows: int, n_columns: int, room: int | None = None) -> ops.Activations:
         return ops.Activations(n_columns, self.zeros((max_rows, n_columns), np.float64, "scratch"))
 
     def kv_cache(self, shape: ops.KvShape) -> ops.KvCache:

@@ -94,19 +94,9 @@ class MapArguments(Structure):
     scale: float = 1
 
 
-def _map_rows(kernel: str, op: ops.LayerNorm | ops.Gelu | ops.PickColumns, out: ops.Buffer, context: Context) -> Launch:
+def map_rows(op: ops.LayerNorm | ops.Gelu | ops.PickColumns, context: Context) -> Iterator[Launch]:
+    kernel = {ops.LayerNorm: "layer_norm", ops.Gelu: "gelu", ops.PickColumns: "pick_columns"}[type(op)]
+    out = op.x if isinstance(op, ops.Gelu) else op.out
     arguments = MapArguments.from_op(op, out=out, n_columns=out.shape[1], x_stride=op.x.shape[1])
     groups = (context.width(op.n_rows, out), 1, 1)
-    return Launch(("map_rows.cl",), {}, kernel, groups, _THREADS, 4 * (_THREADS + 16), arguments)
-
-
-def layer_norm(op: ops.LayerNorm, context: Context) -> Iterator[Launch]:
-    yield _map_rows("layer_norm", op, op.out, context)
-
-
-def gelu(op: ops.Gelu, context: Context) -> Iterator[Launch]:
-    yield _map_rows("gelu", op, op.x, context)
-
-
-def pick_columns(op: ops.PickColumns, context: Context) -> Iterator[Launch]:
-    yield _map_rows("pick_columns", op, op.out, context)
+    yield Launch(("map_rows.cl",), {}, kernel, groups, _THREADS, 4 * (_THREADS + 16), arguments)
