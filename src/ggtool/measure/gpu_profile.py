@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ggtool.backends.gpu.arguments import OutWords, Region, Structure, Words
+from ggtool.backends.gpu.arguments import OutWords, Region, Structure, View, Words
 from ggtool.backends.gpu.backend import GpuBackend
 from ggtool.backends.gpu.device import ALIGNMENT, Copy, Device, Launch, Recording, Step
 from ggtool.backends.gpu.lowering.products import ProductArguments
@@ -58,7 +58,8 @@ def _bytes_read(step: Step) -> int:
         return step.n_bytes
     if not (isinstance(step, Launch) and isinstance(own := step.arguments, ProductArguments)):
         return 0
-    return sum(part.weights.n_bytes for part in (own.first, own.second, own.third) if isinstance(part.weights, Region))
+    matrices = (part.weights for part in (own.first, own.second, own.third))
+    return sum(matrix.region.n_bytes for matrix in matrices if isinstance(matrix, View))
 
 
 def replay_by_kernel(backend: GpuBackend) -> dict[str, tuple[float, int]]:
