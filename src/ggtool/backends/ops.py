@@ -39,7 +39,7 @@ NO_COLUMN = 2**32 - 1
 
 
 def as_turns(radians: NDArray[np.floating]) -> NDArray[np.uint64]:
-    """Angles in the form that `StoreKv` takes."""
+    """Convert radians to the form that `StoreKv` takes: uint64 fractions of a whole turn."""
     return np.asarray(radians / (2 * np.pi) % 1 * 2.0**63, np.uint64) << np.uint64(1)
 
 
@@ -373,9 +373,8 @@ class Walk:
     A span is an anchor in `tokens`, and then the rows that have an entry here. A candidate c is the token
     vocabulary[c], or c itself. Its score is its logit, plus the selector's term after the token before it.
 
-    The scores are adjusted, cut and drawn from as in `Choose`, but with no mask. The settings
-    of a span's first row hold for all its rows, at consecutive positions. `proposed` gets each candidate's
-    probability in the draw.
+    The scores are adjusted, cut and drawn from as in `Choose`, but with no mask. The settings of a span's first row
+    hold for all its rows, at consecutive positions. `proposed` gets each candidate's probability in the draw.
 
     The token replaces the row's entry in `choices`, with its score and the candidates' log-sum-exp before adjustment.
     It is -1 if that entry was, if there is nothing finite to draw, or if the token before it is -1.

@@ -37,7 +37,7 @@ _ROPE_BASE = 10000
 
 
 def patches_of(picture: Picture, shape: VisionShape) -> tuple[NDArray[np.uint8], NDArray[np.int32]]:
-    """Each patch as [channel, y, x], and its own y and x. Cells go row by row, and so do the patches of each."""
+    """Return each patch as [channel, y, x], and its own y and x. Cells go row by row, and so do the patches of each."""
     (height, width), side = picture.grid, shape.patch_size
     patches = picture.pixels().reshape(height, MERGE, side, width, MERGE, side, 3).transpose(0, 3, 1, 4, 6, 2, 5)
     places = np.indices((MERGE * height, MERGE * width), np.int32).reshape(2, height, MERGE, width, MERGE)
@@ -144,7 +144,7 @@ class ImageEncoder:
         return program
 
     def _record_embedding(self) -> Program:
-        """The host puts the positions' rows in the residual. A still image is both frames of the convolution."""
+        """Record the patch embedding, added to position rows from the host. A still image is both of its frames."""
         for suffix in ("", ".1"):
             self._multiply(affine(self.file, "v.patch_embd", suffix), self._pixels, self._x, self._n_patches, adds=True)
         self._keep(self._x, self._residuals)
@@ -221,7 +221,7 @@ class ImageEncoder:
         return read_floats(self.file.tensors["v.position_embd.weight"]).reshape(side, side, -1)
 
     def _position_rows(self, places: NDArray[np.int32], grid: tuple[int, int]) -> Floats:
-        """The table, stretched bilinearly so that its corners lie on the image's."""
+        """Return the patches' position embeddings, interpolated so that the table's corners lie on the image's."""
         last = self.shape.table_side - 1
         exact = places * last / (MERGE * np.array(grid) - 1)
         low = exact.astype(np.int32)

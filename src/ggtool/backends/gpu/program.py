@@ -52,7 +52,7 @@ def scratch_needs(op: ops.Op, api: Api) -> dict[str, int]:
 
 
 def _graph_key(n_rows: int, n_sequences: int) -> GraphKey:
-    """Attention has a kernel for sequences of one row, of a few, and of many. Nothing else depends on the slots."""
+    """Return the key of a batch's graph. Attention has a kernel each for sequences of one row, a few and many."""
     width, n_each = width_bucket(n_rows), ceil_div(n_rows, n_sequences)
     return width, 1 if n_each == 1 else min(width, 4) if n_each <= 4 else width
 
@@ -66,7 +66,7 @@ class _Segment:
 
 
 class GpuProgram:
-    """A graph is sized for the greatest depth and for its width in every count. Groups with no work end at once.
+    """A step program on a GPU. Its graphs are sized for the greatest depth, and groups with no work end at once.
 
     A pass that is wider, or that stages the slow tier, takes the card longer than the host needs to launch it.
     """
@@ -167,7 +167,7 @@ class GpuProgram:
         return self._graphs[key]
 
     def _launch(self, device: Device, shape: BatchShape) -> None:
-        """Each part goes out as soon as it is lowered, so the card works while the host prepares the next."""
+        """Run a batch launch by launch. Each part goes out once lowered, so the card works while the host goes on."""
         context, widths = Context(device.info, shape, self._scratch, self._variants), tuple(shape.widths.values())
         for part in with_staging(self._parts, shape.lengths):
             kept = part.bound if isinstance(part, _Segment) else {}

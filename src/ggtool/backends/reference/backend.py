@@ -62,7 +62,7 @@ class ReferenceBackend(HostBackend):
         return ops.Activations(n_columns, self.zeros((max_rows, n_columns), np.float64, "scratch"))
 
     def kv_cache(self, shape: ops.KvShape) -> ops.KvCache:
-        """[slot, key or value, position, head, column], holding what the stored types decode to.
+        """Allocate a cache of decoded values, as [slot, key or value, position, head, column].
 
         It has no tiers, and no ring: those must not change a result.
         """
@@ -70,7 +70,7 @@ class ReferenceBackend(HostBackend):
         return ops.KvCache(shape, self.zeros(sizes, np.float32, "kv"))
 
     def recurrent_state(self, shape: DeltaNetShape, n_slots: int, max_logged: int) -> ops.RecurrentState:
-        """[slot, value head, key, value], and [slot, the convolution's window and then the log, qkv ‖ alpha ‖ beta]."""
+        """Allocate the state as [slot, value head, key, value], and its window and log as [slot, row, qkv ‖ α ‖ β]."""
         state = (n_slots, shape.n_value_heads, shape.head_size, shape.head_size)
         history = (n_slots, shape.conv_size - 1 + max_logged, shape.n_channels + 2 * shape.n_value_heads)
         arrays = [self.zeros(sizes, np.float64, "recurrent") for sizes in (state, history)]
