@@ -3,7 +3,7 @@
     python benchmarks/quantize.py --llama /where/llama.cpp/bin
 
 The text is the topic pages of Python's own help. Both quantizers start from one F16 file, and
-llama-perplexity scores both results. Each tool scores its own q4_0 cache against its own f16 cache.
+llama-perplexity scores both results.
 """
 
 import argparse
@@ -57,8 +57,8 @@ class Comparison:
         output = self.llama("perplexity", "-m", model, "-f", self.text, *flags)
         return float(re.findall(label + r"\s*([\d.]+)", output)[0])
 
-    def their_divergence(self, model: Path, *flags: object) -> float:
-        return self.their_eval(model, r"Mean\s+KLD:", "--kl-divergence", *flags)
+    def their_divergence(self, model: Path) -> float:
+        return self.their_eval(model, r"Mean\s+KLD:", "--kl-divergence")
 
     def speed(self) -> None:
         """Whole commands, in alternating runs."""
@@ -67,10 +67,8 @@ class Comparison:
         show("MB", *(path.stat().st_size / 1e6 for path in (self.ours, self.theirs)))
 
     def quality(self) -> None:
-        cache = ("-ctk", "q4_0", "-ctv", "q4_0")
-        ours = self.our_eval(self.base, "--base", self.base, *cache)["base"]
+        ours = self.our_eval(self.base)
         show("perplexity of F16", ours["perplexity"], self.their_eval(self.base, "Final estimate: PPL ="))
-        show("KL of a q4_0 cache", ours["kl_divergence"], self.their_divergence(self.base, *cache, "-fa", "on"))
 
         calibration, imatrix = self.folder / "calibration", self.folder / "imatrix.gguf"
         calibration.write_text(self.pages[len(self.pages) // 2 :], encoding="utf-8")
