@@ -5,6 +5,8 @@ from collections import Counter
 from contextlib import suppress
 from importlib import metadata
 
+import psutil
+
 from ggtool import __version__, _native, system
 from ggtool.backends.base import Backend
 from ggtool.backends.gpu.backend import GpuBackend
@@ -26,7 +28,7 @@ def machine_facts() -> Facts:
         "libraries": ", ".join(libraries),
         "system": platform.platform(),
         "processor": f"{system.processor_name()}, {_native.instruction_sets()[0]}",
-        "cores": system.physical_cores(),
+        "cores": psutil.cpu_count(logical=False) or system.physical_cores(),
         "memory_bytes": system.memory_bytes(),
     }
 
