@@ -68,6 +68,7 @@ class Given:
         self.is_remote = source.startswith(sources.PREFIX)
         path = Path(source.partition("@")[0]) if self.is_remote else sources.locate(source)
         self.name = re.sub(r"[^\w.-]", "_", (path.resolve() if path.is_dir() else path).name.removesuffix(".gguf"))
+        self._whole: Gguf | None = None
 
     @property
     def ready(self) -> Path | None:
@@ -81,8 +82,19 @@ class Given:
         n_bytes = sources.bytes_to_download(self.path)
         return [Step(f"download {self.source}", n_bytes, hub_cache(), is_download=True)] if n_bytes else []
 
+    def read(self, header_only: bool) -> Gguf:
+        """Return the file's header. That of a whole file is read only once."""
+        if self._whole is None:
+            try:
+                self._whole = read_gguf(self.path)
+            except GgtoolError:
+                if not header_only:
+                    raise
+                return read_gguf(self.path, header_only)
+        return self._whole
+
     def plan(self, header_only: bool) -> tuple[Gguf, list[Step]]:
-        return read_gguf(self.path, header_only), self.steps()
+        return self.read(header_only), self.steps()
 
     def prepare(self) -> Path:
         return self.ready or sources.download(self.path)
@@ -131,7 +143,7 @@ class Converted(_Cached):
 
     @cached_property
     def _to_make_runnable(self) -> list[StoredTensor]:
-        return [] if self._type_name else _unrunnable(read_gguf(self._given.path, header_only=True))
+        return [] if self._type_name else _unrunnable(self._given.read(header_only=True))
 
     def _options(self) -> "Options":
         from ggtool.rewrite.quantize.job import Options
@@ -171,7 +183,7 @@ def _typed(given: Given, type_name: str | None, checkpoint_type: str) -> Form:
         return runnable
     if is_safetensors(given.path):
         return converted
-    file = read_gguf(given.path, header_only=True)
+    file = given.read(header_only=True)
     if type_name and file.metadata.optional("general.file_type", int) != FILE_TYPES[type_name]:
         return converted
     return runnable if _unrunnable(file) else given
