@@ -122,7 +122,9 @@ def test_opencl_fuses_as_cuda_does():
 def test_each_prepare_prefetches_the_matrix_after_it_only_where_launches_cannot_overlap():
     steps = launches(89, 4, 1024)
     pairs = [(a, b) for a, b in pairwise(steps) if b.kernel == "mat_mul_narrow"]
-    assert len(pairs) == 4 * 64 + 1 and all(a.arguments.ahead is b.arguments.first.weights for a, b in pairs)
+    assert len(pairs) == 4 * 64 + 1 and all(
+        vars(a.arguments.ahead) == vars(b.arguments.first.weights) for a, b in pairs
+    )
     assert not any(launch.arguments.ahead for launch in launches(90, 4, 1024) if launch.kernel == "prepare")
 
 
