@@ -172,9 +172,14 @@ def processor_name() -> str:
     return found[1] if found else platform.processor() or platform.machine()
 
 
+def is_wsl() -> bool:
+    """Whether this is Linux under WSL2, with Windows' GPU."""
+    return Path("/dev/dxg").exists()
+
+
 def pages_vram() -> bool:
     """Whether Windows manages the card, here or under WSL2. It overcommits VRAM, and pages it out silently."""
-    return sys.platform == "win32" or Path("/dev/dxg").exists()
+    return sys.platform == "win32" or is_wsl()
 
 
 def cache_folder() -> Path:

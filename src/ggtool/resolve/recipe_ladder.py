@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from math import ceil
 
+from ggtool import system
 from ggtool.backends.select import Target
 from ggtool.engine.build.assembly import lay_out
 from ggtool.engine.build.plan import Plan, closest_plan
@@ -18,6 +19,7 @@ from ggtool.resolve.files import ModelFiles
 VRAM_SHARES = {"24gb-262k": 0.9, "16gb-262k": 0.9, "12gb-262k": 0.75, "8gb": 0.75}
 GPU_RECIPES = tuple(VRAM_SHARES)
 CPU_RECIPE = "cpu"
+_WSL_SHARE = 0.9
 _LEAST_WINDOW = 32768
 _WINDOW_STEP = 1024
 
@@ -29,6 +31,11 @@ class Rung:
     recipe: str
     files: ModelFiles
     plan: Plan
+
+
+def _vram_share(recipe: str) -> float:
+    """Return the share of a recipe's window that must stay in VRAM. WSL2 often pins only 1 GB for the rest."""
+    return max(VRAM_SHARES[recipe], _WSL_SHARE if system.is_wsl() else 0)
 
 
 def _has_room(files: ModelFiles, target: Target, share: float) -> bool:
@@ -52,13 +59,13 @@ def _planned(recipe: str, files: ModelFiles, target: Target) -> Rung:
 def best_rung(files_under: Callable[[str], ModelFiles], target: Target) -> Rung:
     """Return the first recipe with room for enough of its window, or else the smallest."""
     *larger, smallest = GPU_RECIPES if target.is_gpu else (CPU_RECIPE,)
-    recipe = next((each for each in larger if _has_room(files_under(each), target, VRAM_SHARES[each])), smallest)
+    recipe = next((each for each in larger if _has_room(files_under(each), target, _vram_share(each))), smallest)
     return _planned(recipe, files_under(recipe), target)
 
 
 def with_longest_window(rung: Rung, target: Target, longest: int) -> Rung:
     """Return a GPU's rung with the longest window of which enough stays in VRAM, or else with the least window."""
-    share, windows = VRAM_SHARES[rung.recipe], range(min(_LEAST_WINDOW, longest), longest + 1, _WINDOW_STEP)
+    share, windows = _vram_share(rung.recipe), range(min(_LEAST_WINDOW, longest), longest + 1, _WINDOW_STEP)
     n_roomy = bisect_left(
         windows, True, key=lambda n: not _has_room(rung.files.with_settings(ctx_size=n), target, share)
     )
