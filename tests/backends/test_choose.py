@@ -27,7 +27,7 @@ def choose(backend, logits, adjustments=(), masks=None, proposed=None, **setting
         count(b, n_rows),
         *map(b.constant, (logits, records, np.array(list(adjustments), ops.ADJUSTMENT))),
         b.buffer((n_rows,), ops.CHOICE),
-        b.buffer((n_rows, max(5, records["n_top"].max())), ops.CANDIDATE),
+        b.buffer((n_rows, max(5, int(records["n_top"].max()))), ops.CANDIDATE),
         b.constant(np.zeros((1, 1), np.uint32) if masks is None else masks),
         b.constant(np.zeros((n_rows, 1), ops.PROPOSED) if proposed is None else proposed),
     )
