@@ -283,6 +283,15 @@ def on_window_close(action: Callable[[], object]) -> None:
         win32.on_window_close(action)
 
 
+def keep_signals_from_event_loop() -> None:
+    """Stop Windows from waking the event loop at each signal, which can fail with a traceback.
+
+    A handler then runs when the loop next wakes by itself.
+    """
+    if sys.platform == "win32":
+        signal.set_wakeup_fd(-1)
+
+
 def start_python(arguments: Iterable[str], env: Mapping[str, str], **options: Any) -> "subprocess.Popen[Any]":
     """Start this Python as a direct child. In a virtual environment on Windows, `sys.executable` is only a launcher."""
     program = sys.executable

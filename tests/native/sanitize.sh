@@ -24,6 +24,6 @@ from ggtool import _native
 assert _native.__file__.startswith('$target'), 'another ggtool shadows the sanitized one'
 print('sanitized kernel sets:', *_native.instruction_sets())"
 LD_PRELOAD=$runtime python -m pytest -q -n auto --capture=sys -k "not opencl and not reference- and not [reference] and not -reference] and not (cuda and deep)" \
-  tests/backends/test_{attention,block_conv,choose,delta_net,products,runtime}.py tests/weights/test_codecs.py tests/rewrite/test_convert.py \
+  tests/backends/test_{attention,block_conv,choose,delta_net,full_attention,products,runtime,walk}.py tests/weights/test_codecs.py tests/rewrite/test_convert.py \
   "tests/models/test_invariance.py::test_instruction_sets_and_threads_agree" \
   "tests/models/test_golden.py::test_trunk_and_head[ternary-cuda-short_]" "$@"

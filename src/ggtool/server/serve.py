@@ -120,6 +120,7 @@ class Server:
                 task.cancel()
             pool.stopping.set()
 
+        system.keep_signals_from_event_loop()
         system.on_stop_request(lambda *_: loop.call_soon_threadsafe(stop))
         try:
             await self.run()

@@ -15,12 +15,18 @@ import fake_cuda
 from ggtool.backends.cuda.device import CudaDevice
 from ggtool.backends.gpu import tuning
 from ggtool.backends.gpu.backend import GpuBackend
+from ggtool.engine.engine import Engine
 
 folder = fake_cuda.folder = Path(os.environ["FAKE_CARD"])
 driver = fake_cuda.install()
 driver.set(hollow=1, total_bytes=int((folder / "size").read_text()))
 # On the processor, the 27B's kernels would take hours.
-for owner, name in ((GpuBackend, "check_kernels"), (tuning, "tune"), (CudaDevice, "run_once")):
+for owner, name in (
+    (GpuBackend, "check_kernels"),
+    (tuning, "tune"),
+    (CudaDevice, "run_once"),
+    (Engine, "watch_for_slowdown"),
+):
     mock.patch.object(owner, name).start()
 GpuBackend._load_rows = lambda *_: None  # the model's file is a hole
 
