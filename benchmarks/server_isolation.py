@@ -18,7 +18,7 @@ from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 
-from serving import post, server
+from serving import poll_health, post, server
 from support.costly_requests import costly_inputs, messages, properties
 
 TINY = Path(__file__).parent.parent / "tests/data/bonsai-tiny.gguf"
@@ -38,13 +38,8 @@ class Bystanders:
                     self.n_tokens += line.startswith(b"data:")
 
     def _poll(self) -> None:
-        with closing(HTTPConnection("127.0.0.1", self._port, timeout=60)) as connection:
-            while not self._is_over:
-                start = time.perf_counter()
-                connection.request("GET", "/health")
-                connection.getresponse().read()
-                self.waits.append(time.perf_counter() - start)
-                time.sleep(0.02)
+        for seconds in poll_health(self._port, 0.02, lambda: self._is_over):
+            self.waits.append(seconds)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -20,7 +20,7 @@ from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
 
-from serving import post, server
+from serving import poll_health, post, server
 from traffic.cases import Writer, simulated_card
 from traffic.model import write_model
 
@@ -51,13 +51,8 @@ class Bystanders:
                 self._arrivals.append((time.perf_counter(), n_tokens))
 
     def _poll(self) -> None:
-        with closing(HTTPConnection("127.0.0.1", self._port, timeout=60)) as connection:
-            while not self.is_over:
-                start = time.perf_counter()
-                connection.request("GET", "/health")
-                connection.getresponse().read()
-                self.waits.append(time.perf_counter() - start)
-                time.sleep(0.05)
+        for seconds in poll_health(self._port, 0.05, lambda: self.is_over):
+            self.waits.append(seconds)
 
     def pace_since(self, start: float) -> float:
         """Return the tokens a second since `start`, between whole bursts of the stream."""

@@ -4,7 +4,8 @@ import json
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection, HTTPResponse
 from typing import Any
@@ -38,3 +39,14 @@ def post(port: int, path: str, body: dict[str, Any]) -> Iterator[HTTPResponse]:
         connection.request("POST", path, json.dumps(body))
         with connection.getresponse() as response:
             yield response
+
+
+def poll_health(port: int, pause: float, is_over: Callable[[], bool]) -> Iterator[float]:
+    """Ask for `/health` again and again, and yield the seconds that each answer took."""
+    with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        while not is_over():
+            start = time.perf_counter()
+            connection.request("GET", "/health")
+            connection.getresponse().read()
+            yield time.perf_counter() - start
+            time.sleep(pause)
