@@ -141,7 +141,7 @@ class Job:
         self._emit(Done(reason, self._text.stop_found, self._slot, self.sampler.seed, self.timings))
 
     def take(self, choice: Choice) -> None:
-        """Add the trunk's next token to the reply. Its event waits for `publish`, unless it may end the reply."""
+        """Add the trunk's next token to the reply. `publish` emits it later, unless it is first or may be last."""
         start = time.thread_time()
         self._take(choice)
         self.credit -= time.thread_time() - start + len(choice.top) * _TOP_SECONDS

@@ -126,7 +126,7 @@ class Rounds:
             job, position = slot.running, len(slot.consumed)
             if job.is_decoding:
                 drafted = _open_part(job, drafts[slot])
-                if not self._backend.is_queued:  # there the masks overlap nothing, and each row costs time
+                if not self._backend.is_queued:  # a CPU pays for every row, so it drops those that a mask bars
                     drafted = drafted[: max(0, len(job.masks(drafted)) - 1)]
                 tokens = [job.tokens[-1], *drafted]
                 n_outputs = len(tokens)
