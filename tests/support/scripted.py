@@ -38,7 +38,7 @@ class _End:
         return pickle.loads(data)
 
 
-class _ThreadChild(Child):
+class ThreadChild(Child):
     """A model's process as a thread, where a test can reach its engine."""
 
     def __init__(self, main, label):
@@ -61,7 +61,7 @@ def threaded_server(settings, keys=(), port=0, on_load=lambda client, model: Non
     router = Router(settings)
     with listen("127.0.0.1", port) as listener, client_for(listener.getsockname()[1]) as client:
         server, client.router = Server(router, keys, [listener]), router
-        with mock.patch.object(process, "Child", _ThreadChild), mock.patch.object(host.Host, "load", load):
+        with mock.patch.object(process, "Child", ThreadChild), mock.patch.object(host.Host, "load", load):
             client.outcome = ThreadPoolExecutor(1).submit(asyncio.run, server.run())
             wait_until(lambda: server.is_ready or (client.outcome.done() and client.outcome.result()))
         try:

@@ -10,7 +10,7 @@ from ggtool.engine.loading import check_device
 from ggtool.progress import format_gib
 from ggtool.recipe.files import AUTO, load_recipe, with_flags
 from ggtool.recipe.schema import Settings
-from ggtool.resolve.devices import planning_target
+from ggtool.resolve.devices import planning_target, warn_if_card_is_held
 from ggtool.resolve.files import ModelFiles, find_files
 from ggtool.resolve.forms import model_form
 from ggtool.resolve.recipe_ladder import GPU_RECIPES, VRAM_SHARES, Rung, best_rung, with_longest_window
@@ -50,6 +50,7 @@ def _explain(rung: Rung, target: Target) -> None:
 def choose_recipe(flags: dict[str, Any], only_plans: bool = False) -> Settings:
     """Return the best recipe's settings, under the flags. With `only_plans` the card may be imagined, unchecked."""
     asked = with_flags(load_recipe(AUTO).settings, flags)
+    warn_if_card_is_held(asked)
     own = _model_keys(asked)
     files = find_files(with_flags(own, flags), header_only=True)
     window = check_model(files.model).n_ctx_train

@@ -1,5 +1,6 @@
 """Planning a model on a device from its headers alone, and naming the recipe that would fit where it does not."""
 
+import logging
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache
@@ -9,12 +10,16 @@ from ggtool.backends.select import GPU_APIS, Target, on_sound_device, open_targe
 from ggtool.engine.build.plan import DoesNotFitError, Plan, plan_memory
 from ggtool.engine.loading import check_device
 from ggtool.errors import GgtoolError
+from ggtool.progress import log_once
 from ggtool.recipe.files import load_recipe
 from ggtool.recipe.schema import Settings
 from ggtool.resolve.files import ModelFiles, find_files
 from ggtool.resolve.recipe_ladder import CPU_RECIPE, GPU_RECIPES, best_rung
+from ggtool.store import holders
 from ggtool.weights.architecture import head_names
 from ggtool.weights.weight_types import DenseType
+
+log = logging.getLogger(__name__)
 
 
 def planning_target(settings: Settings) -> Target:
@@ -25,6 +30,12 @@ def planning_target(settings: Settings) -> Target:
         return Target(settings.backend)
     with closing(open_target("auto")) as found:
         return Target(found.name if found.is_gpu else "cuda")
+
+
+def warn_if_card_is_held(settings: Settings) -> None:
+    """Say so before a GPU is opened. One that is full may fail to open, and `auto` would then take the CPU."""
+    if settings.backend in ("auto", *GPU_APIS) and (notice := holders.notice(only_vram=True)):
+        log_once(log.warning, "%s", notice)
 
 
 def _nearest_recipe(settings: Settings, failed: Plan) -> str | None:
@@ -49,7 +60,10 @@ def _nearest_recipe(settings: Settings, failed: Plan) -> str | None:
 
 
 def plan_on(target: Target, files: ModelFiles) -> Plan:
-    """Plan the memory. A refusal names the nearest recipe that fits, unless the recipes would add a head."""
+    """Plan the memory. A refusal names any server that holds it, and the nearest recipe that fits.
+
+    It names no recipe if the recipes would add a head.
+    """
     try:
         return plan_memory(files.model, files.engine_settings, target, files.drafter)
     except DoesNotFitError as error:
@@ -57,6 +71,9 @@ def plan_on(target: Target, files: ModelFiles) -> Plan:
         with suppress(GgtoolError):  # what goes wrong with another recipe must not hide this
             if has_head and (recipe := _nearest_recipe(files.settings, error.plan)):
                 error.args = (f"try `--recipe {recipe}`, the nearest recipe that fits: {error}",)
+        is_host_short = error.plan.host_bytes > error.plan.budget.host_bytes
+        if notice := holders.notice(only_vram=not is_host_short):
+            error.args = (f"{notice}. As things are, {error}",)
         raise
 
 

@@ -7,7 +7,7 @@ from ggtool.engine.build.assembly import Layout, lay_out
 from ggtool.engine.build.plan import Plan
 from ggtool.formats.images import ImageReader
 from ggtool.recipe.schema import Settings
-from ggtool.resolve.devices import plan_on
+from ggtool.resolve.devices import plan_on, warn_if_card_is_held
 from ggtool.resolve.files import ModelFiles
 from ggtool.resolve.model_cards import card_for, default_sampling
 from ggtool.resolve.preparation import prepare_files
@@ -62,4 +62,5 @@ def resolve_files(files: ModelFiles) -> Resolved:
 
 def resolve(settings: Settings) -> Resolved:
     """Prepare the files that the settings name, open the device and plan its memory. No weights are loaded."""
+    warn_if_card_is_held(settings)
     return resolve_files(prepare_files(settings))

@@ -72,6 +72,13 @@ class Server:
         options |= {"log_config": None, "log_level": "warning", "lifespan": "off", "ws": "none"}
         options |= _tls_files(router.settings)
         self._http = _Http(uvicorn.Config(create_app(router, keys), **options))
+        self._scheme = "https" if self._http.config.is_ssl else "http"
+        host, port, *_ = listeners[0].getsockname()
+        reachable = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        router.pool.address = self._url(reachable, port) + (router.settings.api_prefix or "")
+
+    def _url(self, host: str, port: int) -> str:
+        return f"{self._scheme}://[{host}]:{port}" if ":" in host else f"{self._scheme}://{host}:{port}"
 
     async def _load(self) -> None:
         """Load the only model, whose failure now ends the server. A folder's models wait to be asked for."""
@@ -97,9 +104,9 @@ class Server:
         serving.add_done_callback(lambda _: pool.stopping.set())  # its error is raised below
         try:
             await self._load()
-            self.is_ready, scheme = True, "https" if self._http.config.is_ssl else "http"
+            self.is_ready = True
             for host, port, *_ in (listener.getsockname() for listener in self._listeners):
-                log.info("listening on %s://%s:%d", scheme, f"[{host}]" if ":" in host else host, port)
+                log.info("listening on %s", self._url(host, port))
             await pool.stopping.wait()
             if drain_seconds and not (pool.is_idle or pool.failure):
                 await self._drain(drain_seconds)

@@ -56,6 +56,11 @@ class Plan:
         return sum(self.items.values())
 
     @property
+    def vram_bytes(self) -> int:
+        """What the model takes of a GPU's memory. The reserve is left free."""
+        return self.device_bytes - self.items["reserve"] if self.backend in GPU_APIS else 0
+
+    @property
     def image_encoder(self) -> Literal["device", "host"] | None:
         """Where images are encoded: on a GPU, or by the CPU."""
         if not (encoder := self.layout.encoder):

@@ -40,8 +40,9 @@ _GETS = {
     "/props": status.props,
     "/slots": status.slots,
     "/metrics": status.metrics,
+    "/ps": status.running,
 }
-_FOLDER_POSTS = {"/models/load": status.load, "/models/unload": status.unload}
+_LOADING_POSTS = {"/models/load": status.load, "/models/unload": status.unload}
 # The POSTs to a model, each under one or more paths. Those that generate can stream.
 _GENERATING: dict[str, Handler] = {
     "/v1/chat/completions /chat/completions": partial(generate, ChatCompletionBody, ChatCompletionReply),
@@ -72,7 +73,7 @@ def create_app(router: Router, keys: Sequence[str]) -> ASGIApp:
     needs_no_key = {path: partial(route, router) for path, route in _HEALTH.items()} | page.open_routes(settings)
     gets = needs_no_key | {path: partial(route, router) for path, route in _GETS.items()}
     posts = page.posted_routes(settings)
-    posts |= {path: partial(route, router) for path, route in _FOLDER_POSTS.items() if settings.models_dir}
+    posts |= {path: partial(route, router) for path, route in _LOADING_POSTS.items()}
     for paths, handler in (_GENERATING | _OTHER_POSTS).items():
         posts |= dict.fromkeys(paths.split(), partial(_exchange, router, handler, paths in _GENERATING))
     prefix = settings.api_prefix or ""

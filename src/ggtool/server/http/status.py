@@ -84,6 +84,28 @@ async def metrics(router: Router, http: Request) -> Response:
     return response
 
 
+async def _usage(router: Router, model: Model) -> Json:
+    status, state = await model.status(), router.pool.state_of(model)
+    facts = model.facts if state != "loading" else None  # an earlier load may have had other settings
+    return {
+        "model": model.name or (model.facts and model.facts.text.alias),
+        "status": state,
+        "backend": facts and facts.backend,
+        "vram_bytes": facts.vram_bytes if facts and model.is_loaded else 0,
+        "ram_bytes": model.resident_bytes(),
+        "n_ctx": facts and facts.text.n_positions,
+        "total_slots": facts and facts.text.n_slots,
+        "busy_slots": status.n_processing,
+        "waiting": status.n_waiting + len(router.pool.waiting(model)),
+    }
+
+
+async def running(router: Router, http: Request) -> Response:
+    """Give the memory and slots of each model that is loaded, loading or asleep."""
+    present = [model for model in router.models() if router.pool.state_of(model) != "unloaded"]
+    return JsonResponse({"models": [await _usage(router, model) for model in present]})
+
+
 async def load(router: Router, http: Request) -> Response:
     """Start to load a model, and answer at once. The listing shows how the load goes."""
     model = await router.named_by(http, await read_body(http))
@@ -103,5 +125,5 @@ async def unload(router: Router, http: Request) -> Response:
     model = await router.named_by(http, await read_body(http))
     if router.pool.state_of(model) == "unloaded":
         raise StatusError(400, "model is not running")
-    await router.pool.unload(model)
+    await router.pool.unload(model, cuts_replies=http.query_params.get("force") in ("true", "1"))
     return JsonResponse({"success": True})

@@ -87,6 +87,9 @@ def _facts(model: LoadedModel) -> Facts:
         backend=engine.backend.name,
         kv_vram_cells=engine.plan.kv_vram_cells,
         max_draft=engine.max_draft,
+        pid=os.getpid(),
+        vram_bytes=engine.plan.vram_bytes,
+        ram_bytes=engine.plan.host_bytes,
     )
 
 

@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from operator import add
 
+import psutil
+
 from ggtool.engine.status import RoundCounts, Status
 from ggtool.errors import GgtoolError
 from ggtool.server.pool.process import AT_REST, ModelProcess
@@ -45,6 +47,13 @@ class Model:
     @property
     def is_loaded(self) -> bool:
         return bool(self.process and self.process.is_ready)
+
+    def resident_bytes(self) -> int:
+        """Measure the host memory that its process holds now."""
+        with suppress(psutil.Error):  # it has exited meanwhile
+            if self.process and self.process.facts:
+                return int(psutil.Process(self.process.facts.pid).memory_info().rss)
+        return 0
 
     async def status(self) -> Status:
         """Return the engine's status, with counters that cover every load. It has no slots unless it is loaded."""

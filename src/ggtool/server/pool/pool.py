@@ -19,6 +19,7 @@ from ggtool.recipe.schema import Settings
 from ggtool.server.errors import SHUTTING_DOWN, StatusError
 from ggtool.server.pool.model import Model
 from ggtool.server.pool.process import ModelProcess
+from ggtool.store import holders
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ class Pool:
         self.stopping = asyncio.Event()  # once it is set, new requests are refused
         self.reloads = bool(settings.models_dir) or settings.sleep_idle_seconds > 0
         self.failure: str | None = None  # of a model that is never reloaded, which ends the server
+        self.address = ""  # the server's, for the record of who holds memory
         self._settings = settings
         self._n_places = settings.models_max if settings.models_max > 0 else math.inf
         self._running: dict[Model, ModelProcess] = {}
@@ -146,12 +148,14 @@ class Pool:
     def _note_change(self, model: Model) -> None:
         process = self._running[model]
         if process.exit_code is None:
-            model.is_asleep, model.facts = False, process.facts
+            model.is_asleep, model.facts = model.is_asleep and process.is_leaving, process.facts
             self._note_use(model, process)
         else:
             del self._running[model]
             model.forget_process()
             self._note_exit(model, process)
+        loaded = [each.facts for each in self._running.values() if each.facts]
+        holders.record(self.address, [each.text.alias for each in loaded], sum(each.vram_bytes for each in loaded))
         self._schedule()
 
     def _note_exit(self, model: Model, process: ModelProcess) -> None:
@@ -168,12 +172,18 @@ class Pool:
         elif not self.stopping.is_set():
             log.info("%s is %s", model.title, "asleep" if model.is_asleep else "unloaded")
 
-    async def unload(self, model: Model) -> None:
-        """Unload a model after the replies that it has begun, and wait for that."""
-        self._refuse(model, StatusError(503, f"{model.title} has been unloaded"))
-        model.is_asleep = False
+    async def unload(self, model: Model, cuts_replies: bool = False) -> None:
+        """Unload a model, by default after the replies that it has begun, and wait for that.
+
+        A server's only model falls asleep instead, so the next request wakes it.
+        """
+        self._refuse(model, unloaded := StatusError(503, f"{model.title} has been unloaded"))
+        model.is_asleep = not self._settings.models_dir
         if process := model.process:
             process.is_leaving = True
+            if cuts_replies:
+                process.fail_calls(unloaded)
+                process.stop()
             self._schedule()
             await process.has_exited.wait()
 

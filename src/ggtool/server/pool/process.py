@@ -90,10 +90,13 @@ class ModelProcess:
         """The error message for a request that outlives the process. Only a shutdown stops one in mid-reply."""
         return SHUTTING_DOWN if self.is_stopping else f"the model failed: {self.problem}"
 
+    def fail_calls(self, error: GgtoolError) -> None:
+        for answers in self._calls.values():
+            answers.put_nowait(error)
+
     def _end(self, exit_code: int) -> None:
         self.exit_code, self.problem = exit_code, self.problem or f"its process ended with exit code {exit_code}"
-        for answers in self._calls.values():
-            answers.put_nowait(GgtoolError(self._farewell))
+        self.fail_calls(GgtoolError(self._farewell))
         self.workers.close(self._farewell)
         if self.pictures:
             self.pictures.worker.close(self._farewell)

@@ -46,3 +46,6 @@ class Facts:
     backend: str
     kv_vram_cells: int
     max_draft: int
+    pid: int  # of its process
+    vram_bytes: int  # by the plan, and 0 on the CPU
+    ram_bytes: int  # by the plan, without the prompt cache
