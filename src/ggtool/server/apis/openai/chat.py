@@ -164,6 +164,10 @@ class ChatCompletionReply(Reply):
         has_calls = self._transcripts[index].has_whole_calls
         return "length" if was_cut(self.dones[index]) else "tool_calls" if has_calls else "stop"
 
+    def _figures(self, index: int) -> Json:
+        """Return our own fields. A choice's `stop_type` tells a full context from the limit of tokens."""
+        return {"stop_type": self.dones[index].reason, "seed": self.dones[index].seed, "timings": self.timings.report()}
+
     def _usage(self) -> Json:
         details = {"reasoning_tokens": sum(transcript.parser.n_thought_tokens for transcript in self._transcripts)}
         return self.openai_usage() | {"completion_tokens_details": details}
@@ -185,7 +189,7 @@ class ChatCompletionReply(Reply):
             "object": "chat.completion",
             "choices": list(map(self._choice, range(len(self.requests)))),
             "usage": self._usage(),
-            "timings": self.timings.report(),
+            **self._figures(0),
         }
 
     def _chunk(self, delta: Json, **fields: object) -> Json:
@@ -215,4 +219,4 @@ class ChatCompletionReply(Reply):
             if self.wants_usage and self.is_complete:
                 yield last
                 last = last | {"choices": [], "usage": self._usage()}
-            yield last | {"timings": self.timings.report()}
+            yield last | self._figures(self.index)
