@@ -15,7 +15,8 @@ from support.processes import ggtool, post, server
 from typer.testing import CliRunner
 
 from ggtool import __version__
-from ggtool.cli.options import LlamaCommand, takes_settings
+from ggtool.cli.help import LlamaCommand
+from ggtool.cli.options import takes_settings
 from ggtool.engine.build.assembly import lay_out
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
@@ -39,7 +40,7 @@ def settings_of(line="", **variables):
     app, found = typer.Typer(), []
 
     @app.command(cls=LlamaCommand)
-    @takes_settings("Model", "Runtime", "Drafting", "Sampling", "Chat", "Server")
+    @takes_settings("Model", "Runtime", "Drafting", "Sampling", "Output", "Chat", "Server")
     def command(settings):
         found.append(settings)
 
@@ -164,7 +165,7 @@ def test_a_line_of_llama_servers_means_one_of_ours(theirs, ours):
     assert settings_of(theirs) == settings_of(ours) and isinstance(settings_of(ours), Settings)
 
 
-@pytest.mark.parametrize("line", ["--lora a.gguf", "--mirostat 2", "--rope-scaling yarn", "-zz"])
+@pytest.mark.parametrize("line", ["--lora a.gguf", "--mirostat 2", "--rope-scaling yarn"])
 def test_a_flag_that_would_change_the_result_is_refused_by_name(line):
     with pytest.raises(GgtoolError, match=f"^{line.split()[0]}"):
         settings_of(line)

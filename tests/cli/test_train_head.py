@@ -8,5 +8,5 @@ def test_without_pytorch_the_command_names_the_extra(tmp_path):
     script = "import sys; sys.modules['torch'] = None; from ggtool.cli.app import main; main()"
     command = [sys.executable, "-c", script, "train-head", "-m", TRUNK, "-o", tmp_path / "head.gguf"]
     result = subprocess.run(command, capture_output=True, encoding="utf-8")
-    assert result.returncode == 1 and "pip install 'ggtool[train]'" in result.stderr
+    assert result.returncode == 1 and "`train` extra" in result.stderr
     assert not result.stdout and not list(tmp_path.iterdir())

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -16,9 +17,9 @@ from ggtool.cli.chat import chat
 from ggtool.cli.doctor import doctor
 from ggtool.cli.eval import eval
 from ggtool.cli.graft import graft
+from ggtool.cli.help import Command, CommandGroup, LlamaCommand
 from ggtool.cli.inspect import inspect
 from ggtool.cli.log import start_log
-from ggtool.cli.options import LlamaCommand
 from ggtool.cli.plan import plan
 from ggtool.cli.pull import pull
 from ggtool.cli.quantize import quantize
@@ -29,17 +30,24 @@ from ggtool.cli.train_head import train_head
 from ggtool.cli.tune import tune
 from ggtool.errors import GgtoolError
 
+COMMANDS: dict[str, list[Callable[..., None]]] = {
+    "Run a model": [serve, chat, run],
+    "Get and change models": [pull, recipes, inspect, graft, train_head, quantize],
+    "Check and measure": [doctor, plan, eval, bench, tune],
+}
+
 app = typer.Typer(
+    cls=CommandGroup,
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # importing rich would add a third to the time that --help takes
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(cls=LlamaCommand)(serve)
-for command in (chat, run, pull, recipes, inspect, graft, train_head, quantize, eval, plan, doctor, bench, tune):
-    app.command()(command)
-app.add_typer(cache, name="cache")
+for section, commands in COMMANDS.items():
+    for command in commands:
+        app.command(cls=LlamaCommand if command is serve else Command, rich_help_panel=section)(command)
+app.add_typer(cache, name="cache", rich_help_panel="Get and change models")
 
 
 def _print_version(asked: bool) -> None:
@@ -52,7 +60,13 @@ def _print_version(asked: bool) -> None:
 def _root(
     version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
-    """Graft, quantize and serve ternary language models."""
+    """Run large ternary language models, such as Bonsai 2.5, on one workstation.
+
+    Examples:
+        ggtool chat --recipe demo     # chat with a small model, a 270 MB download
+        ggtool doctor --recipe auto   # fetch Bonsai 2.5 (6.2 GB), and check it
+        ggtool serve --recipe auto    # serve it on port 8080
+    """
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ from ggtool.recipe.values import TYPES
 def bench(
     settings: Settings,
     prompt_tokens: Annotated[
-        int, typer.Option("--prompt-tokens", "-p", min=1, max=1 << 20, help="Tokens in the timed prefill.")
+        int, typer.Option("--prompt-tokens", "-p", min=1, max=1 << 20, metavar="N", help="Tokens in the timed prefill.")
     ] = 64,
     decode_tokens: Annotated[
         int | None,
@@ -24,13 +24,17 @@ def bench(
             "-n",
             min=1,
             max=4096,
+            metavar="N",
             help=f"Tokens in each repeat. Default: 8, or {REPLY_TOKENS} with --spec.",
         ),
     ] = None,
     depth: Annotated[
-        int, typer.Option("--depth", "-d", min=0, max=1 << 22, help="Further tokens to read before decoding.")
+        int,
+        typer.Option("--depth", "-d", min=0, max=1 << 22, metavar="N", help="Further tokens to read before decoding."),
     ] = 0,
-    repeats: Annotated[int, typer.Option("--repeats", "-r", min=1, max=100, help="Runs to take the median of.")] = 3,
+    repeats: Annotated[
+        int, typer.Option("--repeats", "-r", min=1, max=100, metavar="N", help="Runs to take the median of.")
+    ] = 3,
     profile: Annotated[
         bool, typer.Option("--profile", help="Add each op's or kernel's time, and its rates beside the hardware's.")
     ] = False,
@@ -38,10 +42,18 @@ def bench(
         bool, typer.Option("--spec", help="Instead, compare drafters and draft lengths on whole replies.")
     ] = False,
     prompt_files: PromptFiles = None,
-    temp: Annotated[str | None, typer.Option(metavar="VALUE", help="The temperature for --spec. Default: 0.")] = None,
+    temp: Annotated[str | None, typer.Option(metavar="N", help="The temperature for --spec. Default: 0.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Time prefill, decoding and the verification of drafts."""
+    """Time prompt processing, decoding and drafting.
+
+    --profile compares each op with the memory bandwidth and the int8 speed that it measures on this machine. An op
+    whose data stays in a CPU cache can pass 100%. --spec exits 1 if any drafter changes the text.
+
+    Examples:
+        ggtool bench model.gguf -p 512 -d 16384
+        ggtool bench model.gguf --spec --prompt-file task.txt
+    """
     from ggtool.measure import bench as library
     from ggtool.measure.profile import profile_lines
     from ggtool.resolve.preparation import prepare_files

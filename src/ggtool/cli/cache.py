@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ggtool.cli.help import Command, CommandGroup
 from ggtool.cli.options import Json, print_json
 from ggtool.errors import GgtoolError
 from ggtool.progress import format_bytes
@@ -12,7 +13,7 @@ from ggtool.progress import format_bytes
 if TYPE_CHECKING:
     from ggtool.store.contents import Listed
 
-cache = typer.Typer(no_args_is_help=True, help="Show or free the disk that downloads, models and prompts take.")
+cache = typer.Typer(cls=CommandGroup, no_args_is_help=True, help="Show or free the disk space that ggtool uses.")
 
 
 def _show(listed: "list[Listed]", outcome: str, as_json: bool) -> None:
@@ -26,23 +27,41 @@ def _show(listed: "list[Listed]", outcome: str, as_json: bool) -> None:
     print(f"{format_bytes(n_bytes)} {outcome} {cache_folder()} and the hub's cache")
 
 
-@cache.command("list")
+@cache.command("list", cls=Command)
 def list_entries(as_json: Json = False) -> None:
-    """List downloads (hub), models, their copies (repacked), conversations (prompts), training runs and kernels."""
+    """List the entries of the cache folder.
+
+    The kinds are `hub` (downloads), `models` (converted and grafted files), `repacked` (weights in the order that the
+    kernels read), `prompts` (from --cache-disk), `training` (unfinished train-head jobs) and `kernels` (compiled GPU
+    code and its timings).
+
+    Examples:
+        ggtool cache list --json
+    """
     from ggtool.store.contents import list_cache
 
     _show(list_cache(), "in", as_json)
 
 
-@cache.command()
+@cache.command(cls=Command)
 def clean(
     names: Annotated[
-        list[str] | None, typer.Argument(help="An id, a kind, or part of a source's name. Default: everything.")
+        list[str] | None,
+        typer.Argument(metavar="NAME", help="An id, a kind, or part of a source's name. Default: everything."),
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only show what would go.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Remove entries. A start that needs one fetches or makes it again."""
+    """Remove entries. ggtool fetches or makes them again when it needs them.
+
+    It leaves what other tools downloaded, and exits 1 if an entry stays because it is in use. `hub` leaves a download
+    that is served as it is, such as bonsai-2.5 or an image encoder, unless you name that too.
+
+    Examples:
+        ggtool cache clean hub --dry-run
+        ggtool cache clean prompts
+        ggtool cache clean bonsai-2.5
+    """
     from ggtool.store.contents import clean_cache
 
     removed, busy = clean_cache(names or (), dry_run)

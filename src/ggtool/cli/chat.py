@@ -84,7 +84,14 @@ def chat(
     ] = True,
     as_json: Json = False,
 ) -> None:
-    """Chat with a model in the terminal, or answer one message. Without -p, each piped line is a message."""
+    """Chat with a model in the terminal, or answer one message.
+
+    Without -p, each piped line is a message.
+
+    Examples:
+        ggtool chat --recipe demo
+        cat notes.txt | ggtool chat model.gguf -p "Summarize this"
+    """
     from ggtool.chat.conversation import NO_ENCODER, Conversation, image_file
     from ggtool.resolve.loaded_model import load_model
     from ggtool.resolve.resolved import resolve

@@ -71,9 +71,17 @@ def doctor(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Check a model as it would be served here. With no model, list the devices and check their kernels.
+    """Check that a model works on this machine, or list the devices.
 
-    Exits 1 if a check fails.
+    With a model, it loads it as `serve` would with the same flags, so stop the server first. Without one, it checks the
+    kernels of every device. It exits 1 if a check fails.
+
+    With --json it prints `passed`, `facts` about the machine, and `checks`. Each of those has `check`, `status`,
+    `summary`, `figures` and `advice`.
+
+    Examples:
+        ggtool doctor
+        ggtool doctor --recipe auto --report report.md
     """
     from ggtool.formats.output import check_target, whole_or_nothing
 

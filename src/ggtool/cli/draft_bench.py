@@ -15,7 +15,10 @@ REPLY_TOKENS = 192
 PromptFiles = Annotated[
     list[Path] | None,
     typer.Option(
-        "--prompt-file", "-f", help="A message to compare drafters on, instead of the built-in three. Repeatable."
+        "--prompt-file",
+        "-f",
+        metavar="FILE",
+        help="A message to compare drafters on, instead of the built-in three. Repeatable.",
     ),
 ]
 

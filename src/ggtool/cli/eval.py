@@ -17,12 +17,28 @@ def eval(
         str, typer.Option("--text", "-f", metavar="FILE", help="UTF-8 text to score; - is standard input.")
     ],
     base: Annotated[
-        str | None, typer.Option("--base", metavar="FILE", help="A model to compare with. It runs with an f16 cache.")
+        str | None,
+        typer.Option(
+            "--base", metavar="FILE", help="A model of the same vocabulary to compare with. It runs with an f16 cache."
+        ),
     ] = None,
-    chunks: Annotated[int | None, typer.Option("--chunks", min=1, help="Score only this many windows.")] = None,
+    chunks: Annotated[
+        int | None, typer.Option("--chunks", min=1, metavar="N", help="Score only this many windows.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Measure perplexity, and divergence from a base model. -c is the window, by default 512."""
+    """Measure perplexity, and KL divergence from a base model.
+
+    Like llama-perplexity, it cuts the text into windows of -c tokens (here 512 by default), and scores the second
+    half of each. Each ± is a standard error.
+
+    The base runs first, so the two models need not fit in memory together. Its logits wait in the cache folder, at two
+    bytes each: 127 MB for each window of 512 with Bonsai's vocabulary. A base in safetensors is converted to F32.
+
+    Examples:
+        ggtool eval small.gguf --text book.txt --base original.gguf
+        ggtool eval m.gguf --base m.gguf --text book.txt -c 8192 -ctk q4_0 -ctv q4_0
+    """
     from ggtool.hub import sources
     from ggtool.measure.evaluate import evaluate
     from ggtool.resolve.preparation import prepare_files

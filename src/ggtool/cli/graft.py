@@ -56,35 +56,66 @@ def _verify(path: Path, backend: str, result: dict[str, Any], as_json: bool) -> 
 
 @takes_threads
 def graft(
-    file: Annotated[str, typer.Argument(help="The trunk, or a file that has a head: a path or hf:OWNER/REPO/FILE.")],
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="The GGUF file to write.")] = None,
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="The trunk, or a file that has a head: a path or hf:OWNER/REPO/FILE.")
+    ],
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="The GGUF file to write.")
+    ] = None,
     head: Annotated[
         str | None,
         typer.Option(
-            help="A head-only GGUF, a whole donor GGUF, or safetensors with mtp.* tensors. "
-            "Of hf:OWNER/REPO[/FILE][@REV], only the head is downloaded."
+            metavar="FILE",
+            help="The head: a GGUF file of its own, a whole GGUF model that has one, or safetensors with mtp.* "
+            "tensors. From hf:OWNER/REPO[/FILE][@REV], only the head is downloaded.",
         ),
     ] = None,
     head_type: Annotated[
-        str | None, typer.Option(metavar="TYPE", help=f"Quantize the head: one of {', '.join(choices_of(DenseType))}.")
+        str | None,
+        typer.Option(
+            metavar="TYPE",
+            help=f"Quantize the head: one of {', '.join(choices_of(DenseType))}. "
+            "Otherwise it keeps its types, but one that ggtool cannot run becomes Q8_0.",
+        ),
     ] = None,
     head_norms: Annotated[
-        Literal["auto", "raw", "shifted"], typer.Option(help="Whether a safetensors head's norms have their +1 yet.")
+        Literal["auto", "raw", "shifted"],
+        typer.Option(help="Whether a safetensors head stores its norm weights as w (raw) or 1 + w (shifted)."),
     ] = "auto",
     embed_copy: Annotated[
         bool,
-        typer.Option("--embed-copy", help="Give the head a plain embedding, for runtimes that cannot unrotate one."),
+        typer.Option(
+            "--embed-copy",
+            help="Give the head its own embedding, for runtimes that cannot undo the trunk's rotation. "
+            "ggtool does not need it.",
+        ),
     ] = False,
-    replace: Annotated[bool, typer.Option("--replace", help="Swap the head that FILE has for --head.")] = False,
-    strip: Annotated[bool, typer.Option("--strip", help="Take the head off, giving back the trunk.")] = False,
-    extract: Annotated[bool, typer.Option("--extract", help="Write the head alone: FILE's, or else --head.")] = False,
+    replace: Annotated[bool, typer.Option("--replace", help="Replace the head that FILE has with --head.")] = False,
+    strip: Annotated[bool, typer.Option("--strip", help="Remove the head, and write the original trunk.")] = False,
+    extract: Annotated[
+        bool, typer.Option("--extract", help="Write only the head, as GGUF: --head if given, or else FILE's own.")
+    ] = False,
     verify: Annotated[
-        bool, typer.Option("--verify", help="Check the trunk's hash, and measure how many drafts are accepted.")
+        bool,
+        typer.Option(
+            "--verify",
+            help="Check the trunk's hash, then generate 96 tokens with drafts. Exit 1 if the hash differs or under "
+            "25% of drafts are accepted; the output file stays.",
+        ),
     ] = False,
     backend: Annotated[str | None, typer.Option(metavar="NAME", help="Where --verify runs. Default: auto.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Put an MTP draft head on a trunk, check it, or take it off again."""
+    """Add an MTP draft head to a model, check it, or remove it.
+
+    The model without its head is called the trunk. The head must match the trunk's architecture, shapes, RoPE settings
+    and vocabulary, and must not be rotated.
+
+    Examples:
+        ggtool graft trunk.gguf --head head.gguf -o fast.gguf --verify
+        ggtool graft fast.gguf --strip -o trunk.gguf
+        ggtool graft fast.gguf --extract -o head.gguf
+    """
     _check_flags(
         {"--output": output, "--head": head, "--head-type": head_type, "--head-norms": head_norms != "auto"}
         | {"--embed-copy": embed_copy, "--replace": replace, "--strip": strip, "--extract": extract}

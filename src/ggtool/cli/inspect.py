@@ -48,11 +48,21 @@ def _lines(summary: dict[str, Any]) -> dict[str, object]:
 
 def inspect(
     file: Annotated[
-        str, typer.Argument(help="A GGUF or safetensors file, a Hugging Face folder, or hf:OWNER/REPO[/FILE][@REV].")
+        str,
+        typer.Argument(
+            metavar="FILE", help="A GGUF or safetensors file, a Hugging Face folder, or hf:OWNER/REPO[/FILE][@REV]."
+        ),
     ],
     as_json: Json = False,
 ) -> None:
-    """Show a model's architecture, tensor types, rotation and draft head."""
+    """Show a model's architecture, tensor types and draft head.
+
+    It reads only the header, even of a remote file. --json also lists every tensor, with its shape in NumPy order.
+
+    Examples:
+        ggtool inspect model.gguf
+        ggtool inspect bonsai-2.5 --json
+    """
     from ggtool.hub.sources import locate
     from ggtool.measure.summary import summarize
 

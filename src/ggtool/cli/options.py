@@ -10,42 +10,66 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from ggtool import system
 from ggtool.cli.log import configure_log
-from ggtool.recipe.llama_flags import find_variable, in_our_terms, nearest_value, unescaped
+from ggtool.recipe.llama_flags import find_variable, nearest_value, unescaped
 from ggtool.recipe.schema import Settings, flag_of
-from ggtool.recipe.setting import About, Group
-from ggtool.recipe.values import TYPES, choices_of, is_repeated, is_switch, parse_value
+from ggtool.recipe.setting import GROUP_TITLES, About, Group
+from ggtool.recipe.values import TYPES, choices_of, is_repeated, is_switch, parse_value, placeholder_of
 
 Command = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 _RECIPE = typer.Option(
-    "--recipe", metavar="NAME|FILE", help="Settings from a recipe, or auto to choose one. Flags win."
+    "--recipe",
+    metavar="NAME|FILE",
+    help="Take settings from a recipe; flags override them. `auto` picks the recipe that suits this machine.",
 )
 _MODEL = typer.Argument(metavar="MODEL", help="The same as --model.", show_default=False)
-_HF = typer.Option("--hf-repo", "-hf", metavar="REPO[:QUANT]", help="A GGUF model on the hub, as llama.cpp names it.")
-_VERBOSE = typer.Option("--verbose", "--log-verbose", "-v", help="Also log the machine, the checks and each request.")
+_HF = typer.Option(
+    "--hf-repo",
+    "-hf",
+    metavar="REPO[:QUANT]",
+    help="A GGUF model on Hugging Face, as llama.cpp names it.",
+    rich_help_panel=GROUP_TITLES["Model"],
+)
+_VERBOSE = typer.Option(
+    "--verbose",
+    "--log-verbose",
+    "-v",
+    help="Also log the machine's details, the start-up checks and each request. Keys and prompts are never logged.",
+    rich_help_panel="Log",
+)
 _TIMESTAMPS = typer.Option(
-    "--log-timestamps", envvar="LLAMA_ARG_LOG_TIMESTAMPS", show_envvar=False, help="Start each log line with the time."
+    "--log-timestamps",
+    envvar="LLAMA_ARG_LOG_TIMESTAMPS",
+    show_envvar=False,
+    help="Start each log line with the date and time.",
+    rich_help_panel="Log",
+)
+# `--help` lists these first, in this order, and the other settings under the title of their group.
+_COMMON = (
+    "model",
+    "host",
+    "port",
+    "alias",
+    "api_key",
+    "ctx_size",
+    "parallel",
+    "backend",
+    "threads",
+    "vision",
+    "temp",
+    "n_predict",
+    "reasoning",
+    "sleep_idle_seconds",
+    "models_dir",
 )
 _ABOUT: dict[str, About] = {setting.name: setting.metadata["about"] for setting in fields(Settings)}
 
 
 def print_json(result: object) -> None:
     print(json.dumps(result, indent=2))
-
-
-class LlamaCommand(TyperCommand):
-    """A command that also takes the flags of llama-server that are not ours."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        options = self.get_params(ctx)
-        own = {
-            name: not getattr(each, "is_flag", False) for each in options for name in each.opts + each.secondary_opts
-        }
-        return super().parse_args(ctx, in_our_terms(args, own))
 
 
 def parse_flag(flag: str, kind: Any, text: str | list[str]) -> Any:
@@ -70,14 +94,19 @@ def _parameter(name: str, kind: Any, option: object, default: object = None) -> 
 
 
 def _setting_parameter(key: str) -> inspect.Parameter:
-    (on, off), choices, default = _spellings(key), choices_of(TYPES[key]), getattr(Settings, key)
-    help = _ABOUT[key].help + (f" One of {', '.join(choices)}." if choices else "")
-    help += f" Default: {('on' if default else 'off') if off else default}." if default is not None else ""
+    (on, off), about, default = _spellings(key), _ABOUT[key], getattr(Settings, key)
+    help, _, said_default = about.help.partition(" Default: ")
+    help += f" One of {', '.join(choices)}." if (choices := choices_of(TYPES[key])) else ""
+    if default is not None:
+        said_default = f"{('on' if default else 'off') if off else default}."
+    help += f" Default: {said_default}" if said_default else ""
+    option = functools.partial(
+        typer.Option, help=help, rich_help_panel=None if key in _COMMON else GROUP_TITLES[about.group]
+    )
     if off:
-        flags = [*on, *(f" /{flag}" for flag in off)]
-        return _parameter(key, bool | None, typer.Option(*flags, help=help, show_default=False))
+        return _parameter(key, bool | None, option(*on, *(f" /{flag}" for flag in off), show_default=False))
     kind = list[str] | None if is_repeated(TYPES[key]) else str | None
-    return _parameter(key, kind, typer.Option(*on, metavar="VALUE", help=help))
+    return _parameter(key, kind, option(*on, metavar="PATH" if about.is_path else placeholder_of(TYPES[key])))
 
 
 def _given_values(arguments: dict[str, str | bool | list[str] | None]) -> Iterator[tuple[str, Any]]:
@@ -151,10 +180,11 @@ def _refuse_to_replace_inputs(output: Path, recipe: str | None, settings: Settin
 
 def takes_settings(*groups: Group, only_plans: bool = False) -> Callable[[Command], Command]:
     """Give a command MODEL, `--recipe` and the flags of `groups`. Its first argument gets them, as `Settings`."""
-    keys = [key for key, about in _ABOUT.items() if about.group in groups]
+    keys = [key for group in GROUP_TITLES if group in groups for key, about in _ABOUT.items() if about.group == group]
     added = [_parameter("first", str | None, _MODEL), _parameter("recipe", str | None, _RECIPE)]
+    added += [_setting_parameter(key) for key in _COMMON if key in keys]
+    added += [_setting_parameter(key) for key in keys if key not in _COMMON]
     added += [_parameter("hf_repo", str | None, _HF)] * ("Server" not in groups)  # there it is one of llama-server's
-    added += map(_setting_parameter, keys)
     added += [_parameter("verbose", bool, _VERBOSE, False), _parameter("log_timestamps", bool, _TIMESTAMPS, False)]
 
     def decorate(command: Command) -> Command:

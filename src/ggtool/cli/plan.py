@@ -63,7 +63,19 @@ def _fields(plan: "Plan") -> dict[str, Any]:
 
 @takes_settings("Model", "Runtime", "Drafting", "Images", only_plans=True)
 def plan(settings: Settings, as_json: Json = False) -> None:
-    """Show the memory that serving a model would take. Needs only the file's header, and no GPU."""
+    """Show the memory that serving a model would take.
+
+    It reads only the model's header. With --vram-free or --vram it needs no GPU, so it can plan for any card. It
+    exits 1 if the model does not fit, and names the nearest settings that do.
+
+    With --json, `items` has the bytes of each part on the device, `device_bytes` their sum, and `device_budget_bytes`
+    its limit. `host_bytes`, `disk_bytes` and `prompt_cache_bytes` are what it needs elsewhere. Of `n_ctx` tokens,
+    `kv_vram_cells` are in fast memory. `image_encoder` is `device`, `host` or null.
+
+    Examples:
+        ggtool plan --recipe auto
+        ggtool plan --recipe 12gb-262k --backend cuda --vram-free 10.75GiB
+    """
     result = _fields(made := _make_plan(settings))
     if as_json:
         return print_json(result)

@@ -12,13 +12,21 @@ from ggtool.recipe.schema import Settings
 @takes_settings("Model", "Runtime", "Drafting", "Images")
 def pull(
     settings: Settings,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what it would download and write.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list the steps and their sizes.")] = False,
     no_check: Annotated[
-        bool, typer.Option("--no-check", help="Prepare it even if it would not start on this machine now.")
+        bool, typer.Option("--no-check", help="Skip the memory and GPU checks, as when the card is busy now.")
     ] = False,
     as_json: Json = False,
 ) -> None:
-    """Download, graft and repack a model without serving it, and print the path of its file."""
+    """Download and prepare a model, without serving it.
+
+    It prints the path of the prepared model, and of the drafter if there is one. It is safe to interrupt, and to run
+    twice at once. Without a GPU, it checks the memory against the card that the recipe or --vram describes.
+
+    Examples:
+        ggtool pull --recipe auto --dry-run
+        ggtool pull bonsai-2.5 --vision --no-check
+    """
     from ggtool.resolve.files import find_files
     from ggtool.resolve.preparation import describe_steps, run_steps, step_totals, with_checked_steps, with_repacking
 

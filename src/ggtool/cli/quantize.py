@@ -63,11 +63,15 @@ def _repack(path: Path, backend: str, is_quiet: bool) -> dict[str, object]:
 
 @takes_threads
 def quantize(
-    source: Annotated[str, typer.Argument(help="A GGUF file, safetensors, a Hugging Face folder, or hf:OWNER/REPO.")],
+    source: Annotated[
+        str, typer.Argument(metavar="SOURCE", help="A GGUF file, safetensors, a Hugging Face folder, or hf:OWNER/REPO.")
+    ],
     type_name: Annotated[
         str | None, typer.Option("--type", metavar="TYPE", help=f"One of {', '.join(choices_of(WeightType))}.")
     ] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="The GGUF file to write.")] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="The GGUF file to write.")
+    ] = None,
     tensor_types: Annotated[
         list[str] | None,
         typer.Option(
@@ -88,7 +92,7 @@ def quantize(
     ] = None,
     head_norms: Annotated[
         Literal["auto", "raw", "shifted"],
-        typer.Option("--head-norms", case_sensitive=False, help="Whether a safetensors head's norms have their +1."),
+        typer.Option("--head-norms", case_sensitive=False, help="As in `ggtool graft`."),
     ] = "auto",
     lossy: Annotated[
         bool, typer.Option("--lossy", help="Round dense weights to ternary, which ruins most models.")
@@ -98,13 +102,25 @@ def quantize(
         typer.Option(
             "--repack",
             metavar="BACKEND",
-            help=f"Write the kernel-order cache of the output, or else of SOURCE: {', '.join(choices_of(_Backend))}.",
+            help="Also cache the repacked weights of the output, or else of SOURCE, for a quick start on one of "
+            f"{', '.join(choices_of(_Backend))}.",
         ),
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the types and sizes, and write nothing.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Show the types and sizes, without reading any weights.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
-    """Convert, quantize or repack a model's weights."""
+    """Convert a model to GGUF, or change its tensor types.
+
+    It ends with a table of each group of tensors. There `bits` is bits per weight, and `error` is the RMS change of the
+    rounded weights, relative to their RMS size.
+
+    Examples:
+        ggtool quantize hf:HuggingFaceTB/SmolLM2-135M-Instruct --type Q8_0 -o smol.gguf
+        ggtool quantize in.gguf --type Q4_K_M --tensor-type ffn_down=Q6_K -o out.gguf
+        ggtool quantize bonsai-2.5 --type Q2_0 -o for-llama-cpp.gguf
+    """
     type_name = None if type_name is None else parse_flag("--type", WeightType, type_name)
     backend = None if backend is None else parse_flag("--repack", _Backend, backend)
     rules = list(map(_parse_rule, tensor_types or []))

@@ -9,11 +9,20 @@ from ggtool.cli.options import Json, print_json
 
 def recipes(
     name: Annotated[
-        str | None, typer.Argument(help="A bundled recipe, or a file to check. Default: list them all.")
+        str | None,
+        typer.Argument(metavar="NAME|FILE", help="A bundled recipe, or a file to check. Default: list them all."),
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """List the bundled recipes, or show one."""
+    """List the bundled recipes, print one, or check your own.
+
+    A recipe is a TOML file of settings. Its keys are the long flags, as in ctx_size = 8192.
+
+    Examples:
+        ggtool recipes
+        ggtool recipes 12gb-262k > mine.toml
+        ggtool recipes mine.toml
+    """
     from ggtool.recipe.files import bundled_recipes, load_recipe
 
     found = bundled_recipes() if name is None else [load_recipe(name)]

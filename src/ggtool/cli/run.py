@@ -18,7 +18,11 @@ def run(
     prompt: Annotated[str, typer.Option("--prompt", "-p", help="The text to continue, or - for standard input.")],
     as_json: Json = False,
 ) -> None:
-    """Print a completion of some text."""
+    """Continue some text, with no chat template.
+
+    Examples:
+        ggtool run --recipe demo -p "Once upon a time" -n 64
+    """
     from ggtool.chat.conversation import CUTS
     from ggtool.engine.request import Request, Token
     from ggtool.resolve.loaded_model import load_model

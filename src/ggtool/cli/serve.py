@@ -11,11 +11,17 @@ from ggtool.recipe.schema import Settings
 log = logging.getLogger(__name__)
 
 
-@takes_settings("Model", "Runtime", "Drafting", "Images", "Sampling", "Chat", "Server")
+@takes_settings("Model", "Runtime", "Drafting", "Images", "Sampling", "Output", "Chat", "Server")
 def serve(settings: Settings, context: typer.Context) -> None:
-    """Serve a model over HTTP, with OpenAI's, Anthropic's and llama-server's APIs and a chat page.
+    """Serve a model over HTTP, with a chat page and the APIs of OpenAI, Anthropic, Ollama and llama-server.
 
     It also takes llama-server's flags and LLAMA_ARG_* variables.
+
+    Examples:
+        ggtool serve --recipe auto
+        ggtool serve --recipe auto --vision --sleep-idle-seconds 300 --cache-disk 20GiB
+        ggtool serve model.gguf -c 32768 --host 0.0.0.0 --api-key-file keys.txt
+        ggtool serve --models-dir ~/models --models-max 1
     """
     from ggtool.recipe.files import AUTO
     from ggtool.server.serve import serve as run_server

@@ -35,26 +35,55 @@ def _print_table(report: "Report") -> None:
 @takes_settings("Model", "Runtime")
 def train_head(
     settings: Settings,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The head's GGUF file, to write.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The GGUF file to write the head to.")],
     prompts: Annotated[
         list[Path] | None,
-        typer.Option(metavar="FILE", help="Plain text, CSV or JSONL chats; repeatable. Default: built-in prompts."),
+        typer.Option(metavar="FILE", help="A file of prompts. Repeatable. Default: 2,200 built-in English prompts."),
     ] = None,
-    minutes: Annotated[float, typer.Option(help="The time for the whole job, resumed runs included.")] = 60,
-    steps: Annotated[int | None, typer.Option(min=1, help="End the fitting after this many steps.")] = None,
+    minutes: Annotated[
+        float, typer.Option(metavar="N", help="The time for the whole job, resumed runs included and downloads not.")
+    ] = 60,
+    steps: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="End the training after this many steps.")
+    ] = None,
     data_limit: Annotated[
         str | None,
-        typer.Option(metavar="SIZE", help="The most disk for replies. Default: 16GiB, or half of what is free."),
+        typer.Option(
+            metavar="SIZE", help="The most disk space for the answers. Default: 16GiB, or half of what is free."
+        ),
     ] = None,
-    prompt_tokens: Annotated[int, typer.Option(min=16, help="A longer prompt loses its middle.")] = 1024,
+    prompt_tokens: Annotated[
+        int, typer.Option(min=16, metavar="N", help="Cut the middle out of a longer prompt.")
+    ] = 1024,
     as_json: Json = False,
 ) -> None:
-    """Train an MTP draft head for a model, starting from --head, else the model's own, else nothing."""
+    """Train an MTP draft head for a model.
+
+    Training starts from --head if given, or else from the model's own head, or else from scratch. The model answers
+    your prompts, and the head learns to predict those answers. A tenth of the conversations, at most 24, are kept back
+    to judge it. After an interruption, the same command resumes.
+
+    A --prompts file is UTF-8, has at most 256 million characters, and takes one of these forms. Duplicates count once.
+
+    Text: a prompt on each line, or one in each part if lines of --- divide the file.
+
+    JSON or JSONL chats: `messages` as in the OpenAI and Anthropic APIs, ShareGPT's `conversations`, or a bare list of
+    messages. Each user turn is a prompt, with all that came before it.
+
+    JSON or JSONL records: strings, or objects with `prompt`, `instruction`, `question`, `text` or `input`. A record's
+    `input` and `context` are added to its prompt, and `system` or `system_prompt` is its system prompt.
+
+    .csv or .tsv: a record in each row, under a header with those names.
+
+    Examples:
+        ggtool train-head trunk.gguf --prompts chats.jsonl --minutes 60 -o head.gguf
+        ggtool graft trunk.gguf --head head.gguf -o fast.gguf
+    """
     if not 0 < minutes < 1e6:
         raise typer.BadParameter("it must be above 0, and under a million", param_hint="--minutes")
     data_bytes = None if data_limit is None else parse_flag("--data-limit", Size, data_limit)
     if not find_spec("torch"):
-        raise GgtoolError("train-head needs PyTorch, which is ggtool's `train` extra: pip install 'ggtool[train]'")
+        raise GgtoolError("train-head needs PyTorch: install ggtool again with its `train` extra")
     started = time.monotonic()
     from ggtool.training import job
 

@@ -14,13 +14,25 @@ from ggtool.recipe.schema import Settings
 @takes_settings("Model", "Runtime", "Drafting", "Images", "Sampling")
 def tune(
     settings: Settings,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The recipe to write.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The recipe to write.")],
     prompt_files: PromptFiles = None,
-    decode_tokens: Annotated[int, typer.Option(min=2, max=4096, help="Tokens in each timed reply.")] = REPLY_TOKENS,
-    repeats: Annotated[int, typer.Option("--repeats", "-r", min=1, max=100, help="Runs to take the median of.")] = 3,
+    decode_tokens: Annotated[
+        int, typer.Option(min=2, max=4096, metavar="N", help="Tokens in each timed reply.")
+    ] = REPLY_TOKENS,
+    repeats: Annotated[
+        int, typer.Option("--repeats", "-r", min=1, max=100, metavar="N", help="Runs to take the median of.")
+    ] = 3,
     as_json: Json = False,
 ) -> None:
-    """Measure threads, prefill width and drafters, and write the fastest as a recipe."""
+    """Find the fastest settings, and save them as a recipe.
+
+    It tries thread counts, batch sizes and drafters. A default stays unless another value beats it by 3%. The recipe
+    also holds the other settings that you gave.
+
+    Examples:
+        ggtool tune model.gguf -o mine.toml
+        ggtool serve --recipe mine.toml
+    """
     from ggtool.formats.output import whole_or_nothing
     from ggtool.measure import tune as library
     from ggtool.measure.draft_bench import flags_of

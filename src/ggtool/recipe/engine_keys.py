@@ -27,88 +27,94 @@ def _chain_of(value: object) -> str:
 @dataclass(frozen=True)
 class EngineKeys:
     backend: Literal["auto", "cuda", "opencl", "cpu", "reference"] = runtime_key(
-        "backend", "Where to run; auto tries CUDA, an OpenCL GPU, then the CPU, and reference is slow NumPy."
+        "backend", "Where the model runs. `reference` is slow NumPy code."
     )
-    device: Text | None = runtime_key(
-        "device", "The device to run on, as `ggtool doctor` names it: CUDA0, OpenCL1 or CPU.", "-dev"
-    )
+    device: Text | None = runtime_key("device", "The device, as `ggtool doctor` names it, such as CUDA1.", "-dev")
     threads: Annotated[Annotated[int, Interval(ge=1, le=1024)] | None, automatic(None)] = runtime_key(
         "n_threads",
-        "CPU threads. Default: one for each physical core, less the efficiency cores on Windows and macOS.",
+        "CPU threads. Default: one for each performance core.",
         "-t",
     )
     ctx_size: Positions | None = runtime_key(
-        "n_ctx", "Positions, shared by the slots; 0 is the model's window. Default: up to 32768 a slot.", "-c"
+        "n_ctx",
+        "Context size in tokens, divided among the slots. 0 is the model's maximum. Default: up to 32768 a slot.",
+        "-c",
     )
     parallel: Annotated[int, Interval(ge=1, le=64), automatic(1)] = runtime_key(
-        "n_slots", "Slots: requests that run at once.", "-np"
+        "n_slots", "The number of slots. Each runs one request at a time.", "-np"
     )
-    kv_unified: bool = runtime_key("kv_unified", "Give each slot the whole context, not a share.", "-kvu", "-no-kvu")
+    kv_unified: bool = runtime_key("kv_unified", "Give every slot the whole --ctx-size.", "-kvu", "-no-kvu")
     max_queue: Annotated[int, Interval(ge=0, le=1 << 16)] = runtime_key(
-        "max_queue", "Requests that may wait for a slot."
+        "max_queue", "How many requests may wait for a slot."
     )
     ubatch_size: Annotated[int, Interval(ge=1, le=8192)] | None = runtime_key(
-        "prefill_rows", "Prompt tokens read in one pass. Default: 512 on a GPU, else 128.", "-ub"
+        "prefill_rows", "Prompt tokens processed in one pass. Default: 512 on a GPU, else 128.", "-ub"
     )
-    cache_type_k: CacheType = runtime_key("key_type", "Type of cached keys.", "-ctk")
-    cache_type_v: CacheType = runtime_key("value_type", "Type of cached values.", "-ctv")
+    cache_type_k: CacheType = runtime_key("key_type", "The type of the KV cache's keys.", "-ctk")
+    cache_type_v: CacheType = runtime_key("value_type", "The type of the KV cache's values.", "-ctv")
     kv_vram_cells: Positions | Literal["auto"] = setting(
-        "auto", "Runtime", "Positions kept in VRAM, with the rest in host memory; on the CPU, in memory and on disk."
+        "auto", "Runtime", "How many tokens of the KV cache stay in VRAM. `auto` is as many as fit."
     )
     kv_host_memory: HostMemory = runtime_key(
-        "kv_host_memory", "CUDA's slow tier: auto maps it beside the fast one if that works; pinned is plain memory."
+        "kv_host_memory", "On CUDA, `pinned` keeps the rest in plain pinned memory."
     )
-    vram: Size | None = runtime_key("vram_bytes", "The most VRAM to count on, such as 12GiB. Default: what is free.")
-    vram_free: Size | None = runtime_key("vram_free_bytes", "The VRAM to take as free. Default: ask the driver.")
+    vram: Size | None = runtime_key("vram_bytes", "The most VRAM to use, such as 12GiB. GB also means GiB.")
+    vram_free: Size | None = runtime_key("vram_free_bytes", "Assume that this much VRAM is free.")
     vram_reserve: Size | None = runtime_key(
-        "vram_reserve_bytes", "Free VRAM to leave unused. Default: 256MiB, and 1GiB on Windows and WSL2."
+        "vram_reserve_bytes", "VRAM to leave free. Default: 256MiB, or 1GiB on Windows and WSL2."
     )
-    ram_free: Size | None = runtime_key("ram_free_bytes", "The host memory to take as free. Default: ask the system.")
+    ram_free: Size | None = runtime_key("ram_free_bytes", "Assume that this much RAM is free.")
     cache_ram: Annotated[int, Interval(ge=-1, le=1 << 30)] = setting(
-        8192, "Runtime", "MiB of host memory for the prompt cache; -1 is what the host can spare.", "-cram"
+        8192,
+        "Runtime",
+        "MiB of RAM for the prompt cache. -1 is half of what the model leaves, which is also the most.",
+        "-cram",
     )
     ctx_checkpoints: Annotated[int, Interval(ge=0, le=1024)] = runtime_key(
-        "max_checkpoints", "Snapshots of recurrent state for each conversation.", "-ctxcp", "--swa-checkpoints"
+        "max_checkpoints", "Prompt cache checkpoints for each conversation.", "-ctxcp", "--swa-checkpoints"
     )
 
     spec_type: Annotated[str, BeforeValidator(_chain_of)] = drafting_key(
-        "spec_type", f"auto, none, or drafters joined by commas: {', '.join(DRAFTERS)}. auto measures what pays."
+        "spec_type", f"auto, none, or a list with commas of {', '.join(DRAFTERS)}."
     )
     spec_draft_n_max: DraftLength | None = drafting_key(
         "max_draft",
-        "Tokens drafted in a round; under auto, the most. Default: by drafter.",
+        "Draft length, up to 32, for all drafters but ngram-mod. "
+        "Under `auto` it is a maximum, and 0 turns drafting off.",
         "--draft-max",
         "--draft",
         "--draft-n",
     )
     spec_draft_n_min_adaptive: Annotated[int, Interval(ge=1, le=MAX_DRAFT)] = drafting_key(
-        "min_adaptive_draft", "The shortest draft of draft-mtp-adaptive."
+        "min_adaptive_draft", "The first and shortest draft of draft-mtp-adaptive."
     )
     spec_ngram_mod_n_max: DraftLength = drafting_key(
-        "max_copy", "The longest copy from the context.", "--spec-lookup-n-max"
+        "max_copy", "The longest draft of ngram-mod.", "--spec-lookup-n-max"
     )
     spec_ngram_mod_n_match: Annotated[int, Interval(ge=1, le=64)] | None = drafting_key(
-        "min_copy_match", "Tokens that must match before a copy. Default: 2 under auto, else 8."
+        "min_copy_match", "Tokens that must match before ngram-mod drafts. Default: 2 under auto, else 8."
     )
-    spec_draft_sampling: DraftSampling = drafting_key("draft_sampling", "How drafts are drawn.")
+    spec_draft_sampling: DraftSampling = drafting_key("draft_sampling", "How draft tokens are sampled.")
     spec_draft_p_min: Probability = drafting_key(
-        "draft_p_min", "End a greedy or draft-simple draft where its best token is below this chance.", "--draft-p-min"
+        "draft_p_min", "End a greedy or draft-simple draft at a token with a lower probability.", "--draft-p-min"
     )
     spec_draft_window: Positions = drafting_key(
-        "draft_window", "The latest positions that the drafter keeps; 0 is all."
+        "draft_window", "The drafter sees only this many recent tokens. 0 is all."
     )
-    spec_draft_depth_max: Positions = drafting_key("draft_depth_max", "The position where drafting stops; 0 is none.")
+    spec_draft_depth_max: Positions = drafting_key(
+        "draft_depth_max", "Stop drafting once the context is this long. 0 is never."
+    )
     spec_ingest_tail: Positions = drafting_key(
-        "ingest_tail", "The drafter reads only this much of a prompt's end; 0 is all."
+        "ingest_tail", "The drafter reads only this many tokens at a prompt's end. 0 is all."
     )
     spec_width_band: Annotated[int, Interval(ge=1, le=512)] = drafting_key(
-        "width_band", "The most rows to verify in a pass that slots share."
+        "width_band", "The most tokens to verify in one pass while several slots are busy."
     )
     cache_type_k_draft: CacheType | None = drafting_key(
-        "draft_key_type", "Type of the drafter's keys. Default: -ctk.", "-ctkd", "--spec-draft-type-k"
+        "draft_key_type", "The type of the drafter's cached keys. Default: as -ctk.", "-ctkd", "--spec-draft-type-k"
     )
     cache_type_v_draft: CacheType | None = drafting_key(
-        "draft_value_type", "Type of the drafter's values. Default: -ctv.", "-ctvd", "--spec-draft-type-v"
+        "draft_value_type", "The type of its cached values. Default: as -ctv.", "-ctvd", "--spec-draft-type-v"
     )
 
     def engine(self) -> EngineSettings:

@@ -17,18 +17,14 @@ _Rows = Annotated[Annotated[int, Interval(ge=1, le=16384)] | None, automatic(Non
 
 @dataclass(frozen=True)
 class ImageKeys:
-    vision: bool = setting(False, "Images", "Read images, with the encoder that is published beside the model.")
-    mmproj: Text | None = setting(
-        None, "Images", "Read images, with this encoder: a GGUF file, or hf:OWNER/REPO/FILE.", "-mm", is_path=True
-    )
-    mmproj_offload: bool = setting(True, "Images", "Encode on the GPU, if the model runs there.")
-    image_min_tokens: _Rows = setting(
-        None, "Images", f"Enlarge an image that has fewer tokens. Default: {MIN_IMAGE_ROWS}."
-    )
+    vision: bool = setting(False, "Images", "Accept images, using the encoder published with Bonsai.")
+    mmproj: Text | None = setting(None, "Images", "Accept images, using this encoder file.", "-mm", is_path=True)
+    mmproj_offload: bool = setting(True, "Images", "Encode images on the GPU, if the model runs there.")
+    image_min_tokens: _Rows = setting(None, "Images", f"Enlarge an image of fewer tokens. Default: {MIN_IMAGE_ROWS}.")
     image_max_tokens: _Rows = setting(
         None,
         "Images",
-        f"Shrink an image that has more tokens. Default: {MAX_GPU_IMAGE_ROWS}, or {MAX_CPU_IMAGE_ROWS} on the CPU.",
+        f"Shrink an image of more tokens. Default: {MAX_GPU_IMAGE_ROWS}, or {MAX_CPU_IMAGE_ROWS} on the CPU.",
     )
 
     def image_settings(self, encoder: "Gguf") -> ImageSettings:

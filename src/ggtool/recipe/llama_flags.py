@@ -97,9 +97,6 @@ def _take_foreign(
         name, equals, value = rest.pop(0).partition("=")
         name = name.replace("_", "-") if name.startswith("--") else name
         if (flag := flags.get(name)) is None:
-            if re.fullmatch(r"-[a-z][a-z-]+", name) and name not in own and not own.get(name[:2]):
-                # Or each of its letters would be read as a flag.
-                raise GgtoolError(f"{name}: no such option")
             kept.append(name + equals + value)
             kept += [rest.pop(0)] if own.get(name) and rest and not equals else []
             continue

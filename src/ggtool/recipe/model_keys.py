@@ -17,17 +17,17 @@ class ModelKeys:
         is_path=True,
     )
     fallback_card: Literal["none", "bonsai-2.5", "bonsai-2"] = setting(
-        "none", "Model", "The model whose defaults an unknown file of Bonsai's shape gets, such as a fine-tune."
+        "none", "Model", "Give a fine-tune of Bonsai this model's sampling defaults and image encoder."
     )
-    model_type: WeightType | None = setting(None, "Model", "Quantize or repack the model to this type, once.")
-    convert_type: WeightType = setting("Q8_0", "Model", "What safetensors are converted to, if no other type is named.")
-    head: Text | None = setting(None, "Model", "An MTP head to graft on a model that has none, once.", is_path=True)
+    model_type: WeightType | None = setting(None, "Model", "Convert the model to this type, and cache the result.")
+    convert_type: WeightType = setting("Q8_0", "Model", "The type for safetensors, if --model-type names none.")
+    head: Text | None = setting(None, "Model", "An MTP head to graft on a model that has none.", is_path=True)
     head_type: DenseType | None = setting(None, "Model", "Quantize that head to this type.")
     head_norms: Literal["auto", "raw", "shifted"] = setting(
-        "auto", "Model", "Whether a safetensors head's norms have their +1 yet."
+        "auto", "Model", "Whether a safetensors head stores its norm weights as w (raw) or 1 + w (shifted)."
     )
     repack_cache: Literal["auto", "on", "off"] = setting(
-        "auto", "Model", "Write the weights to disk in kernel order, for quick starts; auto skips small local files."
+        "auto", "Model", "Keep repacked weights on disk, so that later starts are quick."
     )
     model_draft: Text | None = setting(
         None,
@@ -37,4 +37,4 @@ class ModelKeys:
         "--spec-draft-model",
         is_path=True,
     )
-    draft_type: DenseType | None = setting(None, "Drafting", "Quantize that drafter to this type, once.")
+    draft_type: DenseType | None = setting(None, "Drafting", "Quantize that file to this type.")

@@ -12,7 +12,17 @@ from ggtool.engine.settings import EngineSettings
 
 Text = Annotated[str, MinLen(1)]
 Positions = Annotated[int, Interval(ge=0, le=1 << 24)]
-Group = Literal["Model", "Runtime", "Drafting", "Images", "Sampling", "Chat", "Server"]
+Group = Literal["Model", "Runtime", "Drafting", "Images", "Sampling", "Output", "Chat", "Server"]
+GROUP_TITLES: dict[Group, str] = {
+    "Server": "Server",
+    "Runtime": "Device and memory",
+    "Sampling": "Sampling",
+    "Output": "Structured output and stop strings",
+    "Chat": "Reasoning and chat templates",
+    "Images": "Images",
+    "Model": "Model files",
+    "Drafting": "Speculative decoding",
+}
 
 
 def _size_in_bytes(value: object) -> int:

@@ -1,12 +1,14 @@
 """Check one setting's value, the same way for a flag, a variable and a recipe."""
 
 from dataclasses import fields
-from typing import Any, Literal, Union, get_args, get_origin
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
 from ggtool.recipe.schema import Settings
 from ggtool.recipe.server_keys import Biases, Repeated
+from ggtool.recipe.setting import Size
 
 TYPES: dict[str, Any] = {setting.name: setting.type for setting in fields(Settings)}
 _SWITCH_WORDS = {"enabled": "on", "disabled": "off"}  # llama-server takes these too
@@ -16,6 +18,16 @@ def choices_of(kind: Any) -> tuple[str, ...]:
     if get_origin(kind) is Union and get_args(kind)[1:] == (type(None),):
         kind = get_args(kind)[0]
     return get_args(kind) if get_origin(kind) is Literal else ()
+
+
+def placeholder_of(kind: Any) -> str:
+    """Return the word that stands for a setting's value in its help."""
+    while kind != Size and get_origin(kind) in (Union, UnionType, Annotated):
+        kind = get_args(kind)[0]
+    if kind == Size:
+        return "SIZE"
+    words: dict[object, str] = {int: "N", float: "N", Literal: "NAME", dict: "JSON"}
+    return words.get(get_origin(kind) or kind, "TEXT")
 
 
 def is_switch(kind: Any) -> bool:
