@@ -179,6 +179,34 @@ def test_text_completions_through_the_openai_client(http, sdk):
     assert (last["choices"][0]["finish_reason"], last["usage"]["completion_tokens"], done) == ("length", 12, "[DONE]")
 
 
+def test_an_echoed_prompt_is_scored_whole_or_in_a_stream(http):
+    prompts = [list("é river".encode()), [97]]
+    options = {"prompt": prompts, "echo": True, "logprobs": 2, "max_tokens": 3, "n": 2}
+    choices = post(http, "/v1/completions", **options)["choices"]
+    assert choices[0] | {"index": 1} == choices[1]
+    *chunks, _ = events(http.post("/v1/completions", json=options | {"stream": True}))
+    for choice, prompt in zip(choices[::2], prompts, strict=True):
+        lists, parts = choice["logprobs"], [chunk["choices"][0] for chunk in chunks]
+        assert {len(entries) for entries in lists.values()} == {len(prompt) + 3}
+        assert [entry["id"] for entry in lists["content"]][:-3] == prompt
+        assert (lists["token_logprobs"][0], lists["top_logprobs"][0]) == (None, None)
+        assert all(0 < len(top) <= 2 for top in lists["top_logprobs"][1:])
+        streamed = [part["logprobs"] for part in parts if part["index"] == choice["index"] and part["logprobs"]]
+        assert {name: [entry for part in streamed for entry in part[name]] for name in lists} == lists
+
+    lists = choices[0]["logprobs"]
+    assert lists["text_offset"][:9] == [0, 0, 1, 2, 3, 4, 5, 6, 7]  # the two bytes of é are a token each
+    whole = [entry["id"] for entry in lists["content"]]
+    reply = post(http, "/v1/completions", prompt=whole, echo=True, logprobs=0, max_tokens=0, cache_prompt=False)
+    assert reply["choices"][0]["logprobs"]["token_logprobs"] == lists["token_logprobs"]
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (len(whole), 0)
+
+
+def test_too_many_prompt_scores_are_refused_before_any_is_made(http):
+    refusal = http.post("/v1/completions", json={"prompt": [97] * 20_000, "echo": True, "logprobs": 1024})
+    assert refusal.status_code == 400 and "limit of 16777216" in refusal.text
+
+
 def test_both_sdks_list_the_model(sdk, claude):
     names = [model.id for model in (*sdk.models.list(), *claude.models.list(), sdk.models.retrieve("a/b"))]
     assert names == ["tiny"] * 3

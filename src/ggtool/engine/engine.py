@@ -34,6 +34,7 @@ from ggtool.engine.request import (
 )
 from ggtool.engine.run.fairness import ReplyShare, take_turn
 from ggtool.engine.run.images import Images, place_images
+from ggtool.engine.run.prompt_scores import PromptScorer
 from ggtool.engine.run.round import Rounds
 from ggtool.engine.run.slowdown import SlowdownWatch, time_narrow_pass
 from ggtool.engine.settings import EngineSettings
@@ -62,7 +63,8 @@ class Engine:
         self.cache = PromptCache(
             self.trunk, self.chain.learned, self._slots, tokenizer.end_ids, plan.cache_bytes, settings.max_checkpoints
         )
-        self._rounds = Rounds(self.trunk, self.chain, self.cache, plan.layout.prefill_rows)
+        self._scorer = PromptScorer(self.trunk)
+        self._rounds = Rounds(self.trunk, self.chain, self.cache, self._scorer, plan.layout.prefill_rows)
         self.images = Images(models.encoder, plan.layout.prefill_rows) if models.encoder else None
         self.reply_share, self._settings = ReplyShare(), settings
         self._files = SlotFiles(self.trunk, self.cache)
@@ -120,6 +122,8 @@ class Engine:
             raise ContextExceededError(len(request.prompt), self.capacity.n_positions)
         if request.images and self.images is None:
             raise RequestError("prompt", "it has images, and no image encoder is loaded; start with --mmproj FILE")
+        if request.images and request.scores_prompt:
+            raise RequestError("prompt", "it has images, whose tokens have no log-probabilities")
         text = [token for token in request.prompt if token != IMAGE_ROW] if request.images else request.prompt
         check_tokens("prompt", text, self.arch.n_vocab)
         biases = request.sampling.logit_bias
@@ -260,6 +264,8 @@ class Engine:
             waiting = waiting.copy()
         for job in waiting:
             if free := [slot for slot in self._slots if slot.job is None and job.request.slot in (None, slot.index)]:
+                if job.request.scores_prompt:
+                    self._scorer.begin(job)
                 try:
                     slot = self.cache.place(job, free)
                 except DiskFullError as error:
@@ -317,4 +323,5 @@ class Engine:
         slot = self._idle_slot(index)
         n_tokens = len(slot.consumed)
         self.cache.erase(slot)
+        self._scorer.forget()
         return n_tokens, self._disk.erase(slot) if self._disk else None

@@ -42,7 +42,8 @@ class Job:
         self.is_over = False
         self.credit = MAX_CREDIT
         self.held_logits: Bytes | None = None  # of its next token, while it waits for a mask that missed its round
-        self._emit = emit
+        self.max_reused = len(self.tokens) - 1  # from the prompt cache. The last token is always read, for its logits
+        self.emit = emit
         self._tokenizer = tokenizer
         self._text = TextStream(request.stop, request.stop_after)
         self._unpublished: deque[tuple[int, Choice]] = deque()
@@ -120,25 +121,25 @@ class Job:
         self.timings.n_prompt = n_processed - self.timings.n_cached
         if self.request.report_progress:
             seconds = time.perf_counter() - self._phase_start
-            self._emit(Progress(len(self.request.prompt), self.timings.n_cached, n_processed, seconds))
+            self.emit(Progress(len(self.request.prompt), self.timings.n_cached, n_processed, seconds))
 
     def fail(self, error: GgtoolError) -> None:
         self.publish()
         self.is_over = True
-        self._emit(Failed(error))
+        self.emit(Failed(error))
 
-    def _refusal(self, choice: Choice) -> GgtoolError:
-        if math.isfinite(choice.logprob):
-            return RequestError(
-                "logit_bias", f"it bans every token that the grammar allows at position {len(self.tokens)}"
-            )
-        return GgtoolError(
-            f"the model's logits at position {len(self.tokens)} are not finite; its weights may be corrupt"
-        )
+    def fail_as_not_finite(self, position: int) -> None:
+        self.fail(GgtoolError(f"the model's logits at position {position} are not finite; its weights may be corrupt"))
+
+    def _fail_for_lack_of_token(self, choice: Choice) -> None:
+        position = len(self.tokens)
+        if not math.isfinite(choice.logprob):
+            return self.fail_as_not_finite(position)
+        self.fail(RequestError("logit_bias", f"it bans every token that the grammar allows at position {position}"))
 
     def _finish(self, reason: StopReason) -> None:
         self.is_over = True
-        self._emit(Done(reason, self._text.stop_found, self._slot, self.sampler.seed, self.timings))
+        self.emit(Done(reason, self._text.stop_found, self._slot, self.sampler.seed, self.timings))
 
     def take(self, choice: Choice) -> None:
         """Add the trunk's next token to the reply. `publish` emits it later, unless it is first or may be last."""
@@ -154,7 +155,7 @@ class Job:
         if self.n_wanted == 0:
             return self._finish("limit")
         if (token := choice.token) is None:
-            return self.fail(self._refusal(choice))
+            return self._fail_for_lack_of_token(choice)
         if n_top := self.request.n_sampled_probs:
             rule = self.sampler.rule(self.tokens, mask=self._masks[0] if self._masks else None)
             choice = sampled_distribution(rule, choice, n_top)
@@ -184,4 +185,4 @@ class Job:
             token, choice = self._unpublished.popleft()
             piece = b"" if token in self.end_ids else self._tokenizer.piece(token, show_control=False)
             text = self._text.push(piece, is_last=is_last and not self._unpublished)
-            self._emit(Token(token, text, choice.logprob, choice.top))
+            self.emit(Token(token, text, choice.logprob, choice.top))

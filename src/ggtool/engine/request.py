@@ -5,6 +5,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ggtool.engine.settings import Sampling
 from ggtool.errors import GgtoolError, RequestError
 from ggtool.formats.images import Picture
@@ -64,6 +67,7 @@ class Request:
     slot: int | None = None  # if set, the request waits for this slot
     constraint: Constraint | None = None
     report_progress: bool = False
+    scores_prompt: bool = False  # if set, `Scores` for every prompt token but the first come before the reply
     n_sampled_probs: int = 0  # if set, a token's `top` is this many of the distribution that it was drawn from
     release: Callable[[], None] | None = None  # called on the engine's thread, once it is done with `constraint`
     images: Sequence[Picture] = ()  # in the prompt's order, each with an IMAGE_ROW there for each of its rows
@@ -77,6 +81,17 @@ class Progress:
     cached: int
     processed: int
     seconds: float
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The log-probabilities of the prompt's next tokens.
+
+    `rows` has the shape (tokens, 1 + n_probs, 2). Each pair is an id and its log-probability: first those of the
+    prompt's own token, and then those of the likeliest tokens in its place, best first.
+    """
+
+    rows: NDArray[np.float64]
 
 
 @dataclass(frozen=True)
@@ -142,4 +157,4 @@ class Failed:
     error: GgtoolError
 
 
-Event = Progress | Token | Done | Failed
+Event = Progress | Scores | Token | Done | Failed

@@ -112,6 +112,11 @@ class Batch:
         ):
             raise ValueError(f"{span} does not fit {capacity}")
 
+    def select_outputs(self, rows: Sequence[int]) -> None:
+        """Name the rows that get logits."""
+        self._backend.write(self.output_rows, rows)
+        self._backend.write(self.n_outputs, [len(rows)])
+
     def load(self, spans: Sequence[Span], queued: range = range(0)) -> None:
         """Write the spans into the buffers. `queued` are the negative tokens that stand for something now."""
         tokens: list[int] = []
@@ -135,10 +140,9 @@ class Batch:
         write(self.tokens, tokens)
         write(self.positions, positions)
         write(self.slots, slots)
-        write(self.output_rows, output_rows)
         write(self.spans, records)
         write(self.n_rows, [len(tokens)])
         write(self.n_spans, [len(spans)])
-        write(self.n_outputs, [len(output_rows)])
+        self.select_outputs(output_rows)
         if self.images:
             self.images.load(spans)

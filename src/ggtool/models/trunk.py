@@ -58,9 +58,12 @@ class Trunk:
         if self.taps:
             self.taps.record(r, x, r.arch.n_layers)
         self.hidden = r.norm(x, "output_norm.weight", r.scratch("hidden", r.arch.width))
+        n_ops_to_hidden = len(r.ops)
         self.chooser.record_logits(r, self.hidden, weights.output())
+        logit_ops = r.ops[n_ops_to_hidden:]
         self._program = r.finish()
         self.chooser.compile()
+        self._logits_only = None if drafts_for else r.backend.compile(logit_ops)
 
     def _record_attention(self, x: Buffer, block: str, is_drafter: bool) -> None:
         """Record a layer with a new cache. A drafter's rounding cannot change the text, so it gets no recent ring."""
@@ -78,4 +81,11 @@ class Trunk:
         """Run a whole pass, with one rule and one choice for each output row, in order."""
         check_rules(spans, rules)
         self.start(spans)
+        return self.chooser.choose(rules)()
+
+    def choose_from_rows(self, rows: Sequence[int], rules: Sequence[Rule]) -> list[Choice]:
+        """Make logits for any rows of the last pass, and choose from them. No drafter may have run since that pass."""
+        assert self._logits_only is not None
+        self.recorder.batch.select_outputs(rows)
+        self._logits_only()
         return self.chooser.choose(rules)()

@@ -128,7 +128,9 @@ class PromptCache:
         slot.cuts = []
         if self.on_checkpoint or (self._max_checkpoints and not self._memory.can_rewind):
             existing = [checkpoint.length for checkpoint in slot.checkpoints]
-            slot.cuts = checkpoint_lengths(job.tokens, len(slot.consumed), existing, self._end_ids, slot.parting)
+            slot.cuts = checkpoint_lengths(
+                job.tokens, len(slot.consumed), existing, self._end_ids, slot.parting, job.request.scores_prompt
+            )
 
     def resume(self, slot: Slot, checkpoint: Checkpoint) -> None:
         """Take the slot on to a checkpoint of its job's prompt, whose pages it must already hold."""
@@ -178,10 +180,10 @@ class PromptCache:
         self.thaw(slot, Parked(slot.index, [], 0, 0, [], {}), 0)
 
     def _match(self, source: Slot | Parked, job: Job) -> _Match:
-        """Measure how much of the prompt `source` can supply. The last token is always read, for its logits."""
+        """Measure how much of the prompt `source` can supply."""
         if source.owner != job.request.owner:
             return _Match(source, 0, 0)
-        n_shared = min(shared_length(source.consumed, job.tokens), len(job.tokens) - 1)
+        n_shared = min(shared_length(source.consumed, job.tokens), job.max_reused)
         if not job.request.cache_prompt:
             return _Match(source, n_shared, 0)
         if self._memory.can_rewind or (isinstance(source, Slot) and n_shared == len(source.consumed)):
@@ -224,7 +226,8 @@ class PromptCache:
         self.make_room(slot, len(best.source.consumed))
         nearest = max(matches, key=lambda match: match.n_shared)
         self._explain(slot, job, nearest, best.n_reusable)
-        slot.parting = nearest.n_shared if _is_abandoned(nearest.source, nearest.n_shared) else 0
+        may_part_again = job.request.scores_prompt or _is_abandoned(nearest.source, nearest.n_shared)
+        slot.parting = nearest.n_shared if may_part_again else 0
 
         self.vacate(slot, own.n_shared)
         if best.source is not slot:
@@ -237,7 +240,7 @@ class PromptCache:
         return slot
 
     def _explain(self, slot: Slot, job: Job, nearest: _Match, n_reused: int) -> None:
-        n_shared, n_known = nearest.n_shared, min(len(nearest.source.consumed), len(job.tokens) - 1)
+        n_shared, n_known = nearest.n_shared, min(len(nearest.source.consumed), job.max_reused)
         if n_known - n_reused <= NEAR or nearest.source.owner != job.request.owner:
             return
         reasons = [f"it differs from the nearest cached one at token {n_shared}"] if n_shared < n_known else []

@@ -55,7 +55,7 @@ class Chain:
 
     def __str__(self) -> str:
         lengths = ", ".join(f"{drafter.name} up to {drafter.max_length}" for drafter in self.drafters)
-        measured = ", by measured cost" if isinstance(self.planner, MeasuringPlanner) else ""
+        measured = ", by measured cost" if self.planner.measures_costs else ""
         return f"drafts by {lengths}{measured}" if lengths else "no drafting"
 
     def begin(self, slot: Slot) -> None:
@@ -135,7 +135,7 @@ class Chain:
 
     def plan_ahead(self, slots: Sequence[Slot], is_alone: bool) -> None:
         """Plan the next round's drafts while the card works on this one, by what is known so far."""
-        if slots and self.queues_drafts and isinstance(self.planner, MeasuringPlanner):
+        if slots and self.queues_drafts and self.planner.measures_costs:
             self._next_plan = self._plan(slots, is_alone)
 
     def _can_deliver(self, slot: Slot, offer: Offer) -> bool:

@@ -41,6 +41,8 @@ def _cut(offers: Mapping[Slot, Offer], rows: Sequence[_Row]) -> dict[Slot, Offer
 class Planner:
     """Takes each slot's first offer whole, as far as the rows allow."""
 
+    measures_costs = False  # such a planner is slow enough to be run ahead, while a card works
+
     def plan(self, offers: Mapping[Slot, Sequence[Offer]], max_rows: int) -> dict[Slot, Offer]:
         """Return the offers to take. `offers` has every slot that decodes, and `max_rows` leaves out their anchors."""
         first = {slot: own[0] for slot, own in offers.items() if own}
@@ -53,6 +55,8 @@ class Planner:
 
 class MeasuringPlanner(Planner):
     """Takes the drafts that give the most tokens a second, which may be none."""
+
+    measures_costs = True
 
     def __init__(self) -> None:
         self._regimes: dict[tuple[int, int], dict[Drafter | None, CostCurve]] = {}

@@ -8,6 +8,7 @@ from ggtool.engine.cache.prompt_cache import PromptCache
 from ggtool.engine.drafting.base import Draft
 from ggtool.engine.drafting.chain import Chain
 from ggtool.engine.job import Job
+from ggtool.engine.run.prompt_scores import PromptScorer
 from ggtool.engine.run.slowdown import SlowdownWatch
 from ggtool.engine.slot import Slot
 from ggtool.models.batch import Span
@@ -22,6 +23,11 @@ def _open_part(job: Job, draft: Draft) -> list[int]:
     """Return the draft's tokens that the reply could go on from: those before the first that would end it."""
     ends = (index for index, token in enumerate(draft.tokens) if token in job.end_ids)
     return draft.tokens[: next(ends, None)]
+
+
+def _is_being_scored(slot: Slot) -> bool:
+    """Whether a slot has prompt tokens left to read whose logits score the tokens after them."""
+    return slot.running.request.scores_prompt and len(slot.consumed) < len(slot.running.request.prompt) - 1
 
 
 def _verify_rules(job: Job, draft: list[int], proposals: Sequence[Proposal], max_adjustments: int) -> list[Rule]:
@@ -46,9 +52,9 @@ def _verify_rules(job: Job, draft: list[int], proposals: Sequence[Proposal], max
 class Rounds:
     """Runs speculative rounds. A GPU runs the trunk while the host reads the drafts and makes each row's rule."""
 
-    def __init__(self, trunk: Trunk, chain: Chain, cache: PromptCache, prefill_rows: int) -> None:
+    def __init__(self, trunk: Trunk, chain: Chain, cache: PromptCache, scorer: PromptScorer, prefill_rows: int) -> None:
         self._trunk, self._chain, self._cache, self._prefill_rows = trunk, chain, cache, prefill_rows
-        self._backend, self._chooser = trunk.recorder.backend, trunk.chooser
+        self._backend, self._chooser, self._scorer = trunk.recorder.backend, trunk.chooser, scorer
         self._unpublished: list[Job] = []
         self.n_passes = 0
         self.slowdown: SlowdownWatch | None = None
@@ -57,7 +63,9 @@ class Rounds:
         for job in (slot.running for slot in slots):
             if job.held_logits is not None:
                 self._choose_late(job)
-        if slots := [slot for slot in slots if not slot.running.is_over]:
+        if scored := list(filter(_is_being_scored, slots)):
+            self._run_scoring_pass(scored)
+        if slots := [slot for slot in slots if not (slot.running.is_over or slot in scored)]:
             self._run_pass(slots)
         if not self._backend.is_queued:
             self._publish()
@@ -76,18 +84,46 @@ class Rounds:
         job.take(choice)
         job.publish()
 
+    def _start_pass(self, spans: Mapping[Slot, Span]) -> None:
+        for slot, span in spans.items():
+            self._cache.protect(slot, span.positions)
+        for drafter in self._chain.drafters:
+            drafter.before_pass(spans)
+        self._trunk.start(list(spans.values()))
+        self.n_passes += 1
+
+    def _note_read(self, spans: Mapping[Slot, Span]) -> None:
+        """Move the slots past their rows that are certain, and let the drafters read the pass's hidden states."""
+        for slot, span in spans.items():
+            slot.consumed += span.tokens[: len(span.tokens) - span.n_tentative]
+            slot.n_kept = 0
+        for drafter in self._chain.drafters:
+            drafter.after_pass(spans)
+
+    def _note_prompt_progress(self, slot: Slot) -> None:
+        self._cache.note_progress(slot)
+        slot.running.report_progress(len(slot.consumed))
+
+    def _run_scoring_pass(self, slots: Sequence[Slot]) -> None:
+        """Read and score a chunk of some prompts. They have a pass to themselves, as scoring overwrites the logits."""
+        spans, first_row = self._lay_out({slot: Draft() for slot in slots}), 0
+        self._start_pass(spans)
+        self._publish()
+        self._chooser.choose([])()
+        for slot, span in spans.items():
+            self._scorer.score(slot.running, span, first_row)
+            first_row += len(span.tokens)
+        self._note_read(spans)
+        for slot in spans:
+            self._note_prompt_progress(slot)
+
     def _run_pass(self, slots: Sequence[Slot]) -> None:
         chain = self._chain
         decoding = [slot for slot in slots if slot.running.is_decoding]
         drafts = {slot: Draft() for slot in slots} | chain.draft(decoding, is_alone=len(slots) == 1)
         start = time.perf_counter()
         spans = self._lay_out(drafts)
-        for slot, span in spans.items():
-            self._cache.protect(slot, span.positions)
-        for drafter in chain.drafters:
-            drafter.before_pass(spans)
-        self._trunk.start(list(spans.values()))
-        self.n_passes += 1
+        self._start_pass(spans)
 
         draft_seconds = chain.resolve()
         rules = self._make_rules(spans, drafts)
@@ -95,28 +131,26 @@ class Rounds:
         for slot, own_rules in rules.items():
             row_rules += own_rules + [_UNREAD] * (spans[slot].n_outputs - len(own_rules))
         collect = self._chooser.choose(row_rules)
-        for slot, span in spans.items():
-            slot.consumed += span.tokens[: len(span.tokens) - span.n_tentative]
-            slot.n_kept = 0
-        for drafter in chain.drafters:
-            drafter.after_pass(spans)
+        self._note_read(spans)
         self._publish()
         chain.plan_ahead(decoding, is_alone=len(slots) == 1)
+
         choices, first_row = collect(), 0
         if len(decoding) == len(slots):
-            chain.planner.add_cost(None, len(choices), seconds := time.perf_counter() - start - draft_seconds)
-            if self.slowdown:
-                self.slowdown.note(slots, len(choices), seconds)
-
+            self._note_cost(slots, len(choices), time.perf_counter() - start - draft_seconds)
         for slot, span in spans.items():
-            job, own = slot.running, choices[first_row : first_row + span.n_outputs]
             if slot not in decoding:
-                self._cache.note_progress(slot)
-                job.report_progress(len(slot.consumed))
-            if own and not rules[slot]:
-                job.held_logits = self._chooser.get_logits(first_row)
-            self._settle(slot, drafts[slot], own[: len(rules.get(slot, ()))])
+                self._note_prompt_progress(slot)
+            if span.n_outputs and not rules[slot]:
+                slot.running.held_logits = self._chooser.get_logits(first_row)
+            self._settle(slot, drafts[slot], choices[first_row : first_row + len(rules.get(slot, ()))])
             first_row += span.n_outputs
+
+    def _note_cost(self, slots: Sequence[Slot], n_rows: int, seconds: float) -> None:
+        """Report the time of a pass that read no prompt."""
+        self._chain.planner.add_cost(None, n_rows, seconds)
+        if self.slowdown:
+            self.slowdown.note(slots, n_rows, seconds)
 
     def _lay_out(self, drafts: Mapping[Slot, Draft]) -> dict[Slot, Span]:
         """Give each slot its rows. Prompts share a number of them, and the one that is nearest its end goes first."""
@@ -131,7 +165,8 @@ class Rounds:
                 tokens = [job.tokens[-1], *drafted]
                 n_outputs = len(tokens)
             else:
-                tokens = job.tokens[position : min([position + n_prompt_rows, *slot.cuts[:1]])]
+                end = len(job.tokens) - _is_being_scored(slot)  # an ordinary pass reads a scored prompt's last token
+                tokens = job.tokens[position : min([position + n_prompt_rows, end, *slot.cuts[:1]])]
                 n_prompt_rows -= len(tokens)
                 n_outputs = int(position + len(tokens) == len(job.tokens))
             if tokens:

@@ -78,7 +78,7 @@ def top_of(token: Token) -> list[tuple[int, float]]:
     return [(int(token_id), logprob) for token_id, logprob in np.asarray(token.top).tolist()]
 
 
-def _logprob_entry(tokenizer: Tokenizer, token: Token, key: str) -> bytes:
+def encode_logprob_entry(tokenizer: Tokenizer, token: Token, key: str = "logprob") -> bytes:
     def entry(token_id: int, logprob: float) -> Json:
         piece, value = tokenizer.piece(token_id), math.exp(logprob) if key == "prob" else logprob
         return {"id": token_id, "token": piece.decode(errors="replace"), "bytes": list(piece), key: value}
@@ -88,7 +88,7 @@ def _logprob_entry(tokenizer: Tokenizer, token: Token, key: str) -> bytes:
 
 def logprob_entry(token: Token, key: str = "logprob") -> Late:
     """Describe a token and its likeliest rivals, by log-probability or, with the key `prob`, by probability."""
-    return Late(_logprob_entry, token, key)
+    return Late(encode_logprob_entry, token, key)
 
 
 def prompt_progress(progress: Progress) -> Json:

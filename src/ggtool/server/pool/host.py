@@ -36,12 +36,19 @@ log = logging.getLogger(__name__)
 MAX_LOGPROBS = 1 << 24  # in one reply
 
 
+def _too_many_logprobs() -> RequestError:
+    return RequestError("logprobs", f"the reply has more than the limit of {MAX_LOGPROBS}")
+
+
 class _Generation:
     """The choices of one reply. Each is submitted as the last one ends, and so finds its prompt cached."""
 
     def __init__(self, engine: Engine, requests: list[Request], answer: Callable[..., None]) -> None:
         self._engine, self._requests, self._answer = engine, deque(requests), answer
-        self._n_logprobs, self._lock = 0, threading.RLock()
+        self._n_logprobs = sum(len(each.prompt) * (1 + each.n_probs) for each in requests if each.scores_prompt)
+        if self._n_logprobs > MAX_LOGPROBS:
+            raise _too_many_logprobs()
+        self._lock = threading.RLock()
         with self._lock:  # the engine's thread may emit before `submit` has returned
             self._job = engine.submit(self._requests.popleft(), self._emit)
             answer(None)
@@ -59,7 +66,7 @@ class _Generation:
                 event = replace(event, top=np.array(event.top))  # type: ignore[arg-type]  # a sixth of the memory
                 if self._n_logprobs > MAX_LOGPROBS:
                     self.cancel()
-                    event = Failed(RequestError("logprobs", f"the reply has more than the limit of {MAX_LOGPROBS}"))
+                    event = Failed(_too_many_logprobs())
             if isinstance(event, Failed):
                 return self._answer(event.error)
             # Progress gets a copy, since the job's timings go on changing until the answer is sent.

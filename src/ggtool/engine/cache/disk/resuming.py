@@ -28,7 +28,7 @@ class Resumer:
 
     def __init__(self, store: Store, slot: Slot) -> None:
         self._store, self._slot = store, slot
-        self._usable = slot.running.tokens[:-1]  # the last is always read, for its logits
+        self._usable = slot.running.tokens[: slot.running.max_reused]
         self._stored: set[str] = set()
 
     def run(self) -> Waiting[Saver]:

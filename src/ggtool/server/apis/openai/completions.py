@@ -1,18 +1,17 @@
 """OpenAI's `/v1/completions`."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from dataclasses import replace
 
-from ggtool.engine.request import Done, Progress, Token
-from ggtool.errors import RequestError
+from ggtool.engine.request import Done, Progress, Scores, Token
 from ggtool.prompting.transcript import was_cut
 from ggtool.resolve.text_model import TextModel
 from ggtool.server.apis.bodies import TopCount, refuse_unsupported
 from ggtool.server.apis.llama.completion import PromptBody
+from ggtool.server.apis.openai.logprobs import ScoredPrompt, logprob_lists
 from ggtool.server.apis.reply import Reply, Update
-from ggtool.server.apis.wire import Json, Late, encode, logprob_entry, openai_header, prompt_progress, top_of
+from ggtool.server.apis.wire import Json, openai_header, prompt_progress
 from ggtool.text import image_marks
-from ggtool.text.tokenizer import Tokenizer
 
 
 class TextCompletionBody(PromptBody):
@@ -22,44 +21,29 @@ class TextCompletionBody(PromptBody):
     best_of: int | None = None
 
 
-def _text(tokenizer: Tokenizer, token: Token) -> bytes:
-    return encode(tokenizer.text_of(token.id))
-
-
-def _top(tokenizer: Tokenizer, token: Token) -> bytes:
-    return encode({tokenizer.text_of(token_id): logprob for token_id, logprob in top_of(token)[::-1]})
-
-
 class TextCompletionReply(Reply):
     last_line = b"data: [DONE]\n\n"
 
     def __init__(self, body: TextCompletionBody, model: TextModel) -> None:
         refuse_unsupported(suffix=body.suffix, best_of=body.best_of not in (None, body.n or 1))
-        if body.echo and body.logprobs is not None:
-            raise RequestError("echo", "this server gives no log-probabilities for a prompt")
-        requests = body.prepare(model, body.request(model, body.logprobs or 0))
-        super().__init__(model, body, requests)
-        texts = [image_marks.decode(model.tokenizer, each.request.prompt) if body.echo else "" for each in requests]
-        self._echoes = self.for_each_choice(texts)
         self._wants_logprobs = body.logprobs is not None
+        scores_prompt = bool(body.echo) and self._wants_logprobs
+        requests = body.prepare(model, replace(body.request(model, body.logprobs or 0), scores_prompt=scores_prompt))
+        super().__init__(model, body, requests)
+        prompts = [each.request.prompt for each in requests]
+        texts = [image_marks.decode(model.tokenizer, prompt) if body.echo else "" for prompt in prompts]
+        scored = [ScoredPrompt.begin(model.tokenizer, prompt) if scores_prompt else None for prompt in prompts]
+        self._echoes, self._scored = self.for_each_choice(texts), self.for_each_choice(scored)
         self._n_characters = 0  # of this choice so far
         self._header = openai_header("cmpl-", model.alias) | {"object": "text_completion"}
 
-    def _logprobs(self, tokens: Sequence[Token], offset: int) -> Json:
-        """Return llama-server's `content`, beside OpenAI's four lists."""
-        return {
-            "content": list(map(logprob_entry, tokens)),
-            "tokens": [Late(_text, token) for token in tokens],
-            "token_logprobs": [token.logprob for token in tokens],
-            "top_logprobs": [Late(_top, token) for token in tokens],
-            "text_offset": list(accumulate((len(token.text) for token in tokens[:-1]), initial=offset)),
-        }
-
-    def _choice(self, index: int, echo: str, tokens: Sequence[Token], done: Done | None, offset: int = 0) -> Json:
+    def _choice(self, index: int, tokens: Sequence[Token], done: Done | None, with_echo: bool = True) -> Json:
+        echo, scored = (self._echoes[index], self._scored[index]) if with_echo else ("", None)
+        offset = len(echo) if with_echo else self._n_characters
         return {
             "index": index,
             "text": echo + "".join(token.text for token in tokens),
-            "logprobs": self._logprobs(tokens, offset) if self._wants_logprobs and tokens else None,
+            "logprobs": logprob_lists(scored, tokens, offset) if self._wants_logprobs and (scored or tokens) else None,
             "finish_reason": done and ("length" if was_cut(done) else "stop"),
         }
 
@@ -67,15 +51,25 @@ class TextCompletionReply(Reply):
         return {"usage": self.openai_usage(), "timings": self.timings.report()}
 
     def whole(self) -> Json:
-        choices = map(self._choice, range(len(self.requests)), self._echoes, self.tokens, self.dones)
+        choices = map(self._choice, range(len(self.requests)), self.tokens, self.dones)
         return self._header | {"choices": list(choices)} | self._totals()
 
-    def _chunk(self, tokens: Sequence[Token] = (), done: Done | None = None, echo: str = "") -> Json:
-        return self._header | {"choices": [self._choice(self.index, echo, tokens, done, self._n_characters)]}
+    def _chunk(self, tokens: Sequence[Token] = (), done: Done | None = None, with_echo: bool = False) -> Json:
+        return self._header | {"choices": [self._choice(self.index, tokens, done, with_echo)]}
 
     def start(self) -> list[Json]:
-        self._n_characters = 0
-        return [self._chunk(echo=echo)] if (echo := self._echoes[self.index]) else []
+        """Return the chunk that echoes the prompt, unless that still waits for its scores."""
+        echo, scored = self._echoes[self.index], self._scored[self.index]
+        self._n_characters = len(echo)
+        return [self._chunk(with_echo=True)] if (scored.is_complete if scored else echo) else []
+
+    def take(self, event: Update | Scores) -> list[Json]:
+        if not isinstance(event, Scores):
+            return super().take(event)
+        scored = self._scored[self.index]
+        assert scored is not None
+        self._scored[self.index] = scored.with_scores(event)
+        return self.start()
 
     def chunks(self, event: Update) -> Iterator[Json]:
         if isinstance(event, Progress):
