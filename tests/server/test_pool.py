@@ -1,6 +1,7 @@
 """Which request is served next, with processes that load and exit when the test says so."""
 
 import asyncio
+import math
 import random
 from functools import partial
 
@@ -18,7 +19,7 @@ class Process:
     facts = exit_code = None
     status = AT_REST
     is_ready = is_stopping = is_leaving = False
-    last_used = idle_seconds = 0
+    last_used, idle_seconds = 0, math.inf
     problem = "it broke"
 
     def __init__(self, label, launch, changed):

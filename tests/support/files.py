@@ -12,6 +12,7 @@ from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.gguf_write import PendingTensor, write_gguf
 from ggtool.formats.metadata import Value, ValueType, boolean, u32
 from ggtool.formats.tensors import F32, FLOAT_TYPES
+from ggtool.formats.vocabulary import TokenKind
 from ggtool.weights import codecs
 
 DATA = Path(__file__).parent.parent / "data"
@@ -78,6 +79,21 @@ def tied_variant(source, path):
         "prism.hadamard.weight_names": Value.array(ValueType.STRING, [n for n in names if n != "output.weight"]),
     }
     return rewrite(source, path, keys, {"output.weight": None})
+
+
+def infill_variant(source, path):
+    """A model whose last merged tokens are those for filling in the middle, stored as user-defined."""
+    marks = ["<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"]
+    values = read_gguf(source).metadata.values
+    texts, kinds, merges = (values[f"tokenizer.ggml.{key}"].decode() for key in ("tokens", "token_type", "merges"))
+    place = slice(256 + len(merges) - len(marks), 256 + len(merges))
+    texts[place], kinds[place] = marks, [TokenKind.USER_DEFINED] * len(marks)
+    keys = {
+        "tokenizer.ggml.tokens": Value.array(ValueType.STRING, texts),
+        "tokenizer.ggml.token_type": Value.array(ValueType.I32, kinds),
+        "tokenizer.ggml.merges": Value.array(ValueType.STRING, merges[: -len(marks)]),
+    }
+    return rewrite(source, path, keys)
 
 
 def write_safetensors(path, arrays, dtype="F32"):

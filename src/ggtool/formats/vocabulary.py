@@ -1,6 +1,10 @@
 """What GGUF's `tokenizer.ggml.*` values mean."""
 
+from collections.abc import Sequence
 from enum import IntEnum
+from typing import NamedTuple
+
+from ggtool.formats.metadata import Metadata
 
 
 class TokenKind(IntEnum):
@@ -29,3 +33,45 @@ SPLIT_PATTERNS = {
     "smollm": (EACH_DIGIT, GPT2_PATTERN),
     "gpt-2": (GPT2_PATTERN,),
 }
+
+
+class InfillTokens(NamedTuple):
+    """The tokens with which a model fills in the middle of a text."""
+
+    prefix: int
+    suffix: int
+    middle: int
+    padding: int | None
+    repository: int | None  # before a project's name
+    file: int | None  # before a file's name
+
+
+# For each of those, its names in a header, and then its usual spellings, since most headers name none.
+_INFILL = (
+    (("fim_pre", "prefix"), ("<|fim_prefix|>", "<fim_prefix>", "<fim-prefix>")),
+    (("fim_suf", "suffix"), ("<|fim_suffix|>", "<fim_suffix>", "<fim-suffix>")),
+    (("fim_mid", "middle"), ("<|fim_middle|>", "<fim_middle>", "<fim-middle>")),
+    (("fim_pad",), ("<|fim_pad|>", "<fim_pad>", "<fim-pad>")),
+    (("fim_rep",), ("<|repo_name|>", "<|fim_repo|>", "<fim-repo>", "<reponame>")),
+    (("fim_sep",), ("<|file_sep|>",)),
+)
+
+
+def named_token(metadata: Metadata, role: str, n_tokens: int) -> int | None:
+    token = metadata.optional(f"tokenizer.ggml.{role}_token_id", int)
+    if token is not None and not 0 <= token < n_tokens:
+        raise metadata.error(f"tokenizer.ggml.{role}_token_id is {token}, outside the vocabulary of {n_tokens}")
+    return token
+
+
+def infill_tokens(metadata: Metadata, texts: Sequence[str]) -> InfillTokens | None:
+    """Find the tokens in a vocabulary. Without all of the first three, a model cannot fill in."""
+    wanted = {spelling for _, spellings in _INFILL for spelling in spellings}
+    spelt = {text: token for token, text in enumerate(texts) if text in wanted}
+
+    def find(roles: Sequence[str], spellings: Sequence[str]) -> int | None:
+        found = [*(named_token(metadata, role, len(texts)) for role in roles), *map(spelt.get, spellings)]
+        return next((token for token in found if token is not None), None)
+
+    prefix, suffix, middle, *others = (find(*names) for names in _INFILL)
+    return None if prefix is None or suffix is None or middle is None else InfillTokens(prefix, suffix, middle, *others)

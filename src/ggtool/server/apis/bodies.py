@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import fields, replace
+from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -62,6 +63,20 @@ class Body(BaseModel):
 B = TypeVar("B", bound=Body)
 
 
+class ImageList(Body):
+    """An object with a list of images, each as base64."""
+
+    multimodal_data: Many[str] | None = None
+
+    @cached_property
+    def sent_images(self) -> list[SentImage]:
+        addresses, self.multimodal_data = self.multimodal_data, None
+        return list(map(SentImage, addresses or ()))
+
+    def images(self) -> Iterator[SentImage]:
+        return iter(self.sent_images)
+
+
 def _request_error(error: ValidationError) -> RequestError:
     # Of the complaints from each branch of a union, the deepest that is not about the type is from the one meant.
     problems = error.errors(include_input=False, include_url=False)
@@ -71,12 +86,11 @@ def _request_error(error: ValidationError) -> RequestError:
     path = [
         str(part) for part in problem["loc"] if isinstance(part, int) or (part.isidentifier() and part not in branches)
     ]
-    if path and path[0] in OTHER_SAMPLERS:
-        return RequestError(
-            path[0], f"this server does not support it; leave it out, or send {OTHER_SAMPLERS[path[0]]}"
-        )
+    if path and path[-1] in OTHER_SAMPLERS:
+        off = OTHER_SAMPLERS[path[-1]]
+        return RequestError(".".join(path), f"this server does not support it; leave it out, or send {off}")
     is_too_deep = "recursion limit" in problem["msg"]
-    message = f"it nests over {MAX_DEPTH} deep" if is_too_deep else problem["msg"]
+    message = f"it nests over {MAX_DEPTH} deep" if is_too_deep else problem["msg"].removeprefix("Value error, ")
     return RequestError(".".join(path) or "body", message)
 
 
@@ -223,14 +237,19 @@ class GenerationBody(_SamplingBody):
                 given |= _SAMPLERS[name]
         return {name: value for name, value in given.items() if value is not None}
 
+    def token_limit(self, model: TextModel, own: int | None = None) -> int:
+        """Return the most tokens of a reply, or -1. `own` is from an API's own field."""
+        limits = (own, self.n_predict, self.max_tokens)
+        return next((limit for limit in limits if limit is not None and limit >= 0), model.max_tokens)
+
     def request(self, model: TextModel, n_probs: int, max_tokens: int | None = None) -> Request:
         """Make the engine's request, with no prompt yet."""
         refuse_unsupported(lora=self.lora)
-        limits, settings = (max_tokens, self.n_predict, self.max_tokens), model.settings
+        settings = model.settings
         return Request(
             [],
             replace(model.sampling, logit_bias=self._biases(model), **self.own_sampling()),
-            next((limit for limit in limits if limit is not None and limit >= 0), model.max_tokens),
+            self.token_limit(model, max_tokens),
             [self.stop] if isinstance(self.stop, str) else self.stop or settings.reverse_prompt or (),
             n_probs,
             settings.cache_prompt if self.cache_prompt is None else self.cache_prompt,

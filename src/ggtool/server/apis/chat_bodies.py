@@ -27,7 +27,8 @@ from ggtool.text.tools import Toolbox
 
 Verbosity = Literal["low", "medium", "high"]
 _VERBOSITY_LINES = {"low": "Keep your answers brief.", "high": "Give detailed answers."}
-MESSAGE_COUNT = Len(1, 1 << 16)  # a message takes five tokens or more
+MAX_MESSAGES = 1 << 16  # a message takes five tokens or more
+MESSAGE_COUNT = Len(1, MAX_MESSAGES)
 MAX_TOKENIZED = 8 << 20  # characters, where no context bounds them
 SchemaField = Annotated[Json | None, Field(alias="schema")]  # the name is taken by pydantic
 

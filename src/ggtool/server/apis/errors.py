@@ -4,7 +4,7 @@ from http import HTTPStatus
 
 from ggtool.engine.request import ContextExceededError, QueueFullError
 from ggtool.errors import GgtoolError, RequestError, shortened
-from ggtool.server.apis.wire import Json, encode, framed
+from ggtool.server.apis.wire import Json
 from ggtool.server.errors import SHUTTING_DOWN, StatusError
 
 _MAX_MESSAGE = 1000
@@ -54,15 +54,5 @@ def anthropic_error(error: Exception) -> Json:
     return {"type": "error", "error": body}
 
 
-def error_body(path: str, error: Exception) -> Json:
-    return anthropic_error(error) if "/v1/messages" in path else {"error": describe(error)}
-
-
-def refusal_events(path: str, error: Exception) -> list[bytes]:
-    """Return the server-sent events that refuse a request whose stream has had only pings, if anything."""
-    body = error_body(path, error)
-    if path.endswith("/responses"):
-        own = {"code": body["error"]["type"], "message": body["error"]["message"], "param": body["error"].get("param")}
-        body = {"type": "error", "sequence_number": 0} | own | body
-    events = error.events if isinstance(error, StreamedRefusal) else [body]
-    return [piece for event in events for piece in framed([encode(event)], event.get("type"))]
+def ollama_error(error: Exception) -> Json:
+    return {"error": describe(error)["message"]}

@@ -26,7 +26,8 @@ def model_entry(name: str, facts: Facts | None, preview: Preview, started: int) 
     }
     if not facts:
         return entry
-    text, sizes = facts.text, {"n_embd": facts.width, "n_params": facts.n_params, "size": facts.n_bytes}
+    text, described = facts.text, facts.description
+    sizes = {"n_embd": facts.width, "n_params": described.n_params, "size": described.n_bytes}
     return entry | {
         "aliases": name.split(","),
         "max_input_tokens": text.n_positions,

@@ -15,14 +15,17 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ggtool.errors import GgtoolError
 from ggtool.server.apis.anthropic.messages import MessagesReply
 from ggtool.server.apis.anthropic.request import MessagesBody
+from ggtool.server.apis.dialects import dialect_of
 from ggtool.server.apis.llama.completion import CompletionBody, CompletionReply
+from ggtool.server.apis.llama.infill import InfillBody, InfillReply
 from ggtool.server.apis.llama.tokens import DetokenizeBody, TokenizeBody
+from ggtool.server.apis.ollama.request import GenerateBody, OllamaChatBody
 from ggtool.server.apis.openai.chat import ChatCompletionBody, ChatCompletionReply
 from ggtool.server.apis.openai.completions import TextCompletionBody, TextCompletionReply
 from ggtool.server.apis.openai.responses import ResponsesReply
 from ggtool.server.apis.openai.responses_request import ResponsesBody
-from ggtool.server.errors import SHUTTING_DOWN
-from ggtool.server.http import page, status
+from ggtool.server.errors import SHUTTING_DOWN, StatusError
+from ggtool.server.http import ollama, page, status
 from ggtool.server.http.exchange import Exchange, Handler
 from ggtool.server.http.generation import act_on_slot, answer, generate
 from ggtool.server.http.guard import KeyGuard, SiteGuard
@@ -41,8 +44,11 @@ _GETS = {
     "/slots": status.slots,
     "/metrics": status.metrics,
     "/ps": status.running,
+    "/api/version": ollama.version,
+    "/api/tags": ollama.tags,
+    "/api/ps": ollama.running,
 }
-_LOADING_POSTS = {"/models/load": status.load, "/models/unload": status.unload}
+_POOL_POSTS = {"/models/load": status.load, "/models/unload": status.unload, "/api/show": ollama.show}
 # The POSTs to a model, each under one or more paths. Those that generate can stream.
 _GENERATING: dict[str, Handler] = {
     "/v1/chat/completions /chat/completions": partial(generate, ChatCompletionBody, ChatCompletionReply),
@@ -50,6 +56,9 @@ _GENERATING: dict[str, Handler] = {
     "/v1/responses /responses": partial(generate, ResponsesBody, ResponsesReply),
     "/v1/messages": partial(generate, MessagesBody, MessagesReply),
     "/completion /completions": partial(generate, CompletionBody, CompletionReply),
+    "/infill": partial(generate, InfillBody, InfillReply),
+    "/api/chat": partial(ollama.generate, OllamaChatBody),
+    "/api/generate": partial(ollama.generate, GenerateBody),
 }
 _OTHER_POSTS: dict[str, Handler] = {
     "/v1/chat/completions/input_tokens /chat/completions/input_tokens": partial(
@@ -62,6 +71,23 @@ _OTHER_POSTS: dict[str, Handler] = {
     "/detokenize": partial(answer, DetokenizeBody, DetokenizeBody.detokenize),
     "/slots/{slot}": act_on_slot,
 }
+# Routes of those APIs that ask for what ggtool does not do.
+_NO_STORE = "this server does not {} models. It serves the files that `ggtool serve` was given{}"
+_REFUSED = {
+    "/v1/embeddings /embeddings /embedding /api/embed /api/embeddings": (
+        "this server gives no embeddings. They need an embedding model, which ggtool does not run"
+    ),
+    "/v1/rerank /v1/reranking /rerank /reranking": (
+        "this server does no reranking. That needs a reranking model, which ggtool does not run"
+    ),
+    "/api/pull": _NO_STORE.format("pull", "; `ggtool pull` downloads one"),
+    "/api/create /api/blobs/{digest}": _NO_STORE.format("create", "; a recipe holds a model's settings"),
+    **{f"/api/{verb}": _NO_STORE.format(verb, "") for verb in ("push", "copy", "delete")},
+}
+
+
+async def _refuse(reason: str, http: Request) -> Response:
+    raise StatusError(501, reason)
 
 
 async def _exchange(router: Router, handler: Handler, can_stream: bool, http: Request) -> Response:
@@ -73,7 +99,7 @@ def create_app(router: Router, keys: Sequence[str]) -> ASGIApp:
     needs_no_key = {path: partial(route, router) for path, route in _HEALTH.items()} | page.open_routes(settings)
     gets = needs_no_key | {path: partial(route, router) for path, route in _GETS.items()}
     posts = page.posted_routes(settings)
-    posts |= {path: partial(route, router) for path, route in _LOADING_POSTS.items()}
+    posts |= {path: partial(route, router) for path, route in _POOL_POSTS.items()}
     for paths, handler in (_GENERATING | _OTHER_POSTS).items():
         posts |= dict.fromkeys(paths.split(), partial(_exchange, router, handler, paths in _GENERATING))
     prefix = settings.api_prefix or ""
@@ -81,6 +107,11 @@ def create_app(router: Router, keys: Sequence[str]) -> ASGIApp:
         routes=[
             *(Route(prefix + path, endpoint, methods=["GET"]) for path, endpoint in gets.items()),
             *(Route(prefix + path, endpoint, methods=["POST"]) for path, endpoint in posts.items()),
+            *(
+                Route(prefix + path, partial(_refuse, reason), methods=["HEAD", "POST", "DELETE"])
+                for paths, reason in _REFUSED.items()
+                for path in paths.split()
+            ),
         ],
         exception_handlers={
             HTTPException: error_response,
@@ -100,7 +131,7 @@ def create_app(router: Router, keys: Sequence[str]) -> ASGIApp:
 
     async def serve(scope: Scope, receive: Receive, send: Send) -> None:
         """Answer 503 to a request that the server's stop cancels, such as one whose client is still sending."""
-        has_started = False
+        has_started, scope["dialect"] = False, dialect_of(scope["path"].removeprefix(prefix))
 
         async def note(message: Message) -> None:
             nonlocal has_started

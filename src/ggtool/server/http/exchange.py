@@ -2,9 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable
-from contextlib import suppress
-from functools import partial
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 from starlette.requests import Request
@@ -13,43 +12,43 @@ from starlette.types import Receive, Scope, Send
 
 from ggtool.errors import GgtoolError
 from ggtool.resolve.text_model import TextModel
-from ggtool.server.apis.bodies import B
-from ggtool.server.apis.errors import StreamedRefusal, refusal_events
-from ggtool.server.apis.wire import KEEP_ALIVE, encode_in_pieces
+from ggtool.server.apis.bodies import B, parse_body
+from ggtool.server.apis.dialects import Dialect
+from ggtool.server.apis.errors import StreamedRefusal
+from ggtool.server.apis.wire import encode_in_pieces
 from ggtool.server.errors import StatusError
 from ggtool.server.http.guard import key_owner
 from ggtool.server.http.intake import STALL_SECONDS
-from ggtool.server.http.preparing import prepare
+from ggtool.server.http.preparing import SMALL_BYTES, prepare
 from ggtool.server.http.responses import STREAM_HEADERS, log_refusal
 from ggtool.server.http.router import Router
+from ggtool.server.pool.model import Model
 from ggtool.server.pool.process import ModelProcess
 
 T = TypeVar("T")
 Handler = Callable[["Exchange"], Awaitable[None]]
 _BLOCK_BYTES = 64 << 10  # of a reply. Other requests get the event loop between two blocks
-_JSON_HEADERS = [(b"content-type", b"application/json")]
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    *((name.encode(), value.encode()) for name, value in STREAM_HEADERS.items()),
-]
 
 
 class Exchange(Response):
     """Holds the model for a handler, and writes its reply. A client that leaves cancels the handler."""
 
-    process: ModelProcess  # set before the handler runs
+    model: Model  # set before the handler runs
+    process: ModelProcess  # set once the model is held
 
     def __init__(self, router: Router, http: Request, handler: Handler, can_stream: bool) -> None:
-        self.http, self.is_stream = http, False
-        self.ping: Callable[[], Iterable[bytes]] = lambda: [KEEP_ALIVE]
-        self.last_events: Callable[[Exception], Iterable[bytes]] = partial(refusal_events, http.scope["path"])
-        self._router, self._handler, self._can_stream = router, handler, can_stream
+        self.router, self.http, self.is_stream = router, http, False
+        self.dialect: Dialect = http.scope["dialect"]
+        self.ping: Callable[[], Iterable[bytes]] = lambda: [self.dialect.keep_alive(self._name_asked_for or "")]
+        self.last_events: Callable[[Exception], Iterable[bytes]] = self.dialect.refusal
+        self._handler, self._can_stream = handler, can_stream
+        self._name_asked_for: str | None = None
         self._block, self._last_sent = bytearray(), time.monotonic()
         self._is_waiting, self._has_started, self._is_writing = True, False, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._router.check_open()
-        async with self._router.intake.body_of(self.http) as chunks:
+        self.router.check_open()
+        async with self.router.intake.body_of(self.http) as chunks:
             self._send, self._chunks = send, chunks
             await self._answer_unless_left(receive)
 
@@ -59,7 +58,7 @@ class Exchange(Response):
                 pass
 
         tasks = [asyncio.create_task(self._answer()), asyncio.create_task(disconnected())]
-        if self._can_stream and (seconds := self._router.settings.sse_ping_interval) > 0:
+        if self._can_stream and (seconds := self.router.settings.sse_ping_interval) > 0:
             tasks.append(asyncio.create_task(self._fill_silences(seconds)))
         try:
             for task in (await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED))[0]:
@@ -72,13 +71,8 @@ class Exchange(Response):
 
     async def _answer(self) -> None:
         try:
-            model = await self._router.named_by(self.http, self._chunks)
-            if self._router.pool.state_of(model) == "unloaded":
-                self._router.check_may_load(self.http)
-            with self._router.pool.lease(model) as lease:
-                self.process = await lease
-                self._is_waiting, self.http.scope["label"] = False, self.process.label
-                await self._handler(self)
+            self.model = await self.router.named_by(self.http, self._chunks)
+            await self._handler(self)
         except GgtoolError as error:
             if not (self._has_started or isinstance(error, StreamedRefusal)):
                 raise
@@ -90,24 +84,44 @@ class Exchange(Response):
         """Ping a stream through a queue, a long prompt or a held-back call. One that waits for a load starts early."""
         await asyncio.sleep(seconds)
         with suppress(GgtoolError):  # which the handler will meet too
-            if self._is_waiting and (await self._router.address(self._chunks))[1]:
-                self.is_stream |= self._is_waiting
+            if self._is_waiting:
+                self._name_asked_for, asks = await self.router.address(self._chunks)
+                self.is_stream |= self._is_waiting and (self.dialect.streams_by_default if asks is None else asks)
         while True:
             if self.is_stream and not self._is_writing and time.monotonic() - self._last_sent >= seconds:
                 await self.write(self.ping())
             await asyncio.sleep(seconds - (time.monotonic() - self._last_sent) % seconds)
 
+    @asynccontextmanager
+    async def holding_model(self) -> AsyncIterator[ModelProcess]:
+        """Wait for the model to be loaded, and keep it so."""
+        if self.router.pool.state_of(self.model) == "unloaded":
+            self.router.check_may_load(self.http)
+        with self.router.pool.lease(self.model) as lease:
+            self.process = await lease
+            self._is_waiting, self.http.scope["label"] = False, self.process.label
+            yield self.process
+
+    def body_if_small(self, kind: type[B]) -> B | None:
+        """Parse the body before the model is held, if that is sure to be quick."""
+        return parse_body(b"".join(self._chunks), kind) if sum(map(len, self._chunks)) <= SMALL_BYTES else None
+
     async def prepare(self, kind: type[B], work: Callable[[B, TextModel], T]) -> T:
         """Parse the body and run `work` on it."""
         return await prepare(self.process, key_owner(self.http), self._chunks, kind, work)
 
+    def _own_headers(self) -> list[tuple[bytes, bytes]]:
+        of_stream = {"content-type": self.dialect.stream_type} | STREAM_HEADERS
+        headers = of_stream if self.is_stream else {"content-type": "application/json"}
+        return [(name.encode(), value.encode()) for name, value in headers.items()]
+
     async def _flush(self, is_last: bool) -> None:
         body, self._block = bytes(self._block), bytearray()
         # A client that never read on would keep every other model out.
-        async with asyncio.timeout(STALL_SECONDS if self._router.pool.reloads else None):
+        async with asyncio.timeout(STALL_SECONDS if self.router.pool.reloads else None):
             if not self._has_started:
                 self._has_started, length = True, [(b"content-length", b"%d" % len(body))] * is_last
-                headers = (_STREAM_HEADERS if self.is_stream else _JSON_HEADERS) + length
+                headers = self._own_headers() + length
                 await self._send({"type": "http.response.start", "status": 200, "headers": headers})
             await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
         self._last_sent = time.monotonic()

@@ -7,6 +7,7 @@ from dataclasses import asdict
 from importlib import resources
 from pathlib import PurePath
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse, RedirectResponse, Response
 
@@ -54,10 +55,17 @@ async def _markdown(http: Request) -> Response:
     return await asyncio.wrap_future(_RENDERER.submit(_render, body.decode(errors="replace")))
 
 
+async def _no_page(http: Request) -> Response:
+    """Answer only a HEAD, which Ollama's command sends before anything else to see that a server is there."""
+    if http.method != "HEAD":
+        raise HTTPException(404)
+    return Response()
+
+
 def open_routes(settings: Settings) -> Routes:
     """Return the routes that take GET, and need no key."""
     bare_prefix: Routes = {"": _add_slash} if settings.api_prefix else {}
-    return dict.fromkeys(FILES, page_file) | bare_prefix if settings.webui else {}
+    return dict.fromkeys(FILES, page_file) | bare_prefix if settings.webui else {"/": _no_page}
 
 
 def posted_routes(settings: Settings) -> Routes:

@@ -15,7 +15,7 @@ from ggtool.server.apis.bodies import B, parse_body
 from ggtool.server.pool.process import ModelProcess
 
 T = TypeVar("T")
-_SMALL_BYTES = 64 << 10  # a body of this size takes a thread milliseconds, if it has no grammar or image
+SMALL_BYTES = 64 << 10  # a body of this size takes a thread milliseconds, if it has no grammar or image
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ async def prepare(
     """
     model, workers, n_bytes = process.text, process.workers, sum(map(len, chunks))
     try:
-        if n_bytes <= _SMALL_BYTES and not (body := parse_body(b"".join(chunks), kind)).is_costly(model):
+        if n_bytes <= SMALL_BYTES and not (body := parse_body(b"".join(chunks), kind)).is_costly(model):
             return await run_in_threadpool(work, body, model)
         begun = await asyncio.wrap_future(workers.submit("body", _begin, chunks.copy(), kind, work, n_bytes=n_bytes))
     finally:

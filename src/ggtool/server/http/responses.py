@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
 from ggtool.errors import shortened
-from ggtool.server.apis.errors import describe, error_body
+from ggtool.server.apis.errors import describe
 from ggtool.server.apis.wire import encode
 from ggtool.server.errors import StatusError
 
@@ -34,6 +34,6 @@ def error_response(http: Request, error: Exception) -> Response:
         message = f"this server has no route {http.scope['path']}" if error.status_code == 404 else error.detail
         error = StatusError(error.status_code, message, dict(error.headers or {}))
     log_refusal(http, error)
-    body = error_body(http.scope["path"], error)
-    status, headers = body["error"]["code"], error.headers if isinstance(error, StatusError) else {}
+    body = http.scope["dialect"].error_body(error)
+    status, headers = describe(error)["code"], error.headers if isinstance(error, StatusError) else {}
     return JsonResponse(body, status, headers | ({"Retry-After": str(RETRY_AFTER_SECONDS)} if status == 503 else {}))

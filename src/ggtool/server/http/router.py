@@ -14,6 +14,7 @@ from ggtool.resolve.text_model import with_files_read
 from ggtool.server.apis.bodies import Body, parse_body
 from ggtool.server.errors import StatusError
 from ggtool.server.http.intake import Intake
+from ggtool.server.pool.description import Description, describe_unloaded
 from ggtool.server.pool.folder import Folder
 from ggtool.server.pool.model import Model, Preview
 from ggtool.server.pool.pool import Pool
@@ -30,9 +31,9 @@ class _Address(Body):
     stream: Any = None
 
 
-def _read_address(_: object, chunks: list[bytes]) -> tuple[str | None, bool]:
+def _read_address(_: object, chunks: list[bytes]) -> tuple[str | None, bool | None]:
     address = parse_body(b"".join(chunks) or b"{}", _Address)
-    return address.model, address.stream is True
+    return address.model, None if address.stream is None else address.stream is True
 
 
 class Router:
@@ -65,12 +66,23 @@ class Router:
     async def previews(self) -> dict[str, Preview]:
         return {} if self.only_model else await run_in_threadpool(self._folder.previews)
 
+    async def describe(self, model: Model, preview: Preview | None) -> Description:
+        """Describe a model without loading it. A worker reads its header, and again when its file or recipe changes."""
+        if model.facts and (model.process or model.is_asleep or not preview):
+            return model.facts.description
+        if not (preview and preview.settings):
+            raise StatusError(503, f"{model.title} cannot be read: {preview.problem if preview else 'it has gone'}")
+        if not (model.described and model.described[0] == preview):
+            task = self.workers.submit("model", describe_unloaded, preview.settings)
+            model.described = preview, await asyncio.wrap_future(task)
+        return model.described[1]
+
     def find(self, name: str | None) -> Model:
         self.check_open()
         return self.only_model or self._folder.find(name)
 
-    async def address(self, chunks: list[bytes]) -> tuple[str | None, bool]:
-        """Return the model that a body names, and whether it asks for a stream."""
+    async def address(self, chunks: list[bytes]) -> tuple[str | None, bool | None]:
+        """Return the model that a body names, and whether it asks for a stream. None is for one that does not say."""
         if (n_bytes := sum(map(len, chunks))) <= _SMALL_BYTES:
             return _read_address(None, chunks)
         return await asyncio.wrap_future(self.workers.submit("body", _read_address, chunks.copy(), n_bytes=n_bytes))

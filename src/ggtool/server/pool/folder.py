@@ -1,7 +1,6 @@
 """The models in `--models-dir`, and the settings of each."""
 
 import logging
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from ggtool.errors import GgtoolError, shortened
 from ggtool.recipe.files import load_recipe, with_flags
 from ggtool.recipe.schema import Settings
 from ggtool.server.errors import StatusError
+from ggtool.server.pool.description import file_stamp
 from ggtool.server.pool.model import Model, Preview
 from ggtool.server.pool.protocol import Launch
 from ggtool.server.pool.scanning import encoder_beside, normalized, scan
@@ -69,12 +69,13 @@ class Folder:
         """Return what is known of each model before it loads."""
         (weights, recipes), found = self._scan(), {}
         for name in weights | recipes:
-            reads_images = False
-            with suppress(GgtoolError, OSError):  # which its load will report
+            source = "models_dir" if name in weights else "preset"
+            try:
                 own = load_recipe(str(recipes[name])).settings if name in recipes else {}
                 settings = self._launch_with(name, own, weights).settings
-                reads_images = bool(settings.mmproj or settings.vision)
-            found[name] = Preview("models_dir" if name in weights else "preset", reads_images)
+                found[name] = Preview(source, bool(settings.mmproj or settings.vision), settings, file_stamp(settings))
+            except (GgtoolError, OSError) as error:  # which its load will report too
+                found[name] = Preview(source, problem=str(error))
         return found
 
     def models(self) -> list[Model]:
@@ -86,7 +87,8 @@ class Folder:
         return [model for name, model in sorted(self._models.items()) if name in names or model.process]
 
     def find(self, name: str | None) -> Model:
-        name = normalized((name or "")[:_MAX_NAME])
+        """Return the model of that name. Ollama's clients add `:latest`, which changes nothing."""
+        name = normalized((name or "")[:_MAX_NAME]).removesuffix(":latest")
         if (model := self._models.get(name)) and model.process:
             return model
         known = {model.name: model for model in self.models()}

@@ -2,7 +2,6 @@
 
 import gc
 import logging
-import math
 import os
 import threading
 from collections import deque
@@ -27,6 +26,7 @@ from ggtool.prompting.prepared import PreparedRequest, answer_grammar
 from ggtool.resolve.loaded_model import LoadedModel, load_model
 from ggtool.resolve.resolved import resolve
 from ggtool.server.errors import SHUTTING_DOWN
+from ggtool.server.pool.description import describe_model
 from ggtool.server.pool.matcher import WorkerMatcher, start_early
 from ggtool.server.pool.protocol import Facts, Launch
 from ggtool.text.grammars.matcher import matcher_for
@@ -80,12 +80,11 @@ class _Generation:
 
 
 def _facts(model: LoadedModel) -> Facts:
-    engine, tokenizer, tensors = model.engine, model.tokenizer, model.file.tensors.values()
+    engine, tokenizer = model.engine, model.tokenizer
     return Facts(
         text=model.bare(),
         path=str(model.file.path),
-        n_params=sum(math.prod(tensor.shape) for tensor in tensors),
-        n_bytes=sum(tensor.n_bytes for tensor in tensors),
+        description=describe_model(model, model.file, tokenizer.infill is not None),
         n_ctx_train=engine.arch.n_ctx_train,
         width=engine.arch.width,
         bos_token=tokenizer.text_of(tokenizer.bos),

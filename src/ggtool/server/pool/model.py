@@ -9,6 +9,8 @@ import psutil
 
 from ggtool.engine.status import RoundCounts, Status
 from ggtool.errors import GgtoolError
+from ggtool.recipe.schema import Settings
+from ggtool.server.pool.description import Description
 from ggtool.server.pool.process import AT_REST, ModelProcess
 from ggtool.server.pool.protocol import Facts, Launch
 
@@ -28,6 +30,9 @@ class Preview:
 
     source: str = "models_dir"  # in llama-server's words, where a recipe that names a model is a `preset`
     reads_images: bool = False
+    settings: Settings | None = None  # None if there is a `problem`
+    stamp: tuple[int, int] | None = None  # the size and time of its file, once that is on this machine
+    problem: str = ""
 
 
 @dataclass(eq=False)
@@ -36,6 +41,7 @@ class Model:
     read_launch: Callable[[], Launch]  # anew for each load
     process: ModelProcess | None = None
     facts: Facts | None = None  # of its latest load
+    described: tuple[Preview, Description] | None = None  # from its header, for as long as the preview holds
     is_asleep: bool = False
     failed_with: int | None = None  # an exit code, until the next load
     _earlier: Status = AT_REST  # the totals of the processes that have exited

@@ -62,6 +62,11 @@ class Pool:
             return "loaded"
         return "loading" if model.process or self.waiting(model) else "sleeping" if model.is_asleep else "unloaded"
 
+    def seconds_until_sleep(self, model: Model) -> float:
+        """Return how long a loaded model will stay so, if no request comes after those that it has."""
+        process = self._running[model]
+        return process.idle_seconds - (0 if self._is_busy(model) else time.perf_counter() - process.last_used)
+
     def refuse_if_stopping(self) -> None:
         if self.stopping.is_set():
             raise StatusError(503, SHUTTING_DOWN)
@@ -135,7 +140,7 @@ class Pool:
 
     def _note_use(self, model: Model, process: ModelProcess) -> None:
         process.last_used = time.perf_counter()
-        if process.idle_seconds > 0:
+        if process.idle_seconds < math.inf:
             asyncio.get_running_loop().call_later(process.idle_seconds, self._sleep, model, process.last_used)
 
     def _sleep(self, model: Model, last_used: float) -> None:

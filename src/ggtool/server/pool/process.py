@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -41,7 +42,7 @@ class ModelProcess:
         self.label, self.is_stopping, self.has_exited = label, False, asyncio.Event()
         self.is_leaving = False  # it takes no more requests, and stops after those that it has
         self.last_used = 0.0  # by `perf_counter`: on Windows `monotonic` ticks only every 16 ms
-        self.idle_seconds = launch.settings.sleep_idle_seconds
+        self.idle_seconds = seconds if (seconds := launch.settings.sleep_idle_seconds) > 0 else math.inf
         self.facts: Facts | None = None
         self.status = AT_REST  # when it was last asked for
         self.exit_code: int | None = None

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from ggtool.recipe.schema import Settings
 from ggtool.resolve.text_model import TextModel
+from ggtool.server.pool.description import Description
 
 Method = Literal["generate", "cancel", "status", "act_on_slot", "erase_slot", "stop"]
 
@@ -36,8 +37,7 @@ class Facts:
 
     text: TextModel  # with no tokenizer built
     path: str
-    n_params: int
-    n_bytes: int
+    description: Description
     n_ctx_train: int
     width: int
     bos_token: str

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Annotated, Any
 
 from annotated_types import MaxLen
@@ -15,24 +14,15 @@ from ggtool.models.chooser import MAX_TOP
 from ggtool.prompting.images import SentImage, picture_of
 from ggtool.prompting.prepared import PreparedRequest
 from ggtool.resolve.text_model import TextModel
-from ggtool.server.apis.bodies import MAX_CHOICES, OTHER_SAMPLERS, Body, GenerationBody, Many, TopCount
+from ggtool.server.apis.bodies import MAX_CHOICES, OTHER_SAMPLERS, GenerationBody, ImageList, Many, TopCount
 from ggtool.server.apis.reply import Reply, Update
 from ggtool.server.apis.wire import Json, encoded, logprob_entry, prompt_progress
 from ggtool.text import image_marks
 from ggtool.text.grammars.constraint import AnswerRule
 
 
-class _PromptObject(Body):
+class _PromptObject(ImageList):
     prompt_string: str
-    multimodal_data: Many[str] | None = None
-
-    @cached_property
-    def sent_images(self) -> list[SentImage]:
-        addresses, self.multimodal_data = self.multimodal_data, None
-        return list(map(SentImage, addresses or ()))
-
-    def images(self) -> Iterator[SentImage]:
-        return iter(self.sent_images)
 
 
 def _with_images(model: TextModel, request: Request, text: str, files: Sequence[SentImage]) -> Request:
@@ -48,7 +38,7 @@ def _with_images(model: TextModel, request: Request, text: str, files: Sequence[
     return replace(request, prompt=tokens, images=pictures)
 
 
-def _with_prompt(model: TextModel, request: Request, prompt: str | int | _PromptObject | Sequence[object]) -> Request:
+def with_prompt(model: TextModel, request: Request, prompt: str | int | _PromptObject | Sequence[object]) -> Request:
     if isinstance(prompt, _PromptObject):
         if prompt.sent_images:
             return _with_images(model, request, prompt.prompt_string, prompt.sent_images)
@@ -74,7 +64,7 @@ class PromptBody(GenerationBody):
         prompts: Sequence[Any] = [given]
         if isinstance(given, list) and given and not any(isinstance(part, int) for part in given):
             prompts = given[: MAX_CHOICES + 1]
-        requests = [_with_prompt(model, request, prompt) for prompt in prompts]
+        requests = [with_prompt(model, request, prompt) for prompt in prompts]
         answer = AnswerRule(self.answer_grammar(model))
         return [PreparedRequest(each, None, answer) for each in requests]
 
@@ -108,7 +98,7 @@ def _select(reply: Json, paths: list[str]) -> Json:
 
 
 class CompletionReply(Reply):
-    def __init__(self, body: CompletionBody, model: TextModel) -> None:
+    def __init__(self, body: CompletionBody, model: TextModel, is_prompt_cut: bool = False) -> None:
         n_probs, is_sampled = body.n_probs or 0, bool(body.n_probs and body.post_sampling_probs)
         request = replace(body.request(model, MAX_TOP if is_sampled else n_probs), n_sampled_probs=n_probs * is_sampled)
         requests = body.prepare(model, request)
@@ -119,7 +109,7 @@ class CompletionReply(Reply):
         own = {"stop": request.stop, "n_probs": n_probs, "post_sampling_probs": is_sampled}
         self._settings = settings | own | {"logit_bias": encoded(settings["logit_bias"])}
         self._alias, self._fields, self._returns_tokens = model.alias, body.response_fields, bool(body.return_tokens)
-        self._n_sent = 0
+        self._n_sent, self._is_prompt_cut = 0, is_prompt_cut
         self._with_new_line: set[int] = set()
 
     def _content(self, index: int, tokens: Sequence[Token], with_ids: bool) -> Json:
@@ -143,7 +133,7 @@ class CompletionReply(Reply):
             "stop": True,
             "stop_type": "limit" if done.reason == "context" else done.reason,
             "stopping_word": done.stop_word or "",
-            "truncated": done.reason == "context",
+            "truncated": done.reason == "context" or self._is_prompt_cut,
             "tokens_predicted": done.timings.n_predicted,
             "tokens_cached": done.timings.n_cached,
             "id_slot": done.slot,

@@ -13,7 +13,7 @@ from ggtool.prompting.transcript import Change, Part, Transcript, was_cut
 from ggtool.resolve.text_model import TextModel
 from ggtool.server.apis.bodies import Body, Many, TopCount, needed, refuse_unsupported
 from ggtool.server.apis.chat_bodies import MESSAGE_COUNT, ChatBody, ContentPart, OutputFormat, Verbosity, parts_of
-from ggtool.server.apis.openai.tools import Definition, ToolChoice, toolbox_of
+from ggtool.server.apis.openai.tools import Definition, Invocation, ToolChoice, toolbox_of
 from ggtool.server.apis.reply import Reply, Update
 from ggtool.server.apis.wire import Json, Late, encoded, logprob_entry, openai_header, prompt_progress
 from ggtool.text import image_marks
@@ -21,16 +21,10 @@ from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.tools import RAW_INPUT, Tool, past_call
 
 
-class _Invocation(Body):
-    name: str | None = None  # a stream that broke off may have left a call without one
-    arguments: str | Json | None = None
-    input: str | None = None
-
-
 class _Call(Body):
     id: str | None = None
-    function: _Invocation | None = None
-    custom: _Invocation | None = None
+    function: Invocation | None = None
+    custom: Invocation | None = None
 
     def for_template(self, field: str) -> Json:
         if self.custom:
@@ -53,7 +47,7 @@ class _Message(Body):
     reasoning: Any = None
     refusal: str | None = None
     tool_calls: Many[_Call] | None = None
-    function_call: _Invocation | None = None
+    function_call: Invocation | None = None
     tool_call_id: str | None = None
 
     def message(self, field: str) -> ChatMessage:

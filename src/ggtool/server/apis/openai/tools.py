@@ -43,6 +43,14 @@ class Definition(Body):
         )
 
 
+class Invocation(Body):
+    """What an earlier call asked of its tool."""
+
+    name: str | None = None  # a stream that broke off may have left a call without one
+    arguments: str | Json | None = None
+    input: str | None = None
+
+
 def full_name(namespace: str | None, name: str) -> str:
     return f"{namespace}.{name}" if namespace else name
 
