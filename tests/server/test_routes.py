@@ -436,3 +436,8 @@ def test_clients_are_told_of_a_full_context_in_the_words_that_they_know(http):
     assert "exceeds the available context size" in http.post(RESPONSES, json=body).json()["error"]["message"]
     last = events(http.post(RESPONSES, json=body | {"stream": True}))[-1]
     assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
+
+
+def test_infill_needs_a_model_with_its_tokens(http):
+    error = http.post("/infill", json={"input_prefix": "a", "input_suffix": "b"}).json()["error"]
+    assert (error["code"], error["message"]) == (501, "this model has no fill-in-the-middle tokens")

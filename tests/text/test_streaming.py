@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ggtool.text.reasoning import ThoughtSplitter
-from ggtool.text.stream import TextStream
+from ggtool.text.stream import LineLimits, TextStream
 
 cuts = st.lists(st.integers(0, 40), max_size=20)
 
@@ -56,3 +56,19 @@ def test_thought_and_answer_are_split(starts_in_thought, text, expected, cuts):
     splitter = ThoughtSplitter(starts_in_thought)
     parts = [*map(splitter.push, pieces(text, cuts)), splitter.push("", is_last=True)]
     assert tuple(map("".join, zip(*parts, strict=True))) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds", "kept"),
+    [
+        ("a\n  b\n \tc\n d", 1, "a\n  b\n \tc\n "),
+        ("a\n  b\n\n  c", 1, "a\n  b\n"),
+        ("a\n  b\n ", 1, "a\n  b\n "),
+        ("a b\n  c", 3, "a b\n"),
+    ],
+)
+@given(cuts=cuts)
+def test_code_ends_where_it_leaves_its_block_or_with_the_line_on_which_time_is_up(text, seconds, kept, cuts):
+    limits = LineLimits(min_indent=2, max_seconds=2)
+    sent = "".join(limits.cut(piece, seconds) for piece in pieces(text, cuts) if not limits.is_reached)
+    assert (sent, limits.is_reached) == (kept, kept != text)

@@ -15,7 +15,7 @@ from ggtool.engine.sampler import Sampler, sampled_distribution
 from ggtool.errors import GgtoolError, RequestError
 from ggtool.models.chooser import Choice, Mask, Rule
 from ggtool.models.image_rows import PlacedImage
-from ggtool.text.stream import TextStream
+from ggtool.text.stream import LineLimits, TextStream
 from ggtool.text.tokenizer import Tokenizer
 
 MAX_CREDIT = 0.1  # the most seconds of host time that a job can save up; see `run/fairness.py`
@@ -46,6 +46,8 @@ class Job:
         self.emit = emit
         self._tokenizer = tokenizer
         self._text = TextStream(request.stop, request.stop_after)
+        has_limits = request.min_indent > 0 or request.max_seconds > 0
+        self._lines = LineLimits(request.min_indent, request.max_seconds) if has_limits else None
         self._unpublished: deque[tuple[int, Choice]] = deque()
         self._masks: list[Mask | None] = []  # of its next token, and after each token of `_masked_draft`
         self._masked_draft: list[int] = []
@@ -172,9 +174,11 @@ class Job:
         timings.n_predicted += 1
         self._unpublished.append((token, choice))
         is_end = token in self.end_ids
-        if (is_last := is_end or self.n_wanted == 0) or self.request.stop or timings.n_predicted == 1:
+        if (is_last := is_end or self.n_wanted == 0) or self.request.stop or self._lines or timings.n_predicted == 1:
             self.publish(is_last)
-        if self._text.stop_found is not None:
+        if self._lines and self._lines.is_reached:
+            self._finish("limit")
+        elif self._text.stop_found is not None:
             self._finish("word")
         elif is_last:
             self._finish("eos" if is_end else self._limit_reason)
@@ -185,4 +189,5 @@ class Job:
             token, choice = self._unpublished.popleft()
             piece = b"" if token in self.end_ids else self._tokenizer.piece(token, show_control=False)
             text = self._text.push(piece, is_last=is_last and not self._unpublished)
+            text = self._lines.cut(text, self.timings.predicted_seconds) if self._lines else text
             self.emit(Token(token, text, choice.logprob, choice.top))

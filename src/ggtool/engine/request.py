@@ -64,6 +64,8 @@ class Request:
     cache_prompt: bool = True
     owner: str = ""  # requests share cached prompts only with those of the same owner, such as an API key's hash
     stop_after: str = ""  # stop strings count only after this text
+    min_indent: int = 0  # the reply ends before a line that starts with fewer spaces and tabs
+    max_seconds: float = 0  # if set, the reply ends with the line that it is on this long after its first token
     slot: int | None = None  # if set, the request waits for this slot
     constraint: Constraint | None = None
     report_progress: bool = False

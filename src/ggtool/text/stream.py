@@ -43,3 +43,27 @@ class TextStream:
         n_held = max((partial_match(text, marker) for marker in markers), default=0)
         self._held = text[len(text) - n_held :]
         return text[: len(text) - n_held]
+
+
+class LineLimits:
+    """Ends a reply at a line, as editors ask: where its code leaves the block, or once its time is up."""
+
+    def __init__(self, min_indent: int, max_seconds: float) -> None:
+        self._min_indent, self._max_seconds = min_indent, max_seconds
+        self._indent: int | None = None  # of the line so far, while it has only spaces and tabs
+        self.is_reached = False
+
+    def cut(self, text: str, seconds: float) -> str:
+        """Return as much of the reply's next piece as the limits allow. The first line began before the reply."""
+        for at, character in enumerate(text):
+            if self._indent is not None and character in " \t":
+                self._indent += 1
+            elif self._indent is not None and self._indent < self._min_indent:
+                self.is_reached = True
+                return text[:at]
+            elif character == "\n" and 0 < self._max_seconds < seconds:
+                self.is_reached = True
+                return text[: at + 1]
+            else:
+                self._indent = 0 if character == "\n" else None
+        return text

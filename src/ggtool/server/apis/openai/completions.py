@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Self
 
 from ggtool.engine.request import Done, Progress, Scores, Token
+from ggtool.errors import RequestError
+from ggtool.prompting.infill import infill_prompt
 from ggtool.prompting.transcript import was_cut
 from ggtool.resolve.text_model import TextModel
-from ggtool.server.apis.bodies import TopCount, refuse_unsupported
+from ggtool.server.apis.bodies import MAX_CHOICES, TopCount, refuse_unsupported
 from ggtool.server.apis.llama.completion import PromptBody
 from ggtool.server.apis.openai.logprobs import ScoredPrompt, logprob_lists
 from ggtool.server.apis.reply import Reply, Update
@@ -20,12 +23,21 @@ class TextCompletionBody(PromptBody):
     suffix: str | None = None
     best_of: int | None = None
 
+    def with_suffix_in_prompts(self, model: TextModel) -> Self:
+        if not self.suffix:
+            return self
+        prefixes = self.prompt[: MAX_CHOICES + 1] if isinstance(self.prompt, list) else [self.prompt]
+        if self.echo or not (prefixes and all(isinstance(prefix, str) for prefix in prefixes)):
+            raise RequestError("suffix", "it needs a prompt of text, and cannot be combined with echo")
+        return self.model_copy(update={"prompt": [infill_prompt(model, str(each), self.suffix) for each in prefixes]})
+
 
 class TextCompletionReply(Reply):
     last_line = b"data: [DONE]\n\n"
 
     def __init__(self, body: TextCompletionBody, model: TextModel) -> None:
-        refuse_unsupported(suffix=body.suffix, best_of=body.best_of not in (None, body.n or 1))
+        refuse_unsupported(best_of=body.best_of not in (None, body.n or 1))
+        body = body.with_suffix_in_prompts(model)
         self._wants_logprobs = body.logprobs is not None
         scores_prompt = bool(body.echo) and self._wants_logprobs
         requests = body.prepare(model, replace(body.request(model, body.logprobs or 0), scores_prompt=scores_prompt))
