@@ -24,6 +24,8 @@ settings.load_profile("seeded")
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("GGTOOL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for name in ("GGTOOL_URL", "GGTOOL_API_KEY"):  # or a test would use the developer's own server
+            patch.delenv(name, raising=False)
         yield
 
 

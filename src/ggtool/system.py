@@ -220,6 +220,23 @@ def replace_file(source: Path, target: Path) -> None:
             time.sleep(pause_seconds)
 
 
+def try_lock(file: IO[bytes]) -> bool:
+    """Lock an open file until it is closed, unless another has it locked. It can still be read. The position moves."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            file.seek(1 << 30)  # Windows bars others from reading a locked byte
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError | PermissionError)  # some network disks have no locks
+    return True
+
+
 def map_for_reading(path: Path) -> mmap.mmap:
     """Map a whole file read-only, in huge pages where the kernel and the file system have them."""
     with path.open("rb") as file:

@@ -1,1 +1,1 @@
-"""A conversation with a local model, and the terminal that shows it."""
+"""The terminal chat and batches, over a model in this process or on a server."""

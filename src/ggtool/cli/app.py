@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from ggtool import __version__, system
+from ggtool.cli.batch import batch
 from ggtool.cli.bench import bench
 from ggtool.cli.cache import cache
 from ggtool.cli.chat import chat
@@ -21,6 +22,7 @@ from ggtool.cli.help import Command, CommandGroup, LlamaCommand
 from ggtool.cli.inspect import inspect
 from ggtool.cli.log import start_log
 from ggtool.cli.plan import plan
+from ggtool.cli.ps import ps
 from ggtool.cli.pull import pull
 from ggtool.cli.quantize import quantize
 from ggtool.cli.recipes import recipes
@@ -28,10 +30,12 @@ from ggtool.cli.run import run
 from ggtool.cli.serve import serve
 from ggtool.cli.train_head import train_head
 from ggtool.cli.tune import tune
+from ggtool.cli.unload import unload
 from ggtool.errors import GgtoolError
 
-COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Run a model": [serve, chat, run],
+COMMANDS: dict[str, list[Callable[..., object]]] = {
+    "Run a model": [serve, chat, run, batch],
+    "Manage a running server": [ps, unload],
     "Get and change models": [pull, recipes, inspect, graft, train_head, quantize],
     "Check and measure": [doctor, plan, eval, bench, tune],
 }

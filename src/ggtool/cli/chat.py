@@ -4,15 +4,14 @@ import json
 import logging
 import sys
 from collections.abc import Iterator
-from itertools import chain
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
-from ggtool.cli.options import Json, takes_settings
+from ggtool.cli.client import Source, SystemPrompt, takes_model
+from ggtool.cli.options import Json
 from ggtool.errors import GgtoolError
 from ggtool.formats.typed_text import argument_text, read_typed_file, read_typed_lines
-from ggtool.recipe.schema import Settings
 
 if TYPE_CHECKING:
     from ggtool.chat.conversation import Conversation
@@ -40,15 +39,19 @@ def _only_message(prompt: str) -> str:
 
 
 def _print_reply(conversation: "Conversation", message: str) -> None:
-    from ggtool.chat.terminal import without_controls
+    from ggtool.chat.model import without_controls
 
-    was_thinking = False
-    for kind, text in chain.from_iterable(conversation.say(message)):
-        if was_thinking and kind != "thought":
-            print("\n", file=sys.stderr, flush=True)
-        was_thinking = kind == "thought"
-        file = sys.stderr if was_thinking else sys.stdout
-        print(without_controls(text) if file.isatty() else text, end="", file=file, flush=True)
+    def show(text: str, file: TextIO) -> None:
+        if text:
+            print(without_controls(text) if file.isatty() else text, end="", file=file, flush=True)
+
+    is_thinking = False
+    for thought, answer in conversation.say(message):
+        show(thought, sys.stderr)
+        if answer and is_thinking:
+            show("\n\n", sys.stderr)
+        show(answer, sys.stdout)
+        is_thinking = not answer and (is_thinking or bool(thought))
     print(flush=True)
     if conversation.cut_short:
         log.info("%s", conversation.cut_short)
@@ -57,24 +60,17 @@ def _print_reply(conversation: "Conversation", message: str) -> None:
 def _print_reply_as_json(conversation: "Conversation", message: str) -> None:
     for _ in conversation.say(message):
         pass
-    done = conversation.done
-    assert done is not None
-    figures = {"stop_type": done.reason, "seed": done.seed, "timings": done.timings.report()}
-    reply = conversation.messages[-1]
-    fields = {"role": reply.role, "reasoning_content": reply.thought, "content": reply.parts[0]}
-    print(json.dumps({**fields, **figures}), flush=True)
+    print(json.dumps({"role": "assistant", **vars(conversation.reply)}), flush=True)
 
 
-@takes_settings("Model", "Runtime", "Drafting", "Images", "Sampling", "Chat")
+@takes_model("Model", "Runtime", "Drafting", "Images", "Sampling", "Output", "Chat")
 def chat(
-    settings: Settings,
+    source: Source,
     prompt: Annotated[
         str | None,
         typer.Option("--prompt", "-p", metavar="TEXT", help="Answer this and exit. Piped input is added to it."),
     ] = None,
-    system: Annotated[
-        str, typer.Option("--system", "--system-prompt", "-sys", metavar="TEXT", help="A system prompt.")
-    ] = "",
+    system: SystemPrompt = "",
     images: Annotated[
         list[str] | None,
         typer.Option("--image", metavar="FILE", help="An image for the first message. It may be repeated."),
@@ -86,24 +82,23 @@ def chat(
 ) -> None:
     """Chat with a model in the terminal, or answer one message.
 
-    Without -p, each piped line is a message.
+    Without -p, each piped line is a message. In a terminal, /help lists the chat's commands.
 
     Examples:
         ggtool chat --recipe demo
+        ggtool chat --url localhost:8080
         cat notes.txt | ggtool chat model.gguf -p "Summarize this"
     """
-    from ggtool.chat.conversation import NO_ENCODER, Conversation, image_file
-    from ggtool.resolve.loaded_model import load_model
-    from ggtool.resolve.resolved import resolve
+    from ggtool.chat.conversation import Conversation, image_part
 
     # Before the model loads, so that bad input is refused at once.
-    if images and not (settings.vision or settings.mmproj):
-        raise GgtoolError(f"--image: {NO_ENCODER}")
-    files = [(path, image_file(path)) for path in images or ()]
+    if images and not (source.link or source.settings.vision or source.settings.mmproj):
+        raise GgtoolError("--image: for images, start the chat with --vision or --mmproj FILE")
+    parts = [(path, image_part(path)) for path in images or ()]
     messages, system = _user_lines() if prompt is None else [_only_message(prompt)], argument_text("--system", system)
-    conversation = Conversation(load_model(resolve(settings)), system)
-    for path, file in files:
-        conversation.attach(path, file)
+    conversation = Conversation(source.open(), system)
+    for path, part in parts:
+        conversation.attach(path, part)
     if prompt is None and not as_json and sys.stdin.isatty() and sys.stdout.isatty():
         from rich.console import Console
 

@@ -5,44 +5,44 @@ from typing import Annotated
 
 import typer
 
-from ggtool.cli.options import Json, print_json, takes_settings
+from ggtool.cli.client import Source, takes_model
+from ggtool.cli.options import Json, print_json
 from ggtool.formats.typed_text import argument_text, read_typed_file
-from ggtool.recipe.schema import Settings
+from ggtool.progress import format_timings
 
 log = logging.getLogger(__name__)
 
 
-@takes_settings("Model", "Runtime", "Drafting", "Sampling")
+@takes_model("Model", "Runtime", "Drafting", "Sampling", "Output")
 def run(
-    settings: Settings,
-    prompt: Annotated[str, typer.Option("--prompt", "-p", help="The text to continue, or - for standard input.")],
+    source: Source,
+    prompt: Annotated[
+        str, typer.Option("--prompt", "-p", metavar="TEXT", help="The text to continue, or - for standard input.")
+    ],
     as_json: Json = False,
 ) -> None:
     """Continue some text, with no chat template.
 
+    With --json it prints `content`, `tokens`, `stop_type`, `seed` and `timings`.
+
     Examples:
         ggtool run --recipe demo -p "Once upon a time" -n 64
+        ggtool run --url localhost:8080 -p "def fibonacci(n):" --stop '\\n\\n'
     """
-    from ggtool.chat.conversation import CUTS
-    from ggtool.engine.request import Request, Token
-    from ggtool.resolve.loaded_model import load_model
-    from ggtool.resolve.resolved import resolve
+    from ggtool.chat.model import CUTS
 
     prompt = read_typed_file(None, newline="") if prompt == "-" else argument_text("--prompt", prompt)
-    model = load_model(resolve(settings))
-    tokens = []
-    for event in model.engine.generate(
-        Request(model.engine.tokenizer.encode(prompt, add_bos=True), model.sampling, model.max_tokens)
-    ):
-        if isinstance(event, Token):
-            tokens.append(event)
-            if not as_json:
-                print(event.text, end="", flush=True)
-        elif as_json:
-            content = {"content": "".join(token.text for token in tokens), "tokens": [token.id for token in tokens]}
-            print_json(content | {"stop_type": event.reason, "seed": event.seed, "timings": event.timings.report()})
-        else:
-            print(flush=True)
-            if event.reason in CUTS:
-                log.info("%s", CUTS[event.reason])
-            log.info("%s", event.timings)
+    content, tokens = "", []
+    for chunk in filter(None, source.open().stream("/completion", {"prompt": prompt})):
+        content += chunk["content"]
+        tokens += chunk["tokens"]
+        if not as_json:
+            print(chunk["content"], end="", flush=True)
+    stop_type, timings = "context" if chunk["truncated"] else chunk["stop_type"], chunk["timings"]
+    if as_json:
+        figures = {"stop_type": stop_type, "seed": chunk["generation_settings"]["seed"], "timings": timings}
+        return print_json({"content": content, "tokens": tokens} | figures)
+    print(flush=True)
+    if stop_type in CUTS:
+        log.info("%s", CUTS[stop_type])
+    log.info("%s", format_timings(timings))

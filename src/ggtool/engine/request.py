@@ -12,6 +12,7 @@ from ggtool.engine.settings import Sampling
 from ggtool.errors import GgtoolError, RequestError
 from ggtool.formats.images import Picture
 from ggtool.models.chooser import Mask
+from ggtool.progress import format_timings
 
 
 class ContextExceededError(RequestError):
@@ -135,11 +136,7 @@ class Timings:
         return report | ({"draft_n": self.n_drafted, "draft_n_accepted": self.n_accepted} if self.n_drafted else {})
 
     def __str__(self) -> str:
-        report = self.report()
-        return (
-            f"prompt: {self.n_prompt} tokens at {report['prompt_per_second']:.1f}/s, {self.n_cached} cached; "
-            f"reply: {self.n_predicted} tokens at {report['predicted_per_second']:.1f}/s"
-        ) + (f"; drafts: {self.n_accepted} of {self.n_drafted} accepted" if self.n_drafted else "")
+        return format_timings(self.report())
 
 
 StopReason = Literal["eos", "word", "limit", "context"]

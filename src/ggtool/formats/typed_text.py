@@ -1,6 +1,7 @@
 """Text that a person wrote: a prompt, a template, a list of keys. It is UTF-8, with or without a byte-order mark."""
 
 import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,10 +9,11 @@ from pathlib import Path
 from typing import TextIO
 
 from ggtool import system
-from ggtool.errors import GgtoolError
+from ggtool.errors import GgtoolError, RequestError
 
 MAX_CHARACTERS = 1 << 25
 _STDIN = "standard input"
+_NOT_UTF8 = re.compile("[\0\udc80-\udcff]")  # as `surrogateescape` reads such bytes
 
 
 def argument_text(flag: str, value: str) -> str:
@@ -22,10 +24,10 @@ def argument_text(flag: str, value: str) -> str:
 
 
 @contextmanager
-def _opened(path: str | Path | None, newline: str | None) -> Iterator[TextIO]:
+def _opened(path: str | Path | None, newline: str | None, errors: str = "strict") -> Iterator[TextIO]:
     source = sys.stdin.fileno() if path is None else system.expand_home(path)
     try:
-        with open(source, encoding="utf-8-sig", newline=newline, closefd=path is not None) as file:
+        with open(source, encoding="utf-8-sig", errors=errors, newline=newline, closefd=path is not None) as file:
             yield file
     except UnicodeDecodeError as error:
         raise _not_text(path, error.reason) from None
@@ -58,3 +60,21 @@ def read_typed_lines(path: str | Path | None) -> Iterator[str]:
     with _opened(path, None) as file:
         while line := file.readline(MAX_CHARACTERS + 1):
             yield _checked(path, line, MAX_CHARACTERS).removeprefix("\ufeff").strip()  # `cat` leaves each file's mark
+
+
+def read_each_line(path: str | Path | None) -> Iterator[str | RequestError]:
+    """Like `read_typed_lines`, but yield an error in place of a line that cannot be read, and go on."""
+    with _opened(path, None, "surrogateescape") as file:
+        line = file.readline(MAX_CHARACTERS + 1)
+        if "\0" in line[:4] or line.startswith(("\udcff\udcfe", "\udcfe\udcff")):
+            raise _not_text(path, "it starts as UTF-16 or a binary file does")
+        while line:
+            if len(line) > MAX_CHARACTERS:
+                yield RequestError("the line", f"it is longer than the limit of {MAX_CHARACTERS:,} characters")
+                while line and not line.endswith("\n"):
+                    line = file.readline(MAX_CHARACTERS)
+            elif _NOT_UTF8.search(line):
+                yield RequestError("the line", "it is not UTF-8 text; save the file as UTF-8, and not as ANSI")
+            else:
+                yield line.removeprefix("\ufeff").strip()
+            line = file.readline(MAX_CHARACTERS + 1)

@@ -14,7 +14,7 @@ from ggtool.prompting.messages import Attachment, ChatMessage, MessagePart, Read
 from ggtool.prompting.notices import notice
 from ggtool.resolve.text_model import TextModel
 
-NO_ENCODER = "this model reads only text; for images, start the server with --vision or --mmproj"
+NO_ENCODER = "this model reads only text; for images, load it with --vision or --mmproj"
 _DATA_URL = re.compile(r"\s*data:[^,]{0,256};base64,", re.IGNORECASE)
 _STANDARD_ALPHABET = str.maketrans("-_", "+/", " \t\r\n=")
 

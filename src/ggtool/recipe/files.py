@@ -2,7 +2,7 @@
 
 import re
 import tomllib
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import Path
@@ -114,3 +114,15 @@ def with_flags(keys: dict[str, Any], flags: dict[str, Any]) -> Settings:
 def resolve_settings(recipe_name: str | None, flags: dict[str, Any]) -> Settings:
     """Return the settings for a command: flags win over the recipe, and the recipe over the defaults."""
     return with_flags(load_recipe(recipe_name).settings if recipe_name else {}, flags)
+
+
+def with_grammar_read(settings: Settings) -> Settings:
+    """Replace the path of a grammar or a schema with its contents."""
+    if path := settings.grammar_file:
+        settings = replace(settings, grammar=read_typed_file(path))
+    if path := settings.json_schema_file:
+        try:
+            settings = replace(settings, json_schema=parse_value(TYPES["json_schema"], read_typed_file(path)))
+        except ValueError as error:
+            raise GgtoolError(f"{path}: not a JSON schema: {error}") from None
+    return replace(settings, grammar_file=None, json_schema_file=None)

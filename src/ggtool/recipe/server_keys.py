@@ -121,7 +121,7 @@ class ServerKeys:
     )
     json_schema_file: Text | None = setting(None, "Output", "The same, from a file.", "-jf", is_path=True)
     reverse_prompt: Repeated | None = setting(
-        None, "Output", "A stop string, unless a request has its own. Repeatable.", "-r"
+        None, "Output", "A stop string, unless a request has its own. Repeatable.", "-r", "--stop"
     )
 
     reasoning: Literal["on", "off", "auto"] = setting(

@@ -14,8 +14,8 @@ from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.images import ImageReader, Picture
 from ggtool.formats.metadata import Metadata
 from ggtool.formats.typed_text import read_typed_file
+from ggtool.recipe.files import with_grammar_read
 from ggtool.recipe.schema import Settings
-from ggtool.recipe.values import TYPES, parse_value
 from ggtool.resolve.model_cards import ModelCard
 from ggtool.text import image_marks
 from ggtool.text.chat_template import NAMED_TEMPLATES, ChatTemplate, compile_template
@@ -94,14 +94,7 @@ def with_files_read(settings: Settings) -> Settings:
     """Replace the paths of a template, grammar or schema with their contents. A pipe can be read only once."""
     if path := settings.chat_template_file:
         settings = replace(settings, chat_template=_checked_template(read_typed_file(path), path))
-    if path := settings.grammar_file:
-        settings = replace(settings, grammar=read_typed_file(path))
-    if path := settings.json_schema_file:
-        try:
-            settings = replace(settings, json_schema=parse_value(TYPES["json_schema"], read_typed_file(path)))
-        except ValueError as error:
-            raise GgtoolError(f"{path}: not a JSON schema: {error}") from None
-    return replace(settings, chat_template_file=None, grammar_file=None, json_schema_file=None)
+    return with_grammar_read(replace(settings, chat_template_file=None))
 
 
 def template_source(file: Gguf, settings: Settings) -> str | None:
