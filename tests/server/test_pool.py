@@ -141,3 +141,9 @@ def test_under_random_traffic_no_model_starves_or_is_stopped_in_mid_reply(monkey
         assert min(n_served.values()) > 5
 
     run(test, monkeypatch, "abcd", models_max=n_places)
+
+
+@pytest.mark.parametrize(("problem", "is_crowded"), [("not a GGUF file", False), ("b does not fit on CUDA0", True)])
+def test_a_failed_load_blames_the_other_models_only_for_a_lack_of_memory(problem, is_crowded):
+    message = str(pools.LoadError(Model("b", Launch), problem, ["a"]))
+    assert message.endswith(problem) and ("beside a (see --models-max)" in message) == is_crowded

@@ -8,6 +8,7 @@ that has gathered for it.
 import asyncio
 import logging
 import math
+import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,11 +25,14 @@ from ggtool.store import holders
 log = logging.getLogger(__name__)
 
 Lease = asyncio.Future[ModelProcess]  # a request's hold on a model, which is done once the model can serve it
+# The words of the plan, of a driver or of the system, which may also kill a process without any.
+_LACK_OF_MEMORY = re.compile("does not fit on|memory|alloc|exit code", re.IGNORECASE)
 
 
 class LoadError(StatusError):
     def __init__(self, model: Model, problem: str, others: list[str]) -> None:
-        beside = f" beside {', '.join(others)} (see --models-max)" if others else ""
+        is_crowded = others and _LACK_OF_MEMORY.search(problem)
+        beside = f" beside {', '.join(others)} (see --models-max)" if is_crowded else ""
         super().__init__(503, f"{model.title} could not be loaded{beside}: {problem}")
         self.problem = problem
 
