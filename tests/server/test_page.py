@@ -229,7 +229,7 @@ def test_text_never_becomes_markup_or_a_fetched_image(page, http):
     elsewhere = f"http://localhost:{http.base_url.port}/health"
     http.script = f"<think>{HTML}</think>{HTML}\n\n![picture]({elsewhere}) [a](javascript:b)\n```\n{HTML}"
     page.say(f"**{HTML}**")
-    assert page.texts(".user, .answer p, pre") == [f"**{HTML}**", HTML, "picture [a](javascript:b)", HTML]
+    assert page.texts(".user, .answer p, pre") == [f"**{HTML}**", HTML, "!picture [a](javascript:b)", HTML]
     assert not page.find(".thought").is_displayed()
     page.find("summary").click()
     assert page.texts(".thought") == [HTML] and page.texts("body :is(img, script, b, i)") == []

@@ -4,7 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from importlib import resources
+from importlib.resources.abc import Traversable
 from pathlib import PurePath
 
 from starlette.exceptions import HTTPException
@@ -16,16 +18,12 @@ from ggtool.server.http.intake import read_body
 
 Routes = dict[str, Callable[[Request], Awaitable[Response]]]
 MAX_MARKDOWN_BYTES = 1 << 18
-_STATIC = resources.files("ggtool.server.page") / "static"
 _MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript"}
-FILES = {
-    "/" + file.name.removesuffix("index.html"): (file, media_type)
-    for file in _STATIC.iterdir()
-    if (media_type := _MEDIA_TYPES.get(PurePath(file.name).suffix))
-}
-# The browser itself then refuses outside requests and inline script, whatever a model writes.
+# The browser itself then refuses outside requests and inline script, whatever a model writes. MathML is laid out
+# by style attributes, which can fetch no more than the rest.
 _HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; frame-ancestors 'none'",
+    "Content-Security-Policy": "default-src 'self'; img-src data:; style-src-attr 'unsafe-inline'; base-uri 'none'; "
+    "frame-ancestors 'none'",
     "X-Content-Type-Options": "nosniff",
     "X-DNS-Prefetch-Control": "off",  # or a link's host is looked up unasked
     "Referrer-Policy": "same-origin",
@@ -34,9 +32,18 @@ _HEADERS = {
 _RENDERER = ThreadPoolExecutor(1, "markdown")
 
 
-async def page_file(http: Request) -> Response:
-    file, media_type = FILES["/" + http.scope["path"].rpartition("/")[2]]
+async def _file(file: Traversable, media_type: str, http: Request) -> Response:
     return Response(file.read_bytes(), 200, _HEADERS, media_type)
+
+
+def _files_in(folder: Traversable, path: str) -> Routes:
+    routes: Routes = {}
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            routes |= _files_in(entry, f"{path}{entry.name}/")
+        elif media_type := _MEDIA_TYPES.get(PurePath(entry.name).suffix):
+            routes[path + entry.name.removesuffix("index.html")] = partial(_file, entry, media_type)
+    return routes
 
 
 async def _add_slash(http: Request) -> Response:
@@ -65,7 +72,8 @@ async def _no_page(http: Request) -> Response:
 def open_routes(settings: Settings) -> Routes:
     """Return the routes that take GET, and need no key."""
     bare_prefix: Routes = {"": _add_slash} if settings.api_prefix else {}
-    return dict.fromkeys(FILES, page_file) | bare_prefix if settings.webui else {"/": _no_page}
+    files = _files_in(resources.files("ggtool.server.page") / "static", "/")
+    return files | bare_prefix if settings.webui else {"/": _no_page}
 
 
 def posted_routes(settings: Settings) -> Routes:

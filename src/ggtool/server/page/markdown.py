@@ -15,6 +15,8 @@ from markdown_it.token import Token
 from markdown_it.utils import EnvType, OptionsDict
 
 from ggtool.errors import RequestError
+from ggtool.server.page.dialect import WEB_ADDRESS, use_dialect
+from ggtool.server.page.formulas import add_formulas
 
 MAX_SECONDS = 1  # of processor time. Two kilobytes can describe a table of 65,000 cells
 _LINE_END = re.compile(r"\r\n?|\n")
@@ -30,23 +32,23 @@ class Rendered:
 
 
 class _Renderer(RendererHTML):
-    def image(self, tokens: Sequence[Token], idx: int, options: OptionsDict, env: EnvType) -> str:
-        """As a link, since fetching it would tell its host whatever the model had put in the address."""
-        address = str(tokens[idx].attrs["src"])
-        label = self.renderInlineAsText(tokens[idx].children, options, env) or address
-        return f'<a href="{escape(address)}">{escape(label)}</a>'
+    def fence(self, tokens: Sequence[Token], idx: int, options: OptionsDict, env: EnvType) -> str:
+        """Keep all that follows the fence on its line, which is usually a language, as the block's label."""
+        label, code = escape(tokens[idx].info.strip()), escape(tokens[idx].content)
+        return f'<pre data-label="{label}"><code>{code}</code></pre>\n'
 
-    def th_open(self, tokens: Sequence[Token], idx: int, options: OptionsDict, env: EnvType) -> str:
-        """The alignment as a class, since the page's policy forbids style attributes."""
-        side = str(tokens[idx].attrs.get("style", "")).removeprefix("text-align:")
-        return f'<{tokens[idx].tag} class="{side}">' if side else f"<{tokens[idx].tag}>"
-
-    td_open = th_open
+    def list_item_open(self, tokens: Sequence[Token], idx: int, options: OptionsDict, env: EnvType) -> str:
+        """Give a numbered item the number that was written, where a browser would count for itself."""
+        number, mark = tokens[idx].info, tokens[idx].markup
+        return f"""<li style="list-style-type:'{number}{mark} '">""" if number else "<li>"
 
 
 class _Parser(MarkdownIt):
     def validateLink(self, url: str) -> bool:
-        return url.lower().startswith(("http://", "https://", "mailto:"))
+        return bool(re.match(WEB_ADDRESS, url))
+
+    def normalizeLinkText(self, link: str) -> str:
+        return link
 
 
 def _check_time(state: StateBlock | StateInline, *_: object) -> bool:
@@ -59,7 +61,8 @@ def _check_time(state: StateBlock | StateInline, *_: object) -> bool:
 @cache
 def _parser() -> MarkdownIt:
     parser = _Parser("js-default", {"html": False, "breaks": True}, renderer_cls=_Renderer)
-    parser.disable("reference")  # a definition would change blocks that have settled
+    use_dialect(parser)
+    add_formulas(parser)
     parser.block.ruler.before("table", "deadline", _check_time)
     parser.inline.ruler.before("text", "deadline", _check_time)
     return parser

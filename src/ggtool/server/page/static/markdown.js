@@ -21,7 +21,7 @@ function nodesOf(html) {
     const frame = element("div", block.matches("pre") ? "code" : "table");
     block.replaceWith(frame);
     if (block.matches("pre")) {
-      const language = element("span", "", block.firstChild.className.replace("language-", ""));
+      const language = element("span", "", block.dataset.label ?? "");
       frame.append(element("div", "", language, copyButton(() => block.textContent.replace(/\n$/, ""))));
     }
     frame.append(block);
