@@ -89,7 +89,7 @@ def main() -> None:
         report("the optimizer")
         count_agreements(network, tables, batch)
         report(f"a check over all {arch.n_vocab:,} tokens")
-        used = torch.cuda.max_memory_reserved() if plan.device == "cuda" else peak[0]
+        used = torch.cuda.max_memory_reserved() if plan.device != "cpu" else peak[0]
     print(f"peak {format_gib(used)} of a planned {format_gib(plan.device_bytes)}")
     sys.exit(used > plan.device_bytes)
 

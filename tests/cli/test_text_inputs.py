@@ -22,7 +22,7 @@ def piped_chat(path):
 
 
 READERS = {
-    "training prompts": (lambda path: [turns[0][0]["content"] for turns in read_conversations([path])], LINES),
+    "training prompts": (lambda path: [messages[0]["content"] for messages in read_conversations([path])], LINES),
     "bench prompts": (lambda path: read_prompts([path])[str(path)], TEXT),
     "piped chat": (piped_chat, LINES),
     "eval text": (lambda path: read_typed_file(path, max_characters=-1), TEXT),

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from support.chats import user
 from support.engines import SHORT, engine_for, generate, ids, write_cousin
 from support.files import HEAD, TRUNK, float_tensor, rewrite, sha256
 from support.flagship import write_flagship_header
@@ -17,16 +18,20 @@ pytest.importorskip("torch", reason="the `train` extra is not installed")
 
 from ggtool import system
 from ggtool.cli.app import app
+from ggtool.engine.settings import EngineSettings
 from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.recipe.schema import Settings
 from ggtool.rewrite.graft.job import extract, graft, strip
 from ggtool.rewrite.provenance import TrainedFor, read_trained_for
-from ggtool.store.entries import entries
+from ggtool.store.entries import Entry, entries
 from ggtool.training import judging
 from ggtool.training.fitting import budget, fitter
 from ggtool.training.fitting.budget import FreeMemory, plan_disk, plan_fitting
-from ggtool.training.job import Order, train_head
+from ggtool.training.job import Order, _Job, train_head
+from ggtool.training.prompt_files import read_conversations
+from ggtool.training.turns import prompts_of
+from ggtool.training.workspace import open_workspace
 from ggtool.weights.architecture import check_model
 from ggtool.weights.codecs import read_floats
 
@@ -170,3 +175,32 @@ def test_the_27b_is_planned_within_12_gib_and_refused_at_8(tmp_path, monkeypatch
         plan_fitting(model, 1408, replace(memory, host_bytes=4 * GIB))
     monkeypatch.setattr(budget, "free_bytes", lambda _: 20 * 10**9)
     assert 5 * 10**9 < plan_disk(check_model(model), tmp_path / "work", None) < 7 * 10**9
+
+
+def test_the_fitting_is_planned_for_the_device_that_is_named(monkeypatch):
+    free = {"cuda:0": (5 * GIB, 0), "cuda:1": (7 * GIB, 0)}
+    for name, stand_in in (("is_available", lambda: True), ("device_count", free.__len__), ("mem_get_info", free.get)):
+        monkeypatch.setattr(budget.torch.cuda, name, stand_in)
+
+    def planned(device):
+        memory = FreeMemory.found(EngineSettings(device=device, ram_free_bytes=16 * GIB))
+        return plan_fitting(read_gguf(TRUNK), 512, memory).device, memory.vram_bytes
+
+    assert [*map(planned, (None, "CUDA1", "OpenCL0"))] == [("cuda:0", 5 * GIB), ("cuda:1", 7 * GIB), ("cpu", None)]
+    with pytest.raises(GgtoolError, match="--device CUDA2: the last card"):
+        planned("CUDA2")
+
+
+def test_work_that_the_release_began_on_an_agents_chats_is_resumed(tmp_path):
+    """The key is the one that commits 7db6896 and bf78503 give this job. They read no tools."""
+    call = {"role": "assistant", "content": "Let me see.", "tool_calls": [{"function": {"name": "ls"}}]}
+    rest = [call, {"role": "tool", "content": "a.txt"}, {"role": "assistant", "content": "A file."}, user("More?")]
+    chats = [[{"role": "system", "content": str(n)}, user(f"What is in {n // 2}?"), *rest] for n in range(8)]
+    (path := tmp_path / "chats.json").write_text(
+        json.dumps([{"tools": [{"name": "ls"}], "messages": c} for c in chats])
+    )
+    with open_workspace(Entry("training", "6bc3c9204a659516"), "a head", time.monotonic()) as begun:
+        begun.turn_back(60)
+    job = _Job(read_gguf(TRUNK), Settings(backend="cpu"), Order(tmp_path / "head.gguf"))
+    entry = job._entry(TrainedFor("", sha256(TRUNK)), prompts_of(read_conversations([path])))
+    assert entry.read_note("progress")["seconds"] >= 60

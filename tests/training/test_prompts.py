@@ -14,6 +14,7 @@ from ggtool.text.tokenizer import Tokenizer
 from ggtool.training import prompt_files, prompts
 from ggtool.training.prompt_files import read_conversations
 from ggtool.training.prompts import Prompter, Prompts, asking, built_in_prompts, set_some_aside
+from ggtool.training.turns import turns_by_conversation
 
 TEXTS = ["Où est le café?", 'Say "two", please.']
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -26,7 +27,7 @@ def lines(records):
 
 def read(tmp_path, text, name="prompts.txt", encoding="utf-8"):
     (tmp_path / name).write_bytes(text.encode(encoding))
-    return [list(map(list, turns)) for turns in read_conversations([tmp_path / name])]
+    return [list(map(list, turns)) for turns in turns_by_conversation(read_conversations([tmp_path / name]))]
 
 
 @pytest.mark.parametrize(("encoding", "line_end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-8", "\r")])
@@ -41,7 +42,8 @@ def read(tmp_path, text, name="prompts.txt", encoding="utf-8"):
         lines({"body": {"messages": asking([{"type": "text", "text": t}, {"type": "image_url"}])}} for t in TEXTS),
         lines({"conversations": [{"from": "human", "value": text}, {"from": "gpt", "value": "."}]} for text in TEXTS),
         lines(map(asking, TEXTS)),
-        lines([{"role": "tool", "content": "1"}, {"role": " User", "content": text}] for text in TEXTS),
+        lines([{"role": " User", "content": text}] for text in TEXTS),
+        lines({"format": "ggtool conversation", "version": 1, "title": "A", "messages": asking(t)} for t in TEXTS),
         lines({"prompt": text + "\ud83d", "completion": "."} for text in TEXTS),
         json.dumps([{"instruction": text, "input": "", "output": "."} for text in TEXTS], indent=1),
     ],
@@ -98,7 +100,7 @@ def test_memory_grows_in_step_with_a_conversation(tmp_path):
         (path := tmp_path / "long.json").write_text(json.dumps(TALK[1:3] * n_turns), "utf-8")
         tracemalloc.start()
         try:
-            assert len(read_conversations([path])[0]) == n_turns
+            assert len(turns_by_conversation(read_conversations([path]))[0]) == n_turns
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
@@ -119,6 +121,7 @@ def test_text_that_only_looks_like_json_is_text(tmp_path):
         ('{"prompt": "a"}\n\n{"title": "b"}\n', "utf-8", "line 3: no prompt is here"),
         ('{"prompt": "a"}\n7\n', "utf-8", "line 2: 7 is neither"),
         ('[{"role": "me", "content": "a"}]', "utf-8", "line 1: the role 'me' is none of"),
+        ('{"format": "ggtool conversation", "version": 2}', "utf-8", "version is 2, and this ggtool reads 1"),
         ("café", "cp1252", "is not UTF-8"),
         ("One?", "utf-16", "not as UTF-16"),
         ("a" * 101, "utf-8", "limit of 100 characters"),

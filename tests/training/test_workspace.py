@@ -42,6 +42,6 @@ def test_only_its_owner_can_read_it(work):
 
 def test_work_that_the_last_release_began_is_carried_on(work):
     work.turn_back(60)
-    with open_workspace(entry_for("job", "digest"), "a head", time.monotonic()) as moved:
+    with open_workspace(entry_for("job with a digest", "job"), "a head", time.monotonic()) as moved:
         assert moved.is_resumed and moved.seconds() >= 60
-    assert not entry_for("job", "another").folder.exists()
+    assert not entry_for("job with another", "job").folder.exists()

@@ -23,6 +23,7 @@ from ggtool.rewrite.graft.donor import Head
 from ggtool.rewrite.graft.head_form import HeadForm, in_type, read_head
 from ggtool.rewrite.graft.job import head_file_keys
 from ggtool.rewrite.provenance import TrainedFor
+from ggtool.store.entries import Entry
 from ggtool.text.chat_template import ChatTemplate
 from ggtool.text.tokenizer import Tokenizer
 from ggtool.training.collecting import MIN_REPLIES, REPLY_TOKENS, Collector, collect
@@ -32,9 +33,10 @@ from ggtool.training.fitting.head_weights import as_tensors, head_specs, new_net
 from ggtool.training.fitting.tables import Tables
 from ggtool.training.judging import Verdict, judge
 from ggtool.training.prompt_files import read_conversations
-from ggtool.training.prompts import Prompter, Prompts, built_in_prompts, set_some_aside
+from ggtool.training.prompts import Prompter, Prompts, Question, built_in_prompts
 from ggtool.training.replies import Replies
 from ggtool.training.runtime import for_one_sequence, torch_runtime, using_engine, with_most_slots
+from ggtool.training.turns import prompts_of
 from ggtool.training.workspace import Workspace, entry_for, open_workspace
 from ggtool.weights.architecture import check_model, head_block_keys, head_names
 
@@ -107,7 +109,7 @@ class _Job:
         order, unseen = self._order, list(map(self._prompter.tokens, prompts.unseen))
         with byte_progress("hashing the trunk", self._bare.data_bytes) as advance:
             trained_for = TrainedFor(self._trunk.path.name, self._bare.stream_data(lambda _: None, advance))
-        entry = entry_for(self._identity(trained_for, prompts), prompts.digest)
+        entry = self._entry(trained_for, prompts)
         data_bytes = plan_disk(self._arch, entry.folder, order.data_bytes)
         log.info(
             "fitting will take %s on %s, and replies up to %s in %s",
@@ -129,9 +131,12 @@ class _Job:
         facts = (self._type_name, trained_for.sha256, replies.n_anchors, n_steps, minutes, curve, verdict, problem)
         return Report(None if problem else str(order.output), n_bytes, *facts)
 
-    def _identity(self, trained_for: TrainedFor, prompts: Prompts) -> str:
+    def _entry(self, trained_for: TrainedFor, prompts: Prompts) -> Entry:
+        identity = self._identity(trained_for, prompts.questions) + prompts.digest
+        return entry_for(identity, self._identity(trained_for, prompts.as_released) if prompts.as_released else None)
+
+    def _identity(self, trained_for: TrainedFor, questions: list[Question]) -> str:
         """Return all that decides whether earlier work can be carried on, beside the prompts' digest."""
-        questions = [(len(chat), chat[-1]) for chat in prompts.training]
         facts = (trained_for.sha256, self._prompter.template.source, self._prompter.max_tokens, questions)
         digest = hashlib.sha256(json.dumps(facts).encode())
         if self._start:
@@ -189,7 +194,7 @@ class _Job:
 
 def train_head(settings: Settings, order: Order, started: float) -> Report:
     """Train a head. The clock runs from `started`, by `time.monotonic`, but not while the model is prepared."""
-    prompts = set_some_aside(read_conversations(order.prompt_files)) if order.prompt_files else built_in_prompts()
+    prompts = prompts_of(read_conversations(order.prompt_files)) if order.prompt_files else built_in_prompts()
     paused = time.monotonic()
     model = prepare_files(replace(settings, head=None, model_draft=None, spec_type="none")).model
     started += time.monotonic() - paused

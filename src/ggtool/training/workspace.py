@@ -54,9 +54,9 @@ class Workspace:
         remove_folder(self.folder)
 
 
-def entry_for(identity: str, prompts_digest: str = "") -> Entry:
-    """Return a job's entry. One that ggtool 0.1.0 began has no digest in its key, and is moved to the new key."""
-    entry, released = (Entry.of("training", f"{VERSION} {identity}{digest}") for digest in (prompts_digest, ""))
+def entry_for(identity: str, released_identity: str | None = None) -> Entry:
+    """Return a job's entry. One that ggtool 0.1.0 began, under the identity that it gave the job, is moved there."""
+    entry, released = (Entry.of("training", f"{VERSION} {each or identity}") for each in (identity, released_identity))
     if released.folder.exists() and not entry.folder.exists():
         released.folder.rename(entry.folder)
     return entry

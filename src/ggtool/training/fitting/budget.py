@@ -33,14 +33,20 @@ class FreeMemory:
 
     host_bytes: int
     vram_bytes: int | None = None  # None fits on the CPU
+    card: str = "cuda:0"  # whose VRAM that is, in PyTorch's words
 
     @staticmethod
     def found(settings: EngineSettings) -> "FreeMemory":
-        host_bytes = settings.ram_free_bytes or system.available_memory_bytes()
-        if settings.backend in ("cpu", "reference") or not torch.cuda.is_available():
+        """Measure the card that `--device` names, or else the first. PyTorch cannot reach a device of OpenCL's."""
+        host_bytes, name = settings.ram_free_bytes or system.available_memory_bytes(), settings.device or "CUDA0"
+        index = name.lower().removeprefix("cuda")
+        if settings.backend in ("cpu", "reference") or not (index.isdecimal() and torch.cuda.is_available()):
             return FreeMemory(host_bytes)
-        vram_bytes = settings.vram_free_bytes or torch.cuda.mem_get_info()[0]
-        return FreeMemory(host_bytes, min(vram_bytes, settings.vram_bytes or vram_bytes))
+        if int(index) >= (n_cards := torch.cuda.device_count()):
+            raise GgtoolError(f"--device {name}: the last card that PyTorch finds is CUDA{n_cards - 1}")
+        card = f"cuda:{int(index)}"
+        vram_bytes = settings.vram_free_bytes or torch.cuda.mem_get_info(card)[0]
+        return FreeMemory(host_bytes, min(vram_bytes, settings.vram_bytes or vram_bytes), card)
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,7 @@ def plan_fitting(trunk: Gguf, n_positions: int, memory: FreeMemory) -> FittingPl
             needs = [("memory", plan.host_bytes, memory.host_bytes)]
         else:
             host_bytes = table_bytes + weight_bytes + 2 * _PROCESS_BYTES
-            plan = FittingPlan("cuda", size, items | {"reserve": _CUDA_BYTES}, host_bytes)
+            plan = FittingPlan(memory.card, size, items | {"reserve": _CUDA_BYTES}, host_bytes)
             needs = [("VRAM", plan.device_bytes, memory.vram_bytes), ("host memory", host_bytes, memory.host_bytes)]
         if not (lacks := [need for need in needs if need[1] > need[2]]):
             return plan
