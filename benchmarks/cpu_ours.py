@@ -15,7 +15,7 @@ from ggtool.engine.loading import load_engine
 from ggtool.engine.request import Request
 from ggtool.engine.settings import EngineSettings, Sampling
 from ggtool.formats.gguf_read import read_gguf
-from ggtool.measure.bench import Sequence
+from ggtool.measure.bench import RandomText
 from ggtool.measure.profile import time_by_op
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Rule
@@ -49,7 +49,7 @@ def run(work: Work) -> Timing:
     )
     engine = load_engine(read_gguf(Path(work.path)), settings)
     assert isinstance(engine.backend, CpuBackend)
-    executor, sequence = engine.backend.executor, Sequence(engine, work.n_positions)
+    executor, sequence = engine.backend.executor, RandomText(engine, work.n_positions)
 
     def verify(width: int, n_repeats: int) -> float:
         return statistics.median(seconds(partial(sequence.verify, width)) for _ in range(n_repeats))

@@ -69,6 +69,7 @@ class Engine:
         self.reply_share, self._settings = ReplyShare(), settings
         self._files = SlotFiles(self.trunk, self.cache)
         self._disk: DiskCache | None = None
+        self._busy: list[Slot] = []  # in the last step
         self._totals, self._counts = Timings(), RoundCounts()
         self._arrival = threading.Condition()  # guards the next three, and which job a slot has
         self._aborted_for: str | None = None
@@ -202,9 +203,10 @@ class Engine:
     def step(self, wait_seconds: float = 0) -> None:
         """Run one round. With nothing to do, first wait up to `wait_seconds` for a request."""
         self._release()
-        with self._arrival:
-            if wait_seconds and self.is_idle:
-                self._arrival.wait(_POLL_SECONDS if self._disk and self._disk.has_backlog else wait_seconds)
+        if wait_seconds and not self._busy:
+            with self._arrival:
+                if self.is_idle:
+                    self._arrival.wait(_POLL_SECONDS if self._disk and self._disk.has_backlog else wait_seconds)
         try:
             self._work()
         except BaseException:
@@ -221,18 +223,25 @@ class Engine:
                 except (GgtoolError, OSError) as error:
                     future.set_exception(error)
             self._calls.popleft()
-        self._admit()
+        if self._waiting:
+            self._admit()
         for slot in self._disk.advance() if self._disk else ():
             self._start(slot)
-        for slot in (slot for slot in self._slots if slot.job):
-            try:
-                self.cache.make_room(slot, len(slot.consumed) + self.capacity.max_rows)
-            except DiskFullError as error:
-                slot.running.fail(error)
-        if busy := [slot for slot in self._slots if slot.job and not (slot.job.is_over or self._is_resuming(slot))]:
-            self.reply_share.step(busy, self._take_turn)
+        self._busy = list(filter(self._make_ready, self._slots))
+        if self._busy:
+            self.reply_share.step(self._busy, self._take_turn)
         elif self._disk:
             self._disk.await_read(_POLL_SECONDS)
+
+    def _make_ready(self, slot: Slot) -> bool:
+        """Make room for a slot's next round, and return whether it can take part in one."""
+        if slot.job is None:
+            return False
+        try:
+            self.cache.make_room(slot, len(slot.consumed) + self.capacity.max_rows)
+        except DiskFullError as error:
+            slot.job.fail(error)
+        return not (slot.job.is_over or self._is_resuming(slot))
 
     def _is_resuming(self, slot: Slot) -> bool:
         return self._disk is not None and self._disk.is_resuming(slot)
@@ -241,7 +250,7 @@ class Engine:
         take_turn(self.images.ready(slots) if self.images else slots, self._run)
 
     def _run(self, slots: Sequence[Slot]) -> None:
-        before = [(job, job.timings.n_drafted, job.timings.n_accepted) for job in (slot.running for slot in slots)]
+        before = [(job := slot.running, job.timings.n_drafted, job.timings.n_accepted) for slot in slots]
         self._rounds.run(slots)
         for counts in before:
             self._counts.add(*counts)

@@ -37,7 +37,7 @@ class Report:
     profile: dict[str, PassTime] | None = None
 
 
-class Sequence:
+class RandomText:
     """Feeds random tokens through a trunk, with every draft accepted so that each pass pays for a replay."""
 
     def __init__(self, engine: Engine, n_positions: int) -> None:
@@ -75,7 +75,7 @@ def _positions_needed(n_prompt: int, n_decode: int, depth: int, n_repeats: int) 
 
 def time_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> Report:
     """Time prefill from position 0, and the rest after `depth` further tokens."""
-    sequence = Sequence(engine, _positions_needed(n_prompt, n_decode, depth, n_repeats))
+    sequence = RandomText(engine, _positions_needed(n_prompt, n_decode, depth, n_repeats))
     sequence.verify(1)  # touches the recurrent state's pages
     prefills = []
     for _ in range(n_repeats):
@@ -104,7 +104,7 @@ def time_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repe
 
 def profile_engine(engine: Engine, n_prompt: int, n_decode: int, depth: int, n_repeats: int) -> dict[str, PassTime]:
     """Run the passes of `time_engine` again, with every op timed. On a GPU this unloads the model."""
-    backend, sequence = engine.backend, Sequence(engine, _positions_needed(n_prompt, n_decode, depth, n_repeats))
+    backend, sequence = engine.backend, RandomText(engine, _positions_needed(n_prompt, n_decode, depth, n_repeats))
     n_timed = min(n_prompt, engine.plan.layout.prefill_rows) if backend.is_queued else n_prompt  # one pass
     passes = {f"prefill {n_timed}": time_pass(backend, partial(sequence.prefill, n_timed), 1)}
     sequence.prefill(n_prompt - n_timed + depth)

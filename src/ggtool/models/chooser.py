@@ -81,6 +81,7 @@ class Chooser:
         self._await_drafts: Callable[[], NDArray[Any]] | None = None
         self._drafts: list[int] = []  # the tokens in `choices`, as they were when the trunk's pass started
         self._program: Program | None = None
+        self._loaded_adjustments = b""  # a request's biases are the same in each round, and are written once
         self._count, self._first_choice = (backend.buffer((1,), np.int32) for _ in range(2))
         self.choices = backend.buffer((2 * n_rows,), ops.CHOICE)
         self.hidden = backend.buffer((n_rows, r.arch.width))
@@ -197,15 +198,20 @@ class Chooser:
             has_proposals |= bool(rule.proposal)
         self._backend.write(self._first_choice, [first_choice])
         self._backend.write(self.op.settings, settings)
-        if adjustments:
-            changes = np.frombuffer(b"".join(adjustments), ops.ADJUSTMENT)  # NumPy is slow to join structured arrays
-            if changes["token"].view(np.uint32).max() >= self._n_vocab:
-                raise ValueError("an adjustment names a token outside the vocabulary")
-            self._backend.write(self.op.adjustments, changes)
+        if adjustments and (data := b"".join(adjustments)) != self._loaded_adjustments:
+            self._load_adjustments(data)
         if masks:
             self._backend.write(self.op.masks, np.stack(masks))
         if has_proposals:
             self._load_proposals(rules)
+
+    def _load_adjustments(self, data: bytes) -> None:
+        """Write the rows of `ops.ADJUSTMENT` in `data`. They come as bytes, as NumPy is slow to join such arrays."""
+        changes = np.frombuffer(data, ops.ADJUSTMENT)
+        if changes["token"].view(np.uint32).max() >= self._n_vocab:
+            raise ValueError("an adjustment names a token outside the vocabulary")
+        self._backend.write(self.op.adjustments, changes)
+        self._loaded_adjustments = data
 
     def _load_proposals(self, rules: Sequence[Rule]) -> None:
         proposed = np.zeros((len(rules), MAX_PROPOSED), ops.PROPOSED)

@@ -13,9 +13,10 @@ from ggtool.engine.slot import Slot
 
 def take_turn(slots: Sequence[Slot], run: Callable[[Sequence[Slot]], None]) -> None:
     """Run one round, unless every job still waits for its grammar."""
+    if len(slots) == 1:
+        slots[0].running.credit = MAX_CREDIT
+        return run(slots) if slots[0].running.is_ready() else None
     jobs = [slot.running for slot in slots]
-    if len(jobs) == 1:
-        jobs[0].credit = MAX_CREDIT
     ready = [slot for slot in slots if slot.running.is_ready()]
     chosen = [slot for slot in ready if slot.running.credit > 0]
     if not chosen:  # nobody is being held up, so debts are forgiven

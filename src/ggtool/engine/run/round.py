@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from concurrent import futures
+from typing import Any
 
 from ggtool.engine.cache.prompt_cache import PromptCache
 from ggtool.engine.drafting.base import Draft
@@ -21,8 +22,10 @@ _UNREAD = Rule()  # for a row whose choice will not be used
 
 def _open_part(job: Job, draft: Draft) -> list[int]:
     """Return the draft's tokens that the reply could go on from: those before the first that would end it."""
-    ends = (index for index, token in enumerate(draft.tokens) if token in job.end_ids)
-    return draft.tokens[: next(ends, None)]
+    for index, token in enumerate(draft.tokens):
+        if token in job.end_ids:
+            return draft.tokens[:index]
+    return draft.tokens
 
 
 def _is_being_scored(slot: Slot) -> bool:
@@ -60,9 +63,9 @@ class Rounds:
         self.slowdown: SlowdownWatch | None = None
 
     def run(self, slots: Sequence[Slot]) -> None:
-        for job in (slot.running for slot in slots):
-            if job.held_logits is not None:
-                self._choose_late(job)
+        for slot in slots:
+            if slot.running.held_logits is not None:
+                self._choose_late(slot.running)
         if scored := list(filter(_is_being_scored, slots)):
             self._run_scoring_pass(scored)
         if slots := [slot for slot in slots if not (slot.running.is_over or slot in scored)]:
@@ -179,12 +182,12 @@ class Rounds:
 
         All grammars work at once. Waiting for them costs a job no credit for as long as the card has work.
         """
-        judged = {
-            slot: _open_part(slot.running, drafts[slot])[: span.n_tentative]
-            for slot, span in spans.items()
-            if span.n_outputs
-        }
-        pending = set(filter(None, (slot.running.ask_for_masks(tokens) for slot, tokens in judged.items())))
+        judged, pending = dict[Slot, list[int]](), set[futures.Future[Any]]()
+        for slot, span in spans.items():
+            if span.n_outputs:
+                judged[slot] = _open_part(slot.running, drafts[slot])[: span.n_tentative]
+                if future := slot.running.ask_for_masks(judged[slot]):
+                    pending.add(future)
         while pending and self._backend.is_busy():
             pending = futures.wait(pending, _POLL_SECONDS).not_done
         limit = self._chooser.max_slot_adjustments

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ggtool.engine.engine import Engine
-from ggtool.measure.bench import Sequence
+from ggtool.measure.bench import RandomText
 
 STEP_SECONDS = 5.0  # for one text or reply. An examination has about twenty
 
@@ -39,7 +39,7 @@ def measure_pace(engine: Engine, step_seconds: float) -> Pace:
     """Time a few tokens, and then as many as that shows there is time for. It overwrites slot 0."""
     window = engine.capacity.n_positions
     engine.backend.reserve_disk(0, min(window, 2 * engine.plan.layout.prefill_rows + 64))
-    sequence, n_few = Sequence(engine, min(window, 16384)), min(8, engine.plan.layout.prefill_rows)
+    sequence, n_few = RandomText(engine, min(window, 16384)), min(8, engine.plan.layout.prefill_rows)
     sequence.verify(1)  # touches the weights' and the state's pages
     first = Pace(_seconds(sequence.prefill, n_few) / n_few, _seconds(sequence.verify, 1), n_few, step_seconds)
     reply_seconds = statistics.median(_seconds(sequence.verify, 1) for _ in range(first.n_reply(3, 32)))
