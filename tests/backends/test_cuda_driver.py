@@ -190,6 +190,7 @@ def test_the_plan_is_what_the_driver_hands_out(driver, unchecked, grafted, vram_
     before, host_before = driver["device_bytes"], driver["host_bytes"]
 
     def compare(engine):
+        generate_together(engine, [Request(list(range(12)), max_tokens=0, scores_prompt=True)])  # which takes no more
         plan = engine.plan
         assert driver["device_bytes"] - before == plan.device_bytes - plan.items["reserve"] - plan.items["graphs"]
         assert driver["host_bytes"] - host_before == plan.host_bytes - (512 << 20) > 0
