@@ -1,6 +1,7 @@
 """Requests mean what their clients meant, and a refusal names the real cause."""
 
 import json
+from unittest import mock
 
 import pytest
 
@@ -67,3 +68,10 @@ def test_progress_counts_only_the_tokens_that_have_been_read(scripted):
     lines = scripted.post("/completion", json=body | {"timings_per_token": True, "n_predict": 1}).text.splitlines()
     chunks = [json.loads(line.removeprefix("data: ")) for line in lines if "prompt_progress" in line]
     assert [chunk["timings"]["prompt_n"] for chunk in chunks] == [0, 128, 256, 299, 300]
+
+
+def test_each_prompt_is_checked_once_however_many_choices_it_has(scripted):
+    scripted.script = ""
+    with mock.patch.object(scripted.engine, "check", wraps=scripted.engine.check) as check:
+        reply = scripted.post("/v1/completions", json={"prompt": ["a", "b"], "n": 3}).json()
+    assert (len(reply["choices"]), check.call_count) == (6, 2)

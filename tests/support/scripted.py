@@ -73,13 +73,13 @@ def threaded_server(settings, keys=(), port=0, on_load=lambda client, model: Non
 
 
 def _follow_script(client, model):
-    engine, submit, step = model.engine, model.engine.submit, model.engine.step
+    engine, enqueue, step = model.engine, model.engine.enqueue, model.engine.step
 
-    def submit_with_script(request, emit):
+    def enqueue_with_script(request, emit):
         client.request_seen, client.prompt = request, image_marks.decode(model.tokenizer, request.prompt)
-        return submit(replace(request, constraint=Script(client.script, model.masks, request.constraint)), emit)
+        return enqueue(replace(request, constraint=Script(client.script, model.masks, request.constraint)), emit)
 
-    engine.submit = submit_with_script
+    engine.enqueue = enqueue_with_script
     engine.step = lambda wait_seconds: time.sleep(0.02) if client.holds() else step(0.05)
     client.engine, client.holds = engine, lambda: False
 

@@ -138,6 +138,10 @@ class Engine:
     def submit(self, request: Request, emit: Callable[[Event], None]) -> Job:
         """Queue a request. `emit` is called on the engine's thread, and last with Done or Failed."""
         self.check(request)
+        return self.enqueue(request, emit)
+
+    def enqueue(self, request: Request, emit: Callable[[Event], None]) -> Job:
+        """Submit a request that has passed `check`."""
         placed = place_images(request) if request.images else []
         if self.images and placed:
             request = self.images.identified(request, placed)

@@ -41,7 +41,7 @@ def _too_many_logprobs() -> RequestError:
 
 
 class _Generation:
-    """The choices of one reply. Each is submitted as the last one ends, and so finds its prompt cached."""
+    """The choices of one reply. Each is queued as the last one ends, and so finds its prompt cached."""
 
     def __init__(self, engine: Engine, requests: list[Request], answer: Callable[..., None]) -> None:
         self._engine, self._requests, self._answer = engine, deque(requests), answer
@@ -49,8 +49,8 @@ class _Generation:
         if self._n_logprobs > MAX_LOGPROBS:
             raise _too_many_logprobs()
         self._lock = threading.RLock()
-        with self._lock:  # the engine's thread may emit before `submit` has returned
-            self._job = engine.submit(self._requests.popleft(), self._emit)
+        with self._lock:  # the engine's thread may emit before `enqueue` has returned
+            self._job = engine.enqueue(self._requests.popleft(), self._emit)
             answer(None)
 
     def cancel(self) -> None:
@@ -74,7 +74,7 @@ class _Generation:
             self._answer((event, timings), can_wait=isinstance(event, Token) and timings.n_predicted > 1)
             if isinstance(event, Done) and self._requests:
                 try:
-                    self._job = self._engine.submit(self._requests.popleft(), self._emit)
+                    self._job = self._engine.enqueue(self._requests.popleft(), self._emit)
                 except GgtoolError as error:
                     self._answer(error)
 
@@ -122,7 +122,6 @@ class Host:
         self._parent.put_nowait((call_id, answer), can_wait)
 
     def _constrained(self, prepared: PreparedRequest) -> Request:
-        self._model.engine.check(prepared.request)
         if not prepared.answer.grammar:
             return prepared.constrained(self._model.masks)
         matcher = WorkerMatcher(self._free_workers, prepared.answer.grammar)
@@ -130,6 +129,9 @@ class Host:
 
     def generate(self, call_id: int, choices: list[PreparedRequest], owner: str) -> None:
         """Answer None once the first choice is queued, and then each event."""
+        # The choices of a prompt share its tokens, and differ only in their seeds.
+        for choice in {id(choice.request.prompt): choice for choice in choices}.values():
+            self._model.engine.check(choice.request)
         requests = [replace(self._constrained(choice), owner=owner) for choice in choices]
         self._generations[call_id] = _Generation(self._model.engine, requests, partial(self._answer, call_id))
 
