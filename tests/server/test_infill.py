@@ -73,6 +73,7 @@ def test_the_start_of_another_file_ends_the_reply(http):
 def test_a_header_may_name_the_tokens_and_needs_all_three():
     values = read_gguf(TRUNK).metadata.values
     named = {f"tokenizer.ggml.{role}_token_id": u32(token) for role, token in (("fim_pre", 507), ("suffix", 509))}
+    named["tokenizer.ggml.middle_token_id"] = u32(32009)  # from another vocabulary
     assert Tokenizer(Metadata("m", values | named)).infill is None
     named["tokenizer.ggml.fim_mid_token_id"] = u32(510)
     assert Tokenizer(Metadata("m", values | named)).infill == (507, 509, 510, None, None, None)

@@ -57,21 +57,15 @@ _INFILL = (
 )
 
 
-def named_token(metadata: Metadata, role: str, n_tokens: int) -> int | None:
-    token = metadata.optional(f"tokenizer.ggml.{role}_token_id", int)
-    if token is not None and not 0 <= token < n_tokens:
-        raise metadata.error(f"tokenizer.ggml.{role}_token_id is {token}, outside the vocabulary of {n_tokens}")
-    return token
-
-
 def infill_tokens(metadata: Metadata, texts: Sequence[str]) -> InfillTokens | None:
     """Find the tokens in a vocabulary. Without all of the first three, a model cannot fill in."""
     wanted = {spelling for _, spellings in _INFILL for spelling in spellings}
     spelt = {text: token for token, text in enumerate(texts) if text in wanted}
 
     def find(roles: Sequence[str], spellings: Sequence[str]) -> int | None:
-        found = [*(named_token(metadata, role, len(texts)) for role in roles), *map(spelt.get, spellings)]
-        return next((token for token in found if token is not None), None)
+        named = [metadata.optional(f"tokenizer.ggml.{role}_token_id", int) for role in roles]
+        found = (token for token in (*named, *map(spelt.get, spellings)) if token is not None)
+        return next((token for token in found if 0 <= token < len(texts)), None)
 
     prefix, suffix, middle, *others = (find(*names) for names in _INFILL)
     return None if prefix is None or suffix is None or middle is None else InfillTokens(prefix, suffix, middle, *others)

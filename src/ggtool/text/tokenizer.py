@@ -9,7 +9,7 @@ from tokenizers import Tokenizer as Pipeline
 from tokenizers.models import BPE
 
 from ggtool.formats.metadata import Metadata
-from ggtool.formats.vocabulary import SPLIT_PATTERNS, TokenKind, infill_tokens, named_token
+from ggtool.formats.vocabulary import SPLIT_PATTERNS, TokenKind, infill_tokens
 
 # Control tokens that end a reply, although a header names only one of them.
 _END_MARKERS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
@@ -65,9 +65,9 @@ class Tokenizer:
         self._specials, self._control_texts = controls | user_defined, list(controls)
         self._longest_control = max(map(len, controls), default=0)
         self._controls, self._user_defined, self._any_special = map(_any_of, (controls, user_defined, self._specials))
-        self.bos, self.eos, eot = (named_token(metadata, role, len(self)) for role in ("bos", "eos", "eot"))
+        self.bos, self.eos = self._named_id(metadata, "bos"), self._named_id(metadata, "eos")
         self.adds_bos = metadata.get("tokenizer.ggml.add_bos_token", bool, pre == "llama-bpe")
-        ends = {self.eos, eot, *map(self._specials.get, _END_MARKERS)}
+        ends = {self.eos, self._named_id(metadata, "eot"), *map(self._specials.get, _END_MARKERS)}
         if self.infill:  # a model that goes on to another file has finished this one
             ends |= {self.infill.padding, self.infill.repository, self.infill.file}
         self.end_ids = frozenset(token for token in ends if token is not None)
@@ -90,6 +90,12 @@ class Tokenizer:
     def _of_kind(self, wanted: TokenKind) -> dict[str, int]:
         pairs = enumerate(zip(self._texts, self._kinds, strict=True))
         return {text: token for token, (text, kind) in pairs if kind == wanted and text}
+
+    def _named_id(self, metadata: Metadata, role: str) -> int | None:
+        token = metadata.optional(f"tokenizer.ggml.{role}_token_id", int)
+        if token is not None and not 0 <= token < len(self):
+            raise metadata.error(f"tokenizer.ggml.{role}_token_id is {token}, outside the vocabulary of {len(self)}")
+        return token
 
     @cached_property
     def _fragments(self) -> tuple[set[str], set[str], str]:

@@ -86,7 +86,7 @@ def _request_error(error: ValidationError) -> RequestError:
     path = [
         str(part) for part in problem["loc"] if isinstance(part, int) or (part.isidentifier() and part not in branches)
     ]
-    if path and path[-1] in OTHER_SAMPLERS:
+    if path and path[-1] in OTHER_SAMPLERS and problem["type"].endswith("_than_equal"):
         off = OTHER_SAMPLERS[path[-1]]
         return RequestError(".".join(path), f"this server does not support it; leave it out, or send {off}")
     is_too_deep = "recursion limit" in problem["msg"]

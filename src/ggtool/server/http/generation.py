@@ -52,24 +52,21 @@ async def answer(kind: type[B], work: Callable[[B, TextModel], Late], exchange: 
         await exchange.write_json(await exchange.prepare(kind, work))
 
 
-async def _act_on_slot(exchange: Exchange) -> None:
-    http, process = exchange.http, exchange.process
-    slot, action = slot_action(process.text.settings, http.path_params["slot"], http.query_params.get("action"))
-    if action == "erase":
-        try:
-            n_erased = await process.ask("erase_slot", slot)
-        except OSError as error:
-            raise GgtoolError(f"the slot's conversations are still on disk: {error}") from None
-        return await exchange.write_json({"id_slot": slot, "n_erased": n_erased})
-    name = await exchange.prepare(FileBody, FileBody.name)
-    path = slot_path(process.text.settings, name)
-    try:
-        counts = await process.ask("act_on_slot", action, slot, path, key_owner(http))
-    except OSError as error:
-        raise GgtoolError(f"{path}: {error.strerror}") from None
-    await exchange.write_json({"id_slot": slot, "filename": name} | dict(zip(RESULT_KEYS[action], counts, strict=True)))
-
-
 async def act_on_slot(exchange: Exchange) -> None:
-    async with exchange.holding_model():
-        await _act_on_slot(exchange)
+    http = exchange.http
+    async with exchange.holding_model() as process:
+        slot, action = slot_action(process.text.settings, http.path_params["slot"], http.query_params.get("action"))
+        if action == "erase":
+            try:
+                n_erased = await process.ask("erase_slot", slot)
+            except OSError as error:
+                raise GgtoolError(f"the slot's conversations are still on disk: {error}") from None
+            return await exchange.write_json({"id_slot": slot, "n_erased": n_erased})
+        name = await exchange.prepare(FileBody, FileBody.name)
+        path = slot_path(process.text.settings, name)
+        try:
+            counts = await process.ask("act_on_slot", action, slot, path, key_owner(http))
+        except OSError as error:
+            raise GgtoolError(f"{path}: {error.strerror}") from None
+        results = dict(zip(RESULT_KEYS[action], counts, strict=True))
+        await exchange.write_json({"id_slot": slot, "filename": name} | results)

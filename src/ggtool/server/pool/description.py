@@ -38,12 +38,12 @@ class Description:
         return str(self.keys.get("general.architecture", ""))
 
 
-def _type_name(file: Gguf) -> str:
-    """Return the type that the header names, or else the one that most of the tensors' bytes have."""
+def _main_type(file: Gguf) -> str:
+    """Return the type that most of the tensors' bytes have."""
     sizes = Counter[str]()
     for tensor in file.tensors.values():
         sizes[tensor.type.name] += tensor.n_bytes
-    return _TYPE_NAMES.get(file.metadata.get("general.file_type", int, -1)) or sizes.most_common(1)[0][0]
+    return sizes.most_common(1)[0][0]
 
 
 def describe_model(text: TextModel, file: Gguf, can_infill: bool) -> Description:
@@ -51,7 +51,7 @@ def describe_model(text: TextModel, file: Gguf, can_infill: bool) -> Description
     keys.pop("tokenizer.chat_template", None)
     return Description(
         keys=keys,
-        type_name=_type_name(file),
+        type_name=_TYPE_NAMES.get(keys.get("general.file_type", -1)) or _main_type(file),
         n_params=sum(math.prod(tensor.shape) for tensor in file.tensors.values()),
         n_bytes=sum(tensor.n_bytes for tensor in file.tensors.values()),
         modified_at=file.path.stat().st_mtime if file.path.exists() else 0,

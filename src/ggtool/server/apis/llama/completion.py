@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from annotated_types import MaxLen
 
 from ggtool.engine.request import Done, Progress, Request, Token, check_tokens
-from ggtool.engine.settings import Count, Sampling
+from ggtool.engine.settings import Sampling
 from ggtool.errors import RequestError
 from ggtool.models.chooser import MAX_TOP
 from ggtool.prompting.images import SentImage, picture_of
@@ -74,7 +74,7 @@ class CompletionBody(PromptBody):
     post_sampling_probs: bool | None = None
     return_tokens: bool | None = None
     response_fields: Annotated[Many[Annotated[str, MaxLen(256)]], MaxLen(256)] | None = None
-    n_indent: Count | None = None
+    n_indent: int | None = None
     t_max_predict_ms: float | None = None
 
 
@@ -103,7 +103,6 @@ class CompletionReply(Reply):
     def __init__(self, body: CompletionBody, model: TextModel, is_prompt_cut: bool = False) -> None:
         n_probs, is_sampled = body.n_probs or 0, bool(body.n_probs and body.post_sampling_probs)
         request = replace(body.request(model, MAX_TOP if is_sampled else n_probs), n_sampled_probs=n_probs * is_sampled)
-        limits = {"n_indent": body.n_indent or 0, "t_max_predict_ms": body.t_max_predict_ms or -1}
         request = replace(request, min_indent=body.n_indent or 0, max_seconds=(body.t_max_predict_ms or 0) / 1000)
         requests = body.prepare(model, request)
         super().__init__(model, body, requests)
@@ -111,7 +110,8 @@ class CompletionReply(Reply):
         self._prompts = self.for_each_choice(map(encoded, texts))
         settings = generation_settings(request.sampling, request.max_tokens, model.tokenizer.end_ids)
         own = {"stop": request.stop, "n_probs": n_probs, "post_sampling_probs": is_sampled}
-        self._settings = settings | own | limits | {"logit_bias": encoded(settings["logit_bias"])}
+        own |= body.model_dump(include={"n_indent", "t_max_predict_ms"}, exclude_none=True)
+        self._settings = settings | own | {"logit_bias": encoded(settings["logit_bias"])}
         self._alias, self._fields, self._returns_tokens = model.alias, body.response_fields, bool(body.return_tokens)
         self._n_sent, self._is_prompt_cut = 0, is_prompt_cut
         self._with_new_line: set[int] = set()

@@ -5,17 +5,17 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from annotated_types import Interval, MaxLen
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, FiniteFloat, model_validator
 
 from ggtool.engine.request import Request, check_tokens
 from ggtool.engine.settings import Count, Penalty, Probability, RepeatPenalty, Seed, Temperature, TopK
 from ggtool.errors import RequestError
 from ggtool.prompting.chat import Chat
 from ggtool.prompting.infill import infill_prompt
-from ggtool.prompting.messages import Attachment, ChatMessage
+from ggtool.prompting.messages import Attachment, ChatMessage, MessagePart
 from ggtool.prompting.prepared import PreparedRequest, schema_grammar
 from ggtool.recipe.server_keys import Effort
 from ggtool.resolve.text_model import TextModel
@@ -81,7 +81,7 @@ class OllamaBody(ChatBody):
     options: _Options | None = None
     format: Literal["", "json"] | Json | None = None
     think: bool | Effort | None = None
-    keep_alive: Annotated[float, BeforeValidator(_seconds)] | None = None
+    keep_alive: Annotated[FiniteFloat, BeforeValidator(_seconds)] | None = None
     logprobs: bool | None = None
     top_logprobs: TopCount | None = None
 
@@ -138,7 +138,7 @@ class _Message(_Images):
     tool_call_id: str | None = None
 
     def message(self, field: str) -> ChatMessage:
-        parts: list[Any] = [*self.attachments(f"{field}.images"), self.content or ""]
+        parts: list[MessagePart] = [*self.attachments(f"{field}.images"), self.content or ""]
         calls, call_id = [call.for_template() for call in self.tool_calls or ()], self.tool_call_id or self.tool_name
         return ChatMessage(self.role, parts, self.thinking or "", calls, call_id, self.tool_name)
 
