@@ -9,9 +9,6 @@ from ggtool.engine.settings import Sampling
 from ggtool.formats.gguf_read import Gguf
 from ggtool.formats.vocabulary import infill_tokens
 from ggtool.recipe.schema import Settings
-from ggtool.resolve.files import find_files
-from ggtool.resolve.forms import Given
-from ggtool.resolve.resolved import text_model
 from ggtool.resolve.text_model import TextModel
 from ggtool.weights.weight_types import FILE_TYPES
 
@@ -65,12 +62,17 @@ def describe_model(text: TextModel, file: Gguf, can_infill: bool) -> Description
 
 def file_stamp(settings: Settings) -> tuple[int, int] | None:
     """Return the size and time of the model's source, or None if that has yet to be downloaded."""
+    from ggtool.resolve.forms import Given  # which only a server with a folder needs
+
     status = path.stat() if (path := Given(str(settings.model)).ready) else None
     return status and (status.st_size, status.st_mtime_ns)
 
 
 def describe_unloaded(_: object, settings: Settings) -> Description:
     """Describe a model from its own header, in a worker. Its head, drafter and encoder are not looked at."""
+    from ggtool.resolve.files import find_files
+    from ggtool.resolve.resolved import text_model
+
     alone = replace(settings, head=None, model_draft=None, spec_type="none", mmproj=None, vision=False)
     files = find_files(alone, header_only=True)
     texts = files.model.metadata.get_list("tokenizer.ggml.tokens", str)
