@@ -126,11 +126,18 @@ def test_every_form_gives_the_servers_prompt_at_each_point_where_the_model_wrote
 def test_a_huge_or_odd_call_is_cut_and_mended(model, tmp_path):
     arguments = {"text": "first\ud83d" + " a" * 10**6 + " last"}
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "Write file", "arguments": arguments}}]}
-    record = {"tools": [{"name": "Write file"}], "messages": [ASKED, call, {"role": "tool", "content": 0}]}
+    record = {
+        "tools": [{"name": "Write file"}],
+        "messages": [ASKED, call, {"role": "tool", "content": [{"type": "file"}]}],
+    }
     text = model.tokenizer.decode(
         Prompter(model.tokenizer, model.template, 1024).tokens(turns_in(tmp_path, [record])[1])
     )
-    assert "<function=Write_file>\n<parameter=text>\nfirst a" in text and "a last\n" in text and ">\n0\n</tool_" in text
+    assert (
+        "<function=Write_file>\n<parameter=text>\nfirst a" in text
+        and "a last\n" in text
+        and '[{"type": "file"}]' in text
+    )
 
 
 def test_a_record_whose_type_is_only_a_category_is_still_a_prompt(tmp_path):

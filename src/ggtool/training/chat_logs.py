@@ -21,6 +21,8 @@ _TOOL_ROLES = ("tool", "function", "observation", "ipython")  # how they begin
 _CALLS = ("tool_use", "tool_call", "function_call", "custom_tool_call")  # as the type of a part, or as a role
 _RESULTS = ("tool_result", "function_call_output", "custom_tool_call_output")
 _ITEMS = ("function_call", "custom_tool_call", "reasoning", *_RESULTS)  # of Responses, which have no role
+# A result that lists anything else is a tool's own JSON.
+_PARTS = ("text", "input_text", "output_text", "image", "image_url", "input_image", "document", "tool_reference")
 _NOT_IN_A_NAME = re.compile(r'[\s<>"\\]')
 _WRAPPED_RESULT = re.compile(rf"\s*{RESULT_OPEN}\n?(.*?)\n?{RESULT_CLOSE}\s*", re.DOTALL)
 
@@ -81,7 +83,7 @@ def _call(record: Record) -> Record:
 
 def _result(record: Record) -> ChatMessage:
     content = _first(record, "content", "output", "value", "response")
-    if isinstance(content, list) and all(isinstance(part, dict) and "type" in part for part in content):
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") in _PARTS for part in content):
         content = "\n".join(part["text"] for part in content if isinstance(part.get("text"), str))
     text = content if isinstance(content, str) else "" if content is None else to_json(content)
     if wrapped := _WRAPPED_RESULT.fullmatch(text):  # which the template does again
