@@ -133,7 +133,7 @@ def test_large_bodies_share_a_limit_and_one_that_stalls_gives_up_its_share(http,
 def test_the_server_itself_parses_no_large_body_to_find_its_model(http, monkeypatch):
     monkeypatch.setattr("ggtool.server.http.router.parse_body", lambda *_: pytest.fail("it was parsed here"))
     body = json.dumps({"prompt": "🙂" * 50_000, "model": "a"}).encode()
-    assert asyncio.run(http.router.address([body])) == ("a", False)
+    assert asyncio.run(http.router.address([body])) == ("a", None)
 
 
 @pytest.mark.parametrize(("limit", "count"), [("MAX_VALUES", 5), ("MAX_CONTAINERS", 4)])

@@ -67,8 +67,9 @@ def train_head(
 
     Text: a prompt on each line, or one in each part if lines of --- divide the file.
 
-    JSON or JSONL chats: `messages` as in the OpenAI and Anthropic APIs, ShareGPT's `conversations`, or a bare list of
-    messages. Each user turn is a prompt, with all that came before it.
+    JSON or JSONL chats: `messages` as in the OpenAI and Anthropic APIs, ShareGPT's `conversations`, a bare list of
+    messages, or a session of Claude Code or Codex. Each user turn and each run of tool results is a prompt, with all
+    that came before it, tools and calls included.
 
     JSON or JSONL records: strings, or objects with `prompt`, `instruction`, `question`, `text` or `input`. A record's
     `input` and `context` are added to its prompt, and `system` or `system_prompt` is its system prompt.
