@@ -17,7 +17,7 @@ _THRIFTY = (
     "WebUIOmniboxAimPopup,InitialWebUI,PreloadTopChromeWebUI",
     "--disable-site-isolation-trials",
     "--disable-extensions",
-    "--window-size=700,720",
+    "--window-size=1000,720",
 )
 
 
@@ -52,7 +52,53 @@ class Page:
 
     def open(self, url):
         self.browser.get(str(url))
-        self.wait_for("document.title !== 'ggtool' || !$('#problem').hidden")
+        self._wait_until_ready()
+
+    def reload(self):
+        self.browser.refresh()
+        self._wait_until_ready()
+
+    def _wait_until_ready(self):
+        self.wait_for(
+            "$('#log').ariaBusy === 'false' && ($('#about').textContent !== 'connecting…' || $('#problem').innerText)"
+        )
+
+    @contextmanager
+    def other_tab(self, url):
+        """Go to a new tab at `url`, and yield a function that switches between the two. The first stays open."""
+        tabs = [self.browser.current_window_handle]
+        self.browser.switch_to.new_window("window")
+        other = self.browser.current_window_handle
+        tabs.append(other)
+
+        def switch():
+            tabs.reverse()
+            self.browser.switch_to.window(tabs[-1])
+
+        try:
+            self.open(url)
+            yield switch
+        finally:
+            tabs.remove(other)
+            self.browser.switch_to.window(other)
+            self.browser.close()
+            self.browser.switch_to.window(tabs[0])
+
+    def forget(self):
+        """Leave the page, and clear all that it stored."""
+        origin = self.run("sessionStorage.clear(); Storage.prototype.setItem = () => {}; return origin")
+        self.browser.get("about:blank")
+        self.devtools("Storage.clearDataForOrigin", origin=origin, storageTypes="indexeddb,local_storage")
+
+    def devtools(self, command, **parameters):
+        return self.browser.execute_cdp_cmd(command, parameters)
+
+    def outcome(self, body, *arguments):
+        """Run the body of an asynchronous function, and return its result."""
+        return self.run(f"return (async () => {{ {body} }})()", *arguments)
+
+    def click(self, selector):
+        self.find(selector).click()
 
     def find(self, selector):
         return self.browser.find_element(By.CSS_SELECTOR, selector)
@@ -63,17 +109,22 @@ class Page:
     def wait_for(self, expression):
         """In the page, which costs far less than asking it again and again. `$` finds an element."""
         self.browser.execute_async_script(
-            f"const $ = (selector) => document.querySelector(selector), check = () => ({expression}) "
-            "? arguments[0]() : setTimeout(check, 20); check()"
+            "const $ = (selector) => document.querySelector(selector), "
+            "texts = (selector) => [...document.querySelectorAll(selector)].map((node) => node.innerText), "
+            f"check = () => ({expression}) ? arguments[0]() : setTimeout(check, 20); check()"
         )
+
+    def wait_for_texts(self, selector, texts):
+        self.wait_for(f"JSON.stringify(texts({json.dumps(selector)})) === JSON.stringify({json.dumps(texts)})")
 
     def wait_for_text(self, selector, text):
         self.wait_for(f"$({json.dumps(selector)})?.innerText.includes({json.dumps(text)})")
 
     def wait_for_reply(self):
-        self.wait_for(
-            "$('#stop').hidden && [...document.querySelectorAll('.raw')].every((raw) => !raw.innerText.trim())"
-        )
+        self.wait_for("$('#stop').hidden && !texts('.raw').join('').trim()")
+
+    def wait_until_stored(self):
+        self.outcome("await (await import('./storage/library.js')).saveWaiting()")
 
     @property
     def draft(self):
@@ -85,11 +136,11 @@ class Page:
 
     def paste(self, text):
         """Into whatever has the focus."""
-        self.browser.execute_cdp_cmd("Input.insertText", {"text": text})
+        self.devtools("Input.insertText", text=text)
 
     def paste_image(self, png):
         """Through the browser's clipboard."""
-        self.find("#text").click()  # only then may a page write to it
+        self.click("#text")  # only then may a page write to it
         self.browser.execute_async_script(
             "const blob = new Blob([new Uint8Array(arguments[0])], {type: 'image/png'});"
             "navigator.clipboard.write([new ClipboardItem({'image/png': blob})]).finally(arguments[1])",
@@ -97,10 +148,16 @@ class Page:
         )
         self.press(Keys.SHIFT, Keys.INSERT)
 
+    def clipboard(self):
+        """Return its text, by way of the message box."""
+        self.find("#text").clear()
+        self.find("#text").send_keys(Keys.SHIFT, Keys.INSERT)
+        return self.draft
+
     def drop(self, *paths):
         data = {"items": [], "files": list(map(str, paths)), "dragOperationsMask": 1}
         for kind in ("dragEnter", "dragOver", "drop"):
-            self.browser.execute_cdp_cmd("Input.dispatchDragEvent", {"type": kind, "x": 200, "y": 200, "data": data})
+            self.devtools("Input.dispatchDragEvent", type=kind, x=400, y=200, data=data)
 
     def press(self, *keys):
         self.browser.switch_to.active_element.send_keys(*keys)

@@ -94,3 +94,20 @@ def scripted_server(keys=(), port=0, **settings):
     with threaded_server(replace(defaults, **settings), keys, port, _follow_script) as client:
         yield client
     client.outcome.result()
+
+
+def hold_after(http, n_tokens):
+    """Make a scripted server stand still once a reply has that many tokens."""
+
+    def holds():
+        slot = http.engine.status().slots[0]
+        return slot.is_processing and slot.n_decoded >= n_tokens
+
+    http.holds = holds
+
+
+def hold_now(http):
+    """Returns once the engine has stopped taking requests."""
+    looks = []
+    http.holds = lambda: not looks.append(None)
+    wait_until(lambda: looks)

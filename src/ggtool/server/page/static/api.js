@@ -1,8 +1,8 @@
 // Calls to the server. Every address is relative, so that the page works under a prefix.
 
-import { tab } from "./store.js";
+import { tab } from "./storage/store.js";
 
-export const UNREACHABLE = 0;
+export const [UNREACHABLE, SILENT] = [0, -1]; // codes for no answer at all
 export let key = tab.get("key") ?? "";
 
 // With the fields of the server's `error` object, whose `code` is the HTTP status.
@@ -19,17 +19,23 @@ export function useKey(text) {
 }
 
 function unreachable(error) {
-  throw error.name === "AbortError" ? error : new Refusal({ code: UNREACHABLE });
+  throw error.name === "AbortError"
+    ? error
+    : new Refusal({ code: error.name === "TimeoutError" ? SILENT : UNREACHABLE });
 }
 
-export async function call(path, options = {}) {
+async function call(path, options = {}) {
   const keyBytes = String.fromCharCode(...new TextEncoder().encode(key)); // a header holds bytes, not characters
   const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${keyBytes}` }) };
   const response = await fetch(path, { cache: "no-store", ...options, headers }).catch(unreachable);
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // a proxy's error is not JSON
   const isFromProxy = !body?.error && response.status >= 502;
-  throw new Refusal({ code: isFromProxy ? UNREACHABLE : response.status, message: response.statusText, ...body?.error });
+  throw new Refusal({
+    code: isFromProxy ? UNREACHABLE : response.status,
+    message: response.statusText,
+    ...body?.error,
+  });
 }
 
 export async function jsonOf(path, options) {
@@ -42,7 +48,7 @@ export async function* streamChat(request, signal) {
   const headers = { "Content-Type": "application/json" };
   const response = await call("v1/chat/completions", { method: "POST", headers, body, signal });
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
+  for (let rest = ""; ;) {
     const { value, done } = await reader.read().catch(unreachable);
     if (done) throw new Refusal({ code: UNREACHABLE });
     const lines = (rest + value).split("\n");

@@ -1,100 +1,141 @@
-// The conversation: sending, stopping and remembering it, and keeping in touch with the server.
+// Ties the page together: which conversation is in view, what sending does, and keeping in touch with the server.
 
-import { streamChat, useKey } from "./api.js";
-import { attached } from "./attachments.js";
-import { messageWasAnswered, onSend, returnMessage, showRunning, takeMessage } from "./composer.js";
-import { byId, element, followEnd } from "./dom.js";
-import { contentOf, forgetImage, forgetStrayImages, thumbnail } from "./images.js";
-import { MarkdownView } from "./markdown.js";
-import { changes, lookAtModels, modelIsReady, modelName, props } from "./models.js";
-import { needsKey, serverAnswered, showProblem } from "./problems.js";
-import { ReplyView, tiersOf } from "./reply.js";
-import { checkSettings, withSettings } from "./settings.js";
-import { browser, tab } from "./store.js";
+import { useKey } from "./api.js";
+import { button, byId, isTouchScreen } from "./dom.js";
+import { changes, lookAtModels, modelName } from "./models.js";
+import { Run } from "./run.js";
+import { forgetStrayImages } from "./storage/images.js";
+import {
+  createConversation,
+  failure,
+  library,
+  openConversation,
+  readSummaries,
+  save,
+  summaries,
+} from "./storage/library.js";
+import { migrate } from "./storage/migration.js";
+import { exportConversation } from "./storage/transfer.js";
+import { attached } from "./views/attachments.js";
+import { hasMessage, messageWasAnswered, returnMessage, showRunning, takeMessage } from "./views/composer.js";
+import { markCurrent } from "./views/list.js";
+import { MarkdownView } from "./views/markdown.js";
+import { showContext, showLacks } from "./views/notices.js";
+import { needsKey, serverAnswered, showProblem, withdrawOffer } from "./views/problems.js";
+import { checkSettings, requestSettings } from "./views/settings.js";
+import { Transcript } from "./views/transcript.js";
 
 const LOOK_EVERY_MS = 3000;
-const UNFINISHED = "The reply was interrupted here.";
-const log = byId("log");
-const showEnd = followEnd(byId("scroller"), log);
-// Each tab has a conversation of its own, and a new tab starts from the latest.
-let messages = tab.get("messages") ?? browser.get("messages") ?? [];
-let running = null; // the AbortController of the reply in progress
+const LOOK_PATIENCE_MS = 10_000;
+const transcript = new Transcript({ retry, edit, choose });
+let current = null; // the conversation in view, once there is one
+let hasSwitched = false; // to another model, since that came into view
 
-function remember() {
-  browser.set("messages", messages);
-  if (!tab.set("messages", messages)) {
-    showProblem(new Error("The browser cannot store this chat. Copy what you need before you reload."));
-  }
-}
+const canAsk = () => current && !current.run && checkSettings();
+const leftOutAt = (id) => current.pathTo(id).at(-1)?.leftOut;
 
-function showTiers() {
-  byId("tiers").textContent = tiersOf(props, messages.at(-1)?.timings);
-}
-
-const imagesIn = (chat) => chat.flatMap(({ images = [] }) => images);
-
-function bubbleOf({ content, images = [] }) {
-  return element("article", "user", element("div", "images", ...images.map(thumbnail)), content);
-}
-
-async function asSent(message) {
-  return { role: message.role, content: await contentOf(message), reasoning_content: message.reasoning_content };
-}
-
-async function receive(view, question, signal) {
-  const history = await Promise.all([...messages, question].map(asSent));
-  await lookAtModels(signal);
-  if (!modelName()) throw new Error("The server has no models. Put one in its folder, and send again.");
-  if (!modelIsReady()) view.showStatus("Loading the model…");
-  view.reply.model = modelName();
-  for await (const chunk of streamChat({ model: modelName(), ...withSettings(history) }, signal)) {
-    signal.throwIfAborted(); // chunks that had arrived before it
-    view.take(chunk);
-    const [{ finish_reason: reason }] = chunk.choices;
-    if (reason === "length") view.reply.note = "The reply reached the limit of tokens.";
-    else if (reason) view.reply.note = view.reply.content ? "" : "The model gave no answer.";
-    if ((view.hasText || reason) && !messages.includes(question)) {
-      messages.push(question, view.reply);
-      remember();
-      messageWasAnswered();
-    }
-    showTiers();
-  }
-}
-
-async function send() {
-  if (running || !checkSettings()) return;
-  const [chat, question] = [messages, takeMessage()];
-  const bubble = bubbleOf(question);
-  const view = new ReplyView({ role: "assistant", reasoning_content: "", content: "", note: UNFINISHED });
-  log.append(bubble, view.node);
-  showEnd();
+// Resolves to whether anything came. If the context is full, it offers to call `again` with less of the history.
+async function ask(question, leftOut, again, onAnswered) {
+  const [conversation, run] = [current, new Run(current, question, leftOut)];
   showProblem(null);
-  running = new AbortController();
-  showRunning(true);
+  transcript.follow(true);
   try {
-    await receive(view, question, running.signal);
+    await run.receive(requestSettings(), onAnswered);
   } catch (error) {
-    if (running.signal.aborted) view.reply.note = "Stopped.";
-    else showProblem(error);
+    const goOn = button("Leave out the start", () => again(error.leftOut), "primary");
+    showProblem(error, error.leftOut && conversation === current ? [goOn, button("New chat", startChat)] : []);
   }
-  running = null;
-  showRunning(false);
-  view.finish();
-  if (chat.includes(question)) return remember();
-  // Nothing came, so the message goes back where it can be changed and sent again.
-  bubble.remove();
-  view.node.remove();
-  returnMessage();
+  return run.isAnswered;
+}
+
+async function send(leftOut) {
+  if (!hasMessage() || !canAsk()) return;
+  const [message, parent] = [takeMessage(), current.path.at(-1)?.id ?? null];
+  const question = current.newMessage(parent, message);
+  // If nothing comes, the message goes back where it can be changed and sent again.
+  if (!(await ask(question, leftOut ?? leftOutAt(parent), send, () => messageWasAnswered(message))))
+    returnMessage(message);
+}
+
+function retry(reply, leftOut = reply.leftOut) {
+  const question = current.pathTo(reply.parent).at(-1);
+  if (question?.role === "user" && canAsk()) ask(question, leftOut, (less) => retry(reply, less));
+}
+
+function edit(question, content, onAnswered, leftOut = leftOutAt(question.parent)) {
+  const mended = current.newMessage(question.parent, { ...question, content });
+  if (canAsk()) ask(mended, leftOut, (less) => edit(question, content, onAnswered, less), onAnswered);
+}
+
+function choose(version) {
+  current.show(version.id);
+  save(current.id, [], { shown: version.id });
+}
+
+function showSurroundings() {
+  const [path, summary] = [current?.path ?? [], summaries.get(current?.id)];
+  document.title = [summary?.title, modelName() ?? "ggtool"].filter(Boolean).join(" · ");
+  if (summary && !location.hash) history.replaceState(null, "", `#${summary.id}`); // a new chat has just been stored
+  showContext(path.findLast(({ timings }) => timings)?.timings);
+  showLacks(path, hasSwitched);
+}
+
+function showConversation() {
+  transcript.show(current);
+  showRunning(Boolean(current.run));
+  showSurroundings();
+}
+
+function showProgress() {
+  const { reply } = current.run;
+  transcript.showProgress(current.run);
+  if (reply.timings) showContext(reply.timings);
+}
+
+function bringIntoView(conversation) {
+  for (const [type, listener] of [
+    ["change", showConversation],
+    ["progress", showProgress],
+  ]) {
+    current?.removeEventListener(type, listener);
+    conversation.addEventListener(type, listener);
+  }
+  [current, hasSwitched] = [conversation, false];
+  withdrawOffer();
+  showConversation();
+  markCurrent(current.id);
+  transcript.follow(true);
+  byId("log").ariaBusy = false;
+}
+
+async function followAddress() {
+  const address = location.hash;
+  const [id, messageId] = address.slice(1).split("/");
+  if (!summaries.has(id)) {
+    history.replaceState(null, "", location.pathname + location.search);
+    return bringIntoView(createConversation());
+  }
+  const conversation = await openConversation(id);
+  if (address !== location.hash) return;
+  const match = conversation.pathTo(messageId).at(-1);
+  if (match && !conversation.run && !conversation.path.includes(match)) conversation.show(match.id);
+  bringIntoView(conversation);
+  if (match) transcript.scrollTo(match);
+}
+
+function startChat() {
+  if (location.hash) history.pushState(null, "", location.pathname + location.search);
+  followAddress();
+  byId("text").focus();
 }
 
 async function look() {
   try {
-    await lookAtModels();
+    await lookAtModels(AbortSignal.timeout(LOOK_PATIENCE_MS));
     serverAnswered();
     MarkdownView.resumeStalled();
   } catch (error) {
-    if (!running) showProblem(error); // a server that is stopping still finishes its replies
+    if (!current?.run) showProblem(error); // a server that is stopping still finishes its replies
   }
 }
 
@@ -108,40 +149,37 @@ async function keepLooking() {
   }
 }
 
-function stop() {
-  running?.abort();
-}
-
-onSend(send);
-byId("stop").addEventListener("click", stop);
-addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing && !byId("settings").open) stop();
-});
-byId("clear").addEventListener("click", () => {
-  stop();
-  imagesIn(messages).forEach(forgetImage);
-  messages = [];
-  log.replaceChildren();
-  showProblem(null);
-  remember();
-  showTiers();
+byId("compose").addEventListener("submit", (event) => {
+  event.preventDefault();
   byId("text").focus();
+  navigator.storage?.persist(); // or a browser that is short of room may clear the chats
+  send();
 });
+byId("stop").addEventListener("click", () => current.run?.stop());
+addEventListener("keydown", ({ key, isComposing }) => {
+  if (key === "Escape" && !isComposing && !document.querySelector("dialog[open], :popover-open")) current?.run?.stop();
+});
+byId("new").addEventListener("click", startChat);
+byId("export-unsaved").addEventListener("click", () => summaries.has(current.id) && exportConversation(current.id));
 byId("unlock").addEventListener("submit", async (event) => {
   event.preventDefault();
   useKey(byId("key").value.trim());
   await look();
   if (!needsKey()) byId("text").focus();
 });
-// A phone may discard a hidden page without another word.
-for (const type of ["pagehide", "visibilitychange"]) addEventListener(type, () => running && remember());
-changes.addEventListener("change", showTiers);
+addEventListener("hashchange", () => followAddress().then(() => isTouchScreen() || byId("text").focus(), showProblem));
+byId("settings").addEventListener("close", showSurroundings);
+library.addEventListener("list", showSurroundings);
+library.addEventListener("deleted", ({ detail: id }) => id === current?.id && followAddress());
+changes.addEventListener("change", showSurroundings);
+changes.addEventListener("switch", () => {
+  hasSwitched = true;
+  showProblem(null);
+});
 
-for (const message of messages) {
-  const view = message.role === "assistant" ? new ReplyView(message) : null;
-  view?.finish();
-  log.append(view?.node ?? bubbleOf(message));
-}
-tab.set("messages", messages);
-forgetStrayImages([...attached, ...imagesIn([...messages, ...(browser.get("messages") ?? [])])]);
 keepLooking();
+await readSummaries();
+const migrated = await migrate();
+if (migrated && !location.hash) history.replaceState(null, "", `#${migrated}`);
+await followAddress();
+if (!failure) forgetStrayImages(attached).catch(() => {}); // they are tried again at the next start

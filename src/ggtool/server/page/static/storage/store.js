@@ -1,4 +1,4 @@
-// What the browser remembers: `tab` until this tab closes, and `browser` for good.
+// The small things that the browser remembers: `tab` until this tab closes, and `browser` for good.
 
 const VERSION = 1;
 
@@ -22,6 +22,7 @@ function storeIn(storage) {
         return false;
       }
     },
+    remove: (name) => window[storage].removeItem(keyOf(name)),
   };
 }
 

@@ -1,8 +1,8 @@
 // Shows Markdown as it grows. New text appears at once as it is, and the server's rendering then replaces it.
 // Only the blocks that can still change are sent again, and less often as they lengthen, so the work has a fixed rate.
 
-import { jsonOf } from "./api.js";
-import { copyButton, element } from "./dom.js";
+import { jsonOf } from "../api.js";
+import { arrange, copyButton, element } from "../dom.js";
 import { isPassing } from "./problems.js";
 
 const LEAST_PAUSE_MS = 250;
@@ -15,26 +15,46 @@ function nodesOf(html) {
   const template = Object.assign(element("template"), { innerHTML: html });
   const nodes = document.adoptNode(template.content);
   for (const link of nodes.querySelectorAll("a")) {
-    Object.assign(link, { target: "_blank", rel: "noreferrer", title: link.href });
+    Object.assign(link, { target: "_blank", rel: "noreferrer", title: `${link.title} ${link.href}`.trim() });
   }
   for (const block of nodes.querySelectorAll("pre, table")) {
     const frame = element("div", block.matches("pre") ? "code" : "table");
     block.replaceWith(frame);
     if (block.matches("pre")) {
-      const language = element("span", "", block.dataset.label ?? "");
-      frame.append(element("div", "", language, copyButton(() => block.textContent.replace(/\n$/, ""))));
+      const copy = copyButton(() => frame.lastChild.textContent.replace(/\n$/, ""));
+      frame.append(element("div", "", element("span", "", block.dataset.label ?? ""), copy));
     }
     frame.append(block);
   }
   return [...nodes.children];
 }
 
+// Returns `old` made like `fresh`, if they are of one kind. A node that was replaced would lose the click or the
+// selection that is under way in it.
+function patched(old, fresh) {
+  if (old?.nodeName !== fresh.nodeName) return fresh;
+  if (old instanceof Text) {
+    if (fresh.data.startsWith(old.data)) old.appendData(fresh.data.slice(old.length));
+    else old.data = fresh.data;
+    return old;
+  }
+  if (!old.cloneNode().isEqualNode(fresh.cloneNode())) return fresh;
+  if (!old.matches("button"))
+    arrange(
+      old,
+      [...fresh.childNodes].map((child, index) => patched(old.childNodes[index], child)),
+    );
+  return old;
+}
+
 export class MarkdownView {
   node = element("div", "answer");
+  #settled = []; // the blocks that no further text can change
   #rest = ""; // the Markdown of `#open`
   #open = []; // the last blocks, which may still change
   #fresh = ""; // the text after those, which `#raw` shows
   #raw = this.node.appendChild(element("span", "raw"));
+  #isWanted = false;
   #isBusy = false;
   #isComplete = false;
   #endPause = () => {};
@@ -42,6 +62,12 @@ export class MarkdownView {
   append(text) {
     this.#fresh += text;
     this.#raw.append(text);
+    this.#catchUp();
+  }
+
+  // Until this is called the text stays plain, so that a long conversation opens at once.
+  startRendering() {
+    this.#isWanted = true;
     this.#catchUp();
   }
 
@@ -55,7 +81,7 @@ export class MarkdownView {
   }
 
   async #catchUp() {
-    if (this.#isBusy) return;
+    if (this.#isBusy || !this.#isWanted) return;
     this.#isBusy = true;
     stalled.delete(this);
     try {
@@ -81,9 +107,12 @@ export class MarkdownView {
   }
 
   #show({ settled, open, rest }) {
-    for (const block of this.#open) block.remove();
-    [this.#open, this.#rest] = [nodesOf(open), rest];
-    this.node.append(...nodesOf(settled), ...this.#open);
+    this.#raw.remove();
+    const newlySettled = nodesOf(settled);
+    const blocks = [...newlySettled, ...nodesOf(open)].map((block, index) => patched(this.#open[index], block));
+    this.#settled.push(...blocks.splice(0, newlySettled.length));
+    [this.#open, this.#rest] = [blocks, rest];
+    arrange(this.node, [...this.#settled, ...this.#open]);
     this.#placeRaw();
   }
 

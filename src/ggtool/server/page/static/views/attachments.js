@@ -1,38 +1,34 @@
 // The images above the box, which go with the next message: pasted, dropped or chosen.
 
-import { byId, element } from "./dom.js";
-import { forgetImage, keepImage, thumbnail, urlOf } from "./images.js";
-import { props } from "./models.js";
+import { button, byId, element } from "../dom.js";
+import { abilities, changes } from "../models.js";
+import { forgetImages, keepImage, thumbnail, urlOf } from "../storage/images.js";
 import { BLIND, showProblem } from "./problems.js";
-import { tab } from "./store.js";
 
 const chooser = byId("files");
 export let attached = [];
-let unanswered = []; // as in composer.js
 
-function show(ids) {
+export function setAttached(ids) {
   attached = ids;
-  tab.set("draft images", [...unanswered, ...attached]);
   byId("attached").replaceChildren(...attached.map(tile));
+  byId("attached").dispatchEvent(new Event("input", { bubbles: true }));
 }
 
 function detach(id) {
-  show(attached.filter((other) => other !== id));
-  forgetImage(id);
+  setAttached(attached.filter((other) => other !== id));
+  forgetImages([id]).catch(() => {}); // where storage is forbidden, it was never stored
 }
 
 function tile(id) {
-  const remove = Object.assign(element("button", "", "×"), { ariaLabel: "Remove this image" });
-  remove.addEventListener("click", () => {
+  const remove = button("×", () => {
     detach(id);
     byId("text").focus();
   });
-  return element("div", "", thumbnail(id), remove);
+  return element("div", "", thumbnail(id), Object.assign(remove, { ariaLabel: "Remove this image" }));
 }
 
-// If the model has not loaded yet, the server has the last word.
 function checkVision() {
-  const isBlind = props && !props.modalities.vision;
+  const isBlind = abilities().sees === false;
   showProblem(isBlind ? new Error(BLIND) : null);
   return !isBlind;
 }
@@ -41,7 +37,7 @@ function attach(files) {
   if (!checkVision()) return;
   for (const file of files) {
     const id = keepImage(file);
-    show([...attached, id]);
+    setAttached([...attached, id]);
     urlOf(id).then((url) => {
       if (url) return;
       detach(id);
@@ -51,19 +47,7 @@ function attach(files) {
   byId("text").focus();
 }
 
-export function takeImages() {
-  unanswered = attached;
-  show([]);
-  return unanswered;
-}
-
-export function settleImages(areReturned) {
-  const returned = areReturned ? unanswered : [];
-  unanswered = [];
-  show([...returned, ...attached]);
-}
-
-show(tab.get("draft images") ?? []);
+changes.addEventListener("change", () => (byId("attach").ariaDisabled = abilities().sees === false));
 byId("attach").addEventListener("click", () => checkVision() && chooser.click());
 chooser.addEventListener("change", () => {
   attach([...chooser.files]);
@@ -73,7 +57,7 @@ addEventListener("paste", (event) => {
   const { files, types } = event.clipboardData;
   // Office programs add a picture of the text that was copied.
   const isText = types.includes("text/plain") && types.includes("text/html");
-  if (!files.length || isText || byId("settings").open) return;
+  if (!files.length || isText || document.querySelector("dialog[open]")) return;
   event.preventDefault();
   attach(files);
 });
