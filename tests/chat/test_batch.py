@@ -129,6 +129,18 @@ def test_a_file_is_plain_text_unless_its_name_or_first_line_says_otherwise(tmp_p
     assert lines.count() == len(prompts)
 
 
+def test_a_lines_own_system_prompt_wins(files):
+    own = [{"role": "system", "content": "Mine."}, user("a")]
+    files.write([{"messages": own}, {"prompt": "a", "system": "Mine."}])
+    assert [body for _, body in Prompts(files.prompts, "Be brief.", {})] == [{"messages": own}] * 2
+
+
+def test_the_hash_of_a_line_is_what_stored_answers_hold(files):
+    files.write([{"id": "x", "prompt": "é"}])
+    ((label, _),) = Prompts(files.prompts, "Be brief.", {"top_k": 1, "seed": 2})
+    assert label.input_hash == "v1:7fc62894a7246689"
+
+
 @pytest.mark.parametrize(
     ("data", "problem"),
     [

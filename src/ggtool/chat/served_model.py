@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import logging
+import math
 import threading
 import time
 import unicodedata
@@ -41,7 +42,8 @@ def model_named(link: ServerLink, listing: Json, name: str | None) -> str:
 class ServedModel:
     def __init__(self, link: ServerLink, name: str | None, defaults: Json, patience_seconds: float = 0) -> None:
         """`defaults` are fields for each request. A whole reply waits `patience_seconds` for a server that is away."""
-        self._link, self._patience_seconds, self._last_warned = link, patience_seconds, -float("inf")
+        self._link, self._patience_seconds = link, patience_seconds
+        self._last_answered = self._last_warned = -math.inf  # of any thread's request
         name = model_named(link, self._ask("/v1/models"), name)
         props = self._ask("/props?" + urlencode({"model": name}))
         n_slots, self._defaults = props["total_slots"], defaults | {"model": name}
@@ -49,12 +51,14 @@ class ServedModel:
 
     def _ask(self, path: str, body: Json | None = None) -> Json:
         """Ask until the server answers. One that has never answered is not waited for: its address may be wrong."""
-        deadline = None
+        first_failed = None
         while True:
             try:
-                return self._link.ask(path, body)
+                answer, self._last_answered = self._link.ask(path, body), time.monotonic()
+                return answer
             except UnavailableError as error:
-                deadline = deadline or time.monotonic() + self._patience_seconds
+                first_failed = first_failed or time.monotonic()
+                deadline = max(first_failed, self._last_answered) + self._patience_seconds
                 if (seconds_left := deadline - time.monotonic()) <= 0 or not self._link.has_answered:
                     raise
                 if time.monotonic() > self._last_warned + 60:

@@ -62,7 +62,8 @@ def batch(
     from ggtool.chat.batch.job import run_batch
     from ggtool.chat.batch.prompts import Prompts
 
-    path, output = None if prompts == "-" else system.expand_home(prompts), output and system.expand_home(output)
+    path = None if prompts == "-" else system.expand_home(prompts)
+    output = None if output in (None, Path("-")) else system.expand_home(str(output))
     lines = Prompts(path, argument_text("--system", system_prompt), source.request_fields)
     n_at_once = source.settings.parallel if "parallel" in source.given else None
     with _without_cache_misses():

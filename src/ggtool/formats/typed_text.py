@@ -70,11 +70,11 @@ def read_each_line(path: str | Path | None) -> Iterator[str | RequestError]:
             raise _not_text(path, "it starts as UTF-16 or a binary file does")
         while line:
             if len(line) > MAX_CHARACTERS:
-                yield RequestError("the line", f"it is longer than the limit of {MAX_CHARACTERS:,} characters")
+                yield RequestError("input", f"it is longer than the limit of {MAX_CHARACTERS:,} characters")
                 while line and not line.endswith("\n"):
                     line = file.readline(MAX_CHARACTERS)
             elif _NOT_UTF8.search(line):
-                yield RequestError("the line", "it is not UTF-8 text; save the file as UTF-8, and not as ANSI")
+                yield RequestError("input", "it is not UTF-8 text, or has a NUL; save the file as UTF-8, and not as ANSI")
             else:
                 yield line.removeprefix("\ufeff").strip()
             line = file.readline(MAX_CHARACTERS + 1)

@@ -32,13 +32,15 @@ def _chat_body(request: Json, system: str) -> Json:
     """Make a line's request into that of a chat completion, whose other fields the model checks."""
     body = {field: value for field, value in request.items() if value is not None and field not in ("id", "stream")}
     if ("prompt" in body) == ("messages" in body):
-        raise RequestError("the line", "it needs either `prompt` or `messages`")
+        raise RequestError("input", "it needs either `prompt` or `messages`")
     if "prompt" in body:
         if not isinstance(prompt := body.pop("prompt"), str) or not prompt.strip():
             raise RequestError("prompt", "it must be text, and not empty")
         body["messages"] = [{"role": "user", "content": prompt}]
     if any(body.get(field, 1) != 1 for field in ("n", "n_cmpl")):
         raise RequestError("n", "a line has one answer; for more, repeat the line")
+    if not isinstance(system := body.pop("system", system), str):
+        raise RequestError("system", "it must be text")
     match body["messages"]:
         case [{"role": role}, *_] if system and role not in ("system", "developer"):
             body["messages"] = [{"role": "system", "content": system}, *body["messages"]]
@@ -50,11 +52,11 @@ def _parse(text: str) -> Json:
         request = json.loads(text)
         json.dumps(request, allow_nan=False)
     except json.JSONDecodeError as error:
-        raise RequestError("the line", f"broken JSON at column {error.colno}: {error.msg}") from None
+        raise RequestError("input", f"broken JSON at column {error.colno}: {error.msg}") from None
     except (ValueError, RecursionError):
-        raise RequestError("the line", "it nests too deep, or has a number that JSON cannot hold") from None
+        raise RequestError("input", "it nests too deep, or has a number that JSON cannot hold") from None
     if not isinstance(request, dict):
-        raise RequestError("the line", "it must be a JSON object, with `prompt` or `messages`")
+        raise RequestError("input", "it must be a JSON object, with `prompt` or `messages`")
     return request
 
 
@@ -63,7 +65,7 @@ class Prompts:
     """Reads the input a line at a time. Blank lines are passed over."""
 
     path: Path | None  # None is standard input
-    system: str  # for a line that has no system message
+    system: str  # for a line that has no system prompt of its own
     defaults: Json  # the request fields that flags gave
 
     @property
@@ -96,5 +98,6 @@ class Prompts:
             except RequestError as error:
                 body = error
             own_id = number if request.get("id") is None else request["id"]
-            digest = hashlib.sha256(json.dumps([own_id, str(line), self.system, self.defaults]).encode())
+            hashed = [own_id, line if isinstance(line, str) else None, self.system, sorted(self.defaults.items())]
+            digest = hashlib.sha256(json.dumps(hashed).encode())
             yield Label(number, own_id, f"{HASH_VERSION}:{digest.hexdigest()[:16]}"), body
