@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 from support.chats import WEATHER, user
+from support.costly_requests import costly_inputs
 from support.processes import post
 
 from ggtool import system
@@ -105,6 +106,13 @@ def test_a_bad_line_costs_only_itself_and_the_exit_code_says_so(http, command, f
     assert (good["id"], essence(good)) == (len(bad) + 2, alone(http, {"prompt": "a"}))
     if not is_local:
         assert json.loads(command(*arguments, "--json", expect=3)) == {"lines": 13, "errors": 12}
+
+
+def test_a_grammar_that_would_overflow_this_process_stack_costs_no_other_line(http, command, files):
+    _, _, chained = next(costly_inputs())
+    files.write([chained | {"reasoning": False}, {"prompt": "a"}])
+    command("batch", *http.local_chat_flags, *files.flags)
+    assert files.read()[0]["content"].startswith("{") and essence(files.read()[1]) == alone(http, {"prompt": "a"})
 
 
 def test_a_bad_flag_stops_the_batch_before_any_line(http, command, files):

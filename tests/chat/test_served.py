@@ -62,7 +62,7 @@ def test_a_schema_shapes_the_reply_here_and_on_a_server(http, command, tmp_path)
     local = command("chat", *http.local_chat_flags, *arguments, "--reasoning", "off")
     assert json.loads(local) in ({"ok": True}, {"ok": False})
     assert command("chat", *http.flags, *arguments, "--reasoning", "off") == local
-    assert json.loads(command("run", *http.local_flags, *arguments)).keys() == {"ok"}
+    assert json.loads(command("run", *http.flags, *arguments)).keys() == {"ok"}
 
 
 def test_only_the_settings_that_were_given_are_sent_and_each_is_a_field_of_the_server():

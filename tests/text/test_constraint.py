@@ -3,7 +3,6 @@
 import json
 import random
 from functools import cache, reduce
-from unittest.mock import Mock
 
 import jsonschema
 import pytest
@@ -16,7 +15,7 @@ from ggtool.text.grammars.calls import call_grammar
 from ggtool.text.grammars.constraint import AnswerRule, ReplyConstraint, ThoughtRule
 from ggtool.text.grammars.gbnf import gbnf_grammar
 from ggtool.text.grammars.json_schema import json_grammar
-from ggtool.text.grammars.matcher import LocalMatcher
+from ggtool.text.grammars.matcher import matcher_for
 from ggtool.text.grammars.token_masks import TokenMasks
 from ggtool.text.reply_parser import ReplyParser
 from ggtool.text.stream import TextStream
@@ -38,8 +37,23 @@ def gbnf_of(text):
     return gbnf_grammar("grammar", text, masks_of().tokenizer, 512)
 
 
+class LocalMatcher:
+    """Follows a grammar in this process, and notes the questions that a worker would be sent."""
+
+    def __init__(self, grammar, path=TRUNK):
+        self._matcher, self._n_sent, self.questions = matcher_for(masks_of(path), grammar).for_reply(), 0, []
+
+    def masks(self, tokens, draft):
+        self.questions.append((tokens[self._n_sent :], draft))
+        self._n_sent = len(tokens)
+        return self._matcher.advance(*self.questions[-1])
+
+    def warm_up(self):
+        return
+
+
 def constraint_of(thought, answer, path=TRUNK):
-    matcher = answer.grammar and LocalMatcher(masks_of(path), answer.grammar)
+    matcher = answer.grammar and LocalMatcher(answer.grammar, path)
     return ReplyConstraint(masks_of(path), thought, answer, matcher)
 
 
@@ -170,13 +184,12 @@ def test_a_budget_forces_the_close_and_then_some_answer():
 )
 def test_a_draft_gets_its_masks_up_to_its_first_barred_token(thought, trigger, lead):
     constraint = constraint_of(thought, AnswerRule(gbnf_of('root ::= "a" [0-9] "b" [0-9]'), trigger))
-    constraint._matcher._matcher = matcher = Mock(wraps=constraint._matcher._matcher)
     found = list(map(allowed, constraint.masks([*lead, 97, 49, 99, 49])))
     assert len(found) == len(lead) + 3 and found[-2:] == [set(range(48, 58)), {98}]
     for token in [*lead, 97, 50]:
         constraint.accept(token)
     assert list(map(allowed, constraint.masks([98]))) == [{98}, set(range(48, 58))]
-    assert [call.args for call in matcher.advance.call_args_list[-2:]] == [([], [97, 49, 99, 49]), ([97, 50], [98])]
+    assert constraint._matcher.questions[-2:] == [([], [97, 49, 99, 49]), ([97, 50], [98])]
 
 
 RICH = {
@@ -282,7 +295,7 @@ def test_an_object_may_have_hundreds_of_optional_properties():
 )
 def test_gbnf_can_name_tokens(gbnf, good, bad):
     def is_sentence(tokens):
-        matcher = LocalMatcher(masks_of(), gbnf_of(gbnf))
+        matcher = LocalMatcher(gbnf_of(gbnf))
         drafted = matcher.masks([], tokens)
         accepted = (token in allowed(matcher.masks(tokens[:n], [])[0]) for n, token in enumerate([*tokens, END]))
         is_whole = all(accepted)

@@ -5,28 +5,41 @@ from collections import deque
 from collections.abc import Callable, Collection, Generator
 from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from ggtool.chat.model import CHAT, Description, Json, Route
 from ggtool.engine.job import Job
 from ggtool.engine.request import Event, Failed, Scores
 from ggtool.errors import RequestError
 from ggtool.formats.images import Picture
+from ggtool.processes.workers import Workers
 from ggtool.resolve.loaded_model import LoadedModel
+from ggtool.resolve.text_model import TextModel
 from ggtool.server.apis.bodies import B, parse_body
 from ggtool.server.apis.llama.completion import CompletionBody, CompletionReply
 from ggtool.server.apis.openai.chat import ChatCompletionBody, ChatCompletionReply
 from ggtool.server.apis.reply import Reply
 from ggtool.server.apis.wire import encode_in_pieces
-from ggtool.text.grammars.matcher import LocalMatcher
+from ggtool.server.pool.matcher import constrained
+
+T = TypeVar("T")
+
+
+def _apply(model: TextModel, work: Callable[[B, TextModel], T], body: B) -> T:
+    return work(body, model)
 
 
 class LocalModel:
-    """Runs the engine on the thread that waits for a reply."""
+    """Runs the engine on the thread that waits for a reply.
+
+    As in the server, workers compile and follow grammars, since a bad one can hang or crash its process.
+    """
 
     def __init__(self, model: LoadedModel) -> None:
         self._model, self._engine = model, model.engine
         self._pictures: dict[bytes, Picture] = {}  # of the last request, by file hash. The next turn repeats them
+        self._free_workers = [Workers(model.bare().with_tokenizer) for _ in range(model.n_slots)]
+        self._first_worker = self._free_workers[-1]  # it also prepares requests, so that one reply starts only one
         n_fast_positions = model.engine.plan.kv_vram_cells // model.n_slots
         self.description = Description(model.alias, model.n_slots, n_fast_positions, bool(model.image_reader))
 
@@ -42,15 +55,19 @@ class LocalModel:
         self._pictures = pictures
         return parsed
 
+    def _prepare(self, body: Json, kind: type[B], work: Callable[[B, TextModel], T]) -> T:
+        if (parsed := self._parse(body, kind)).is_costly(self._model):
+            return cast(T, self._first_worker.submit("body", _apply, work, parsed).result())
+        return work(parsed, self._model)
+
     def _reply_to(self, route: Route, body: Json) -> Reply:
         if route == CHAT:
-            return ChatCompletionReply(self._parse(body, ChatCompletionBody), self._model)
-        return CompletionReply(self._parse(body, CompletionBody), self._model)
+            return self._prepare(body, ChatCompletionBody, ChatCompletionReply)
+        return self._prepare(body, CompletionBody, CompletionReply)
 
     def _start(self, reply: Reply, emit: Callable[[Event], None]) -> Job:
-        (prepared,), masks = reply.requests, self._model.masks
-        matcher = LocalMatcher(masks, prepared.answer.grammar) if prepared.answer.grammar else None
-        return self._engine.submit(prepared.constrained(masks, matcher), emit)
+        (prepared,) = reply.requests
+        return self._engine.submit(constrained(self._model, prepared, self._free_workers), emit)
 
     def _plain(self, value: object) -> Any:
         """Fill in the parts that the adapters leave until a reply is sent."""
@@ -75,8 +92,8 @@ class LocalModel:
             self._engine.flush()
 
     def count_tokens(self, messages: list[Json]) -> int:
-        body = self._parse({"messages": messages}, ChatCompletionBody)
-        return int(self._plain(body.count_tokens(self._model))["input_tokens"])
+        count = self._prepare({"messages": messages}, ChatCompletionBody, ChatCompletionBody.count_tokens)
+        return int(self._plain(count)["input_tokens"])
 
     def submit(self, body: Json) -> Future[Json]:
         future = Future[Json]()

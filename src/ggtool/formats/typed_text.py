@@ -74,7 +74,9 @@ def read_each_line(path: str | Path | None) -> Iterator[str | RequestError]:
                 while line and not line.endswith("\n"):
                     line = file.readline(MAX_CHARACTERS)
             elif _NOT_UTF8.search(line):
-                yield RequestError("input", "it is not UTF-8 text, or has a NUL; save the file as UTF-8, and not as ANSI")
+                yield RequestError(
+                    "input", "it is not UTF-8 text, or has a NUL; save the file as UTF-8, and not as ANSI"
+                )
             else:
                 yield line.removeprefix("\ufeff").strip()
             line = file.readline(MAX_CHARACTERS + 1)

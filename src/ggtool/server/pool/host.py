@@ -27,7 +27,7 @@ from ggtool.resolve.loaded_model import LoadedModel, load_model
 from ggtool.resolve.resolved import resolve
 from ggtool.server.errors import SHUTTING_DOWN
 from ggtool.server.pool.description import describe_model
-from ggtool.server.pool.matcher import WorkerMatcher, start_early
+from ggtool.server.pool.matcher import constrained, start_early
 from ggtool.server.pool.protocol import Facts, Launch
 from ggtool.text.grammars.matcher import matcher_for
 
@@ -121,18 +121,12 @@ class Host:
     def _answer(self, call_id: int, answer: object, can_wait: bool = False) -> None:
         self._parent.put_nowait((call_id, answer), can_wait)
 
-    def _constrained(self, prepared: PreparedRequest) -> Request:
-        if not prepared.answer.grammar:
-            return prepared.constrained(self._model.masks)
-        matcher = WorkerMatcher(self._free_workers, prepared.answer.grammar)
-        return replace(prepared.constrained(self._model.masks, matcher), release=matcher.release)
-
     def generate(self, call_id: int, choices: list[PreparedRequest], owner: str) -> None:
         """Answer None once the first choice is queued, and then each event."""
         # The choices of a prompt share its tokens, and differ only in their seeds.
         for choice in {id(choice.request.prompt): choice for choice in choices}.values():
             self._model.engine.check(choice.request)
-        requests = [replace(self._constrained(choice), owner=owner) for choice in choices]
+        requests = [replace(constrained(self._model, each, self._free_workers), owner=owner) for each in choices]
         self._generations[call_id] = _Generation(self._model.engine, requests, partial(self._answer, call_id))
 
     def cancel(self, call_id: int) -> None:

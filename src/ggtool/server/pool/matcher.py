@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
-from ggtool.engine.request import MaskPendingError
+from ggtool.engine.request import MaskPendingError, Request
 from ggtool.errors import GgtoolError
 from ggtool.models.chooser import Mask
 from ggtool.processes.workers import Workers
+from ggtool.prompting.prepared import PreparedRequest
 from ggtool.resolve.text_model import TextModel
 from ggtool.text.grammars.grammar import Grammar
 from ggtool.text.grammars.matcher import Matcher, matcher_for
@@ -89,3 +91,11 @@ class WorkerMatcher:
             self._answer.cancel()
             self._free.append(self._worker)
             self._worker = None
+
+
+def constrained(model: TextModel, prepared: PreparedRequest, free: list[Workers]) -> Request:
+    """Return the engine's request. One of the `free` workers follows its grammar, if it has one."""
+    if not prepared.answer.grammar:
+        return prepared.constrained(model.masks)
+    matcher = WorkerMatcher(free, prepared.answer.grammar)
+    return replace(prepared.constrained(model.masks, matcher), release=matcher.release)

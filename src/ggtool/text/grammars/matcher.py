@@ -140,17 +140,3 @@ class _TokenTermMatcher(Matcher):
 def matcher_for(masks: TokenMasks, grammar: Grammar) -> Matcher:
     """Compile a grammar. The result is shared, so a reply takes its own with `for_reply`."""
     return (_TokenTermMatcher if grammar.token_terms else Matcher)(masks, grammar)
-
-
-class LocalMatcher:
-    """Follows a reply's grammar on the engine's own thread, where no other client has to wait for it."""
-
-    def __init__(self, masks: TokenMasks, grammar: Grammar) -> None:
-        self._matcher, self._n_read = matcher_for(masks, grammar).for_reply(), 0
-
-    def masks(self, tokens: Sequence[int], draft: Sequence[int]) -> list[Mask]:
-        unread, self._n_read = tokens[self._n_read :], len(tokens)
-        return self._matcher.advance(unread, draft)
-
-    def warm_up(self) -> None:
-        """It is ready from the start."""
