@@ -223,6 +223,10 @@ def test_a_server_that_is_busy_or_restarts_costs_no_line(http, command, files, p
         command(*arguments)
     assert len(files.read()) == 1
 
+    proxy.faults += [b'HTTP/1.0 200 OK\r\n\r\n{"model": "other"}']
+    with pytest.raises(GgtoolError, match="now serves other, and not"):
+        command(*arguments)
+
     proxy.faults += [500] * 3
     command(*arguments, expect=3)
     assert ["failed on it 3 times" in each.get("error", "") for each in files.read()] == [False, True, False]

@@ -83,7 +83,7 @@ class ServedModel:
             if n_tries == 1:
                 raise RequestError("body", f"the server failed on it {_N_FAULTS} times: {error}") from None
             return self._complete(body, n_tries - 1)
-        if reply["model"] not in (self.description.name, body.get("model")):
+        if reply["model"] != self.description.name and not body.get("model"):
             raise GgtoolError(f"{self._link.url} now serves {reply['model']}, and not {self.description.name}")
         return reply
 
