@@ -1,7 +1,7 @@
 """ggtool against llama.cpp on the CPU, as medians of alternating runs.
 
     pip install ".[peer]"
-    python benchmarks/cpu.py --folder /big/disk --plot docs/cpu-speed.svg
+    python benchmarks/cpu.py --folder /big/disk --ik ik_llama.cpp/build/bin/llama-bench --plot docs/images/cpu-speed.svg
 
 The 27B's files hold random weights: PTQ1_0 with its rotation for ggtool; for llama.cpp TQ2_0 and the
 rotated Q2_0 that its users run, of which the faster depends on the processor. They take 23 GB, and are
@@ -32,6 +32,13 @@ from synthetic import parser_for, synthetic_file
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS, WIDTHS, N_SLOTS = (64, 512), (2, 3, 4, 8), 4
+PEER_TYPES = ("TQ2_0", "Q2_0")
+# The engines of the 27b part, by the name of their run.
+LABELS = {
+    "ours": "ggtool, PTQ1_0",
+    **{f"peer {type_name}": f"llama.cpp, {type_name}" for type_name in PEER_TYPES},
+    "ik": "ik_llama.cpp, IQ2_BN",
+}
 DEPTH, SCALING_DEPTHS, KV_TYPES = 16_384, (6_400, 64_000), ("q4_0", "q8_0")
 PARTS = ("27b", "depth", "small")
 Runs = dict[str, tuple[str, Work]]  # by name: the module of the engine, and its work
@@ -52,14 +59,14 @@ def plan_runs(options: argparse.Namespace) -> Runs:
         return Work(str(path), options.threads, **work)
 
     runs: Runs = {}
+    prompts = tuple(options.prompts)
     if "27b" in options.parts:
-        runs["ours"] = "cpu_ours", shape("PTQ1_0", options.layers, prompts=PROMPTS, widths=WIDTHS, n_slots=N_SLOTS)
-        if options.has_peer:
-            runs["peer"] = "cpu_peer", shape("TQ2_0", options.layers, prompts=PROMPTS, widths=WIDTHS)
-            runs["peer rotated"] = "cpu_peer", shape("Q2_0", options.layers, prompts=PROMPTS)
+        runs["ours"] = "cpu_ours", shape("PTQ1_0", options.layers, prompts=prompts, widths=WIDTHS, n_slots=N_SLOTS)
+        for type_name in options.peer_types if options.has_peer else ():
+            runs[f"peer {type_name}"] = "cpu_peer", shape(type_name, options.layers, prompts=prompts, widths=WIDTHS)
         if options.ik:
             twin = twin_file(options.folder, options.layers)
-            runs["ik"] = "cpu_ik", Work(str(twin), options.threads, PROMPTS, program=options.ik)
+            runs["ik"] = "cpu_ik", Work(str(twin), options.threads, prompts, widths=WIDTHS, program=options.ik)
     if "depth" in options.parts:
         ours = shape("PTQ1_0", 8, depth=DEPTH, n_steps=16)
         for kv_type in KV_TYPES:
@@ -69,7 +76,7 @@ def plan_runs(options: argparse.Namespace) -> Runs:
         for depth in SCALING_DEPTHS:
             runs[f"ours at {depth}"] = "cpu_ours", replace(ours, kv_type="q8_0", depth=depth)
     if "small" in options.parts:
-        small = Work(str(small_file(options.folder)), options.threads, PROMPTS, n_steps=128)
+        small = Work(str(small_file(options.folder)), options.threads, prompts, n_steps=128)
         runs["ours small"] = "cpu_ours", small
         if options.has_peer:
             runs["peer small"] = "cpu_peer", small
@@ -92,31 +99,40 @@ def measure(runs: Runs, n_rounds: int) -> Timings:
     }
 
 
-def speed_rows(timings: Timings) -> Iterator[str]:
-    passes = {"decode": 1} | {f"prefill {n}": n for n in PROMPTS}
-    pairs = [
-        ("27B shape", "ours", "peer", "TQ2_0"),
-        ("27B shape", "ours", "peer rotated", "Q2_0"),
-        ("27B shape", "ours", "ik", "IQ2_BN, in ik_llama.cpp"),
-        *((f"8 layers at {DEPTH:,}, {kv} KV", f"ours {kv}", f"peer {kv}", "TQ2_0") for kv in KV_TYPES),
-        ("SmolLM2-135M", "ours small", "peer small", "Q8_0"),
-    ]
-    yield "| Work | Peer's file | ggtool, tok/s | Peer, tok/s | Ratio |\n|---|---|---|---|---|"
-    for label, our_run, peer_run, peer_type in pairs:
-        for key, n_tokens in passes.items():
-            if key in timings.get(peer_run, ()):
-                ours, peer = n_tokens / timings[our_run][key], n_tokens / timings[peer_run][key]
-                yield f"| {label}, {key} | {peer_type} | {ours:.2f} | {peer:.2f} | {ours / peer:.2f} |"
+def speeds(timing: Timing) -> dict[str, float]:
+    """Return the tokens a second of each pass that was timed, narrowest first."""
+    passes = {key: n_tokens for key in timing if (n_tokens := tokens_in(key))}
+    return {key: passes[key] / timing[key] for key in sorted(passes, key=passes.__getitem__)}
+
+
+def tokens_in(key: str) -> int:
+    """Return the tokens in the pass that a key names, such as "prefill 64", or 0 if it names no pass."""
+    kind, _, count = key.partition(" ")
+    return int(count or 1) if kind in ("decode", "verify", "prefill") else 0
+
+
+def engine_table(timings: Timings) -> Iterator[str]:
+    """Yield the 27b part, with a column for each engine."""
+    columns = {label: speeds(timings[name]) for name, label in LABELS.items() if name in timings}
+    yield f"| 27B shape, tok/s | {' | '.join(columns)} |\n|---|{'---|' * len(columns)}"
+    for key in columns[LABELS["ours"]]:
+        yield f"| {key} | {' | '.join(f'{each[key]:.2f}' for each in columns.values())} |"
+
+
+def ratio_table(timings: Timings) -> Iterator[str]:
+    """Yield the other parts, in which llama.cpp is the only peer."""
+    works = {kv: f"8 layers at {DEPTH:,}, {kv} KV" for kv in KV_TYPES} | {"small": "SmolLM2-135M"}
+    if works := {name: label for name, label in works.items() if f"peer {name}" in timings}:
+        yield "\n| Work, tok/s | ggtool | llama.cpp | Ratio |\n|---|---|---|---|"
+    for name, label in works.items():
+        for key, peer in speeds(timings[f"peer {name}"]).items():
+            ours = speeds(timings[f"ours {name}"])[key]
+            yield f"| {label}, {key} | {ours:.2f} | {peer:.2f} | {ours / peer:.2f} |"
 
 
 def remarks(timings: Timings) -> Iterator[str]:
     if ours := timings.get("ours"):
-        step, peer = ours["decode"], timings.get("peer")
-        yield f"decode: {1 / step:.2f} tok/s"
-        for width in WIDTHS:
-            cost = ours[f"verify {width}"]
-            in_theirs = f", {cost / peer['decode']:.2f} of llama.cpp's" if peer else ""
-            yield f"verify of {width} rows: {cost / step:.2f} of our steps{in_theirs}"
+        step = ours["decode"]
         yield f"{N_SLOTS} slots: {N_SLOTS * step / ours['every slot']:.2f} times the throughput of one"
         yield f"time outside native code: {ours['share outside native code']:.2%}"
         yield f"decode: {ours['bytes a second'] / 1e9:.1f} GB/s, {ours['share of the read roof']:.0%} of the read roof"
@@ -130,19 +146,16 @@ def remarks(timings: Timings) -> Iterator[str]:
 def plot(timings: Timings, path: Path) -> None:
     from matplotlib import pyplot
 
-    passes = {"decode": 1} | {f"verify {n}": n for n in WIDTHS} | {f"prefill {n}": n for n in PROMPTS}
-    labels = {"ours": "ggtool, PTQ1_0", "peer": "llama.cpp, TQ2_0", "peer rotated": "llama.cpp, Q2_0"}
-    labels = {name: label for name, label in (labels | {"ik": "ik_llama.cpp, IQ2_BN"}).items() if name in timings}
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(7, 3.6), layout="constrained")
-    for name, label in labels.items():
-        speeds = {n: n / timings[name][key] for key, n in passes.items() if key in timings[name]}
-        axes.plot(list(speeds), list(speeds.values()), "o-" if len(speeds) > 2 else "o", label=label)
-    axes.set(xscale="log", xlabel="Rows in a pass of the 27B's shape", ylabel="Rows a second", ylim=(0, None))
-    axes.set_xticks(list(passes.values()), [str(n) for n in passes.values()])
+    widths = list(map(tokens_in, speeds(timings["ours"])))
+    for name in (name for name in LABELS if name in timings):
+        axes.plot(widths, list(speeds(timings[name]).values()), "o-", label=LABELS[name])
+    axes.set(xscale="log", xlabel="Tokens in one pass of the 27B's shape", ylabel="Tokens a second", ylim=(0, None))
+    axes.set_xticks(widths, list(map(str, widths)))
     axes.minorticks_off()
     axes.grid(axis="y", alpha=0.3)
-    axes.legend(loc="center right")
+    axes.legend()
     figure.savefig(path)
 
 
@@ -151,6 +164,8 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--prompts", nargs="+", type=int, default=PROMPTS, help="their lengths, each above 8")
+    parser.add_argument("--peer-types", nargs="+", choices=PEER_TYPES, default=PEER_TYPES, help="for the 27b part")
     parser.add_argument("--ik", metavar="PROGRAM", help="ik_llama.cpp's llama-bench, to add it to the 27b part")
     parser.add_argument("--plot", type=Path, help="draws the 27b part into this file")
     options = parser.parse_args()
@@ -162,7 +177,7 @@ def main() -> None:
     if not options.has_peer:
         print('llama.cpp is left out; pip install ".[peer]" adds it', file=sys.stderr)
     timings = measure(plan_runs(options), options.rounds)
-    print(*speed_rows(timings), "", *remarks(timings), sep="\n")
+    print(*engine_table(timings) if "ours" in timings else (), *ratio_table(timings), "", *remarks(timings), sep="\n")
     if options.plot:
         plot(timings, options.plot)
 

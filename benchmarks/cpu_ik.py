@@ -41,6 +41,7 @@ def twin_file(folder: Path, n_layers: int) -> Path:
     """It has no rotation. The embedding, which is only looked up, is Q8_0."""
     path = folder / f"synth-{n_layers}-IQ2_BN.gguf"
     if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
         (keys, specs), rng, tensors = describe("TQ2_0", n_layers, "trunk"), np.random.default_rng(27), []
         for spec in specs:
             if spec.type == TQ2_0:
@@ -54,11 +55,9 @@ def twin_file(folder: Path, n_layers: int) -> Path:
 def run(work: Work) -> Timing:
     """`-rtr 1` interleaves the rows at load, which is its fastest form. Its steps start at position 0."""
     command = [work.program, "-m", work.path, "-t", str(work.n_threads), "-rtr", "1", "-r", "1", "-o", "json"]
-    command += ["-p", ",".join(map(str, work.prompts)), "-n", str(work.n_steps)]
+    keys = {0: "decode"} | {n: f"verify {n}" for n in work.widths} | {n: f"prefill {n}" for n in work.prompts}
+    command += ["-p", ",".join(map(str, work.widths + work.prompts)), "-n", str(work.n_steps)]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise SystemExit(f"{work.program} failed:\n{result.stderr[-2000:]}")
-    return {
-        f"prefill {test['n_prompt']}" if test["n_prompt"] else "decode": test["avg_ns"] / 1e9 / (test["n_gen"] or 1)
-        for test in json.loads(result.stdout)
-    }
+    return {keys[test["n_prompt"]]: test["avg_ns"] / 1e9 / (test["n_gen"] or 1) for test in json.loads(result.stdout)}
