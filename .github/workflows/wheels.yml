@@ -1,4 +1,4 @@
-# Builds the source package and the wheels, and tests each wheel. Publishing is by hand: see docs/install.md.
+# Builds the source package and the wheels, and tests each wheel. Publishing is by hand: see docs/dev/platforms.md.
 name: Wheels
 
 on:

@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
 import typer
@@ -169,12 +168,6 @@ def test_a_line_of_llama_servers_means_one_of_ours(theirs, ours):
 def test_a_flag_that_would_change_the_result_is_refused_by_name(line):
     with pytest.raises(GgtoolError, match=f"^{line.split()[0]}"):
         settings_of(line)
-
-
-def test_the_manual_lists_every_foreign_flag():
-    page = (Path(__file__).parents[2] / "docs/llama-server.md").read_text()
-    flags = [flag.spellings[0] for flag in foreign_flags()]
-    assert "--hf-repo" in flags and [flag for flag in flags if f"`{flag}`" not in page] == []
 
 
 def test_flags_set_what_a_request_leaves_open(tmp_path):

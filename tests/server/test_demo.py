@@ -1,6 +1,9 @@
-"""The demo recipe on the real SmolLM2-135M-Instruct, through both SDKs. The first run downloads 270 MB."""
+"""The README and Getting started, followed on the real SmolLM2-135M-Instruct. The first run downloads 270 MB.
 
-import os
+Both SDKs use the README's server. tests/soak/test_install.py runs the commands that install.
+"""
+
+import sys
 from typing import Literal
 
 import anthropic
@@ -8,12 +11,18 @@ import openai
 import pytest
 from pydantic import BaseModel, Field
 from support.chats import user
-from support.processes import ggtool, server
+from support.manual import INSTALLS, README, Reader, commands, follow_the_walk
+from support.processes import client_for
 
-pytestmark = [pytest.mark.network, pytest.mark.slow]
+pytestmark = [
+    pytest.mark.network,
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform == "win32", reason="the manual's commands are for a Unix shell"),
+]
 
 QUESTION = "What is the capital of France?"
 ASK = {"model": "demo", "messages": [user(QUESTION)], "max_tokens": 100}
+CHAT, SERVE = (command for command in commands(README) if not command.startswith((*INSTALLS, "pytest")))
 
 
 class Capital(BaseModel):
@@ -26,17 +35,41 @@ class Weather(BaseModel):
 
 
 @pytest.fixture(scope="module")
-def http():
-    with server("--recipe", "demo", "--seed", 1, "-t", 1) as client:
-        yield client
+def first_answer(tmp_path_factory):
+    """The README's first chat, which downloads and converts the model."""
+    return Reader(tmp_path_factory.mktemp("chat")).type(CHAT, QUESTION)
 
 
-def test_the_demo_answers_and_starts_again_offline(sdk):
-    (choice,) = sdk.chat.completions.create(**ASK).choices
-    assert "Paris" in choice.message.content and choice.finish_reason == "stop"
-    again = ggtool("chat", "--recipe", "demo", "--seed", 1, input=QUESTION, env=os.environ | {"HF_HUB_OFFLINE": "1"})
-    assert again.stdout == choice.message.content + "\n"
-    assert "converting" not in again.stderr
+@pytest.fixture(scope="module")
+def http(first_answer, tmp_path_factory):
+    as_in_the_chat = {"LLAMA_ARG_CACHE_TYPE_K": "f16", "LLAMA_ARG_CACHE_TYPE_V": "f16"}
+    with Reader(
+        tmp_path_factory.mktemp("serve"), HF_HUB_OFFLINE="1", LLAMA_ARG_N_PREDICT="100", **as_in_the_chat
+    ) as reader:
+        assert "converting" not in reader.type(SERVE)
+        with client_for(reader.port) as client:
+            yield client
+
+
+def test_the_readmes_chat_and_server_give_the_same_answer_and_download_once(first_answer, sdk):
+    (choice,) = sdk.chat.completions.create(**ASK | {"max_tokens": 12}).choices
+    assert "Paris" in first_answer == choice.message.content + "\n"
+
+
+def test_getting_started_works_as_written(first_answer, tmp_path):
+    # To save time there is no OpenCL driver to check, and `doctor` sizes its texts for a fraction of a second.
+    (tmp_path / "ggtool").write_text(
+        f"#!{sys.executable}\n"
+        "import sys\n"
+        "if sys.argv[1] == 'doctor':\n"
+        "    from ggtool.measure.doctor import pace\n"
+        "    pace.STEP_SECONDS = 0.1\n"
+        "from ggtool.cli.app import main\n"
+        "main()\n"
+    )
+    (tmp_path / "ggtool").chmod(0o755)
+    with Reader(tmp_path, programs=tmp_path, HF_HUB_OFFLINE="1", OCL_ICD_VENDORS=str(tmp_path)) as reader:
+        follow_the_walk(reader)
 
 
 def test_every_api_and_stream_helper_gives_the_same_text(sdk, claude):

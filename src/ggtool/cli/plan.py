@@ -68,9 +68,10 @@ def plan(settings: Settings, as_json: Json = False) -> None:
     It reads only the model's header. With --vram-free or --vram it needs no GPU, so it can plan for any card. It
     exits 1 if the model does not fit, and names the nearest settings that do.
 
-    With --json, `items` has the bytes of each part on the device, `device_bytes` their sum, and `device_budget_bytes`
-    its limit. `host_bytes`, `disk_bytes` and `prompt_cache_bytes` are what it needs elsewhere. Of `n_ctx` tokens,
-    `kv_vram_cells` are in fast memory. `image_encoder` is `device`, `host` or null.
+    With --json, `items` has the bytes of `weights`, `head`, `kv`, `recurrent`, `scratch`, `graphs`, `vision` and
+    `reserve`. `device_bytes` is their sum, and `device_budget_bytes` its limit. `host_bytes`, `disk_bytes` and
+    `prompt_cache_bytes` are what it needs elsewhere. Of `n_ctx` tokens, `kv_vram_cells` are in fast memory.
+    `image_encoder` is `device`, `host` or null. It also has `backend`, `cache_type_k` and `cache_type_v`.
 
     Examples:
         ggtool plan --recipe auto

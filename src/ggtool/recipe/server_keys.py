@@ -177,7 +177,7 @@ class ServerKeys:
     sse_ping_interval: Seconds = setting(10, "Server", "Seconds of silence before a stream sends a ping. -1 is never.")
     drain_timeout: Seconds = setting(30, "Server", "Seconds that requests get to finish after SIGTERM. -1 is no limit.")
     sleep_idle_seconds: Annotated[float, Interval(ge=-1, le=1 << 31)] = setting(
-        -1, "Server", "Unload the model after this long without a request. -1 is never."
+        -1, "Server", "Unload the model after this long without a request. 0 and -1 are never."
     )
     models_dir: Text | None = setting(
         None, "Server", "Serve every model in this folder, unless --model names one.", is_path=True

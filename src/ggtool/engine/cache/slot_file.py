@@ -1,4 +1,4 @@
-"""Saved slots: a ZIP archive of stored entries, each with its CRC-32. docs/cache.md describes the format."""
+"""Saved slots: a ZIP archive of stored entries, each with its CRC-32. docs/dev/formats.md has the format."""
 
 import hashlib
 import logging

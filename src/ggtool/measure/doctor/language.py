@@ -38,7 +38,7 @@ def count_words(path):
 }
 MIN_TOKENS, _MAX_TOKENS = 24, 72  # of a passage
 _N_UNSCORED = 8  # a text's first tokens are hard to guess for any model
-# In nats a token. Back ends round differently, and a cache of few bits magnifies that. docs/doctor.md has figures.
+# In nats a token. Back ends round differently, and a cache of few bits magnifies that.
 _MAX_DIVERGENCE = 0.1
 
 

@@ -1,1 +1,1 @@
-"""The prompt cache on disk. docs/cache.md describes its files."""
+"""The prompt cache on disk. docs/dev/formats.md describes its files."""
