@@ -94,7 +94,7 @@ def one_run(page: Page, http, n_turns: int) -> dict[str, float]:
     assert page.run("return count('article:last-child math')") == 3, page.texts("#problem")
     times["show the message that was sent"] = first
     times["between frames while streaming, median"] = statistics.median(frames)
-    times["between frames while streaming, 99th percentile"] = statistics.quantiles(frames, n=100)[-1]
+    times["between frames while streaming, 99th percentile"] = sorted(frames)[int(0.99 * len(frames))]
     times["between frames while streaming, longest"] = max(frames)
     times["processor time of the page's thread for each second of streaming"] = 1000 * busy / sum(frames)
     times["search all messages, the first time"] = page.outcome(SEARCH)

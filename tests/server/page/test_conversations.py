@@ -259,22 +259,20 @@ def test_what_the_last_release_stored_joins_the_list_once(blank, http):
 def test_full_storage_is_named_costs_nothing_stored_and_is_made_good_once_there_is_room(blank, http, tmp_path):
     # Chromium looks at an origin's quota only when it first writes there, so this test has an origin of its own.
     page, origin = blank, f"http://localhost:{http.base_url.port}"
-    page.devtools("Storage.overrideQuotaForOrigin", origin=origin, quotaSize=300_000)
+    page.devtools("Storage.overrideQuotaForOrigin", origin=origin, quotaSize=1_000_000)
     page.open(origin)
-    page.say("Stored")
-    large = conversation("Large", "a")
-    large["messages"][1]["reasoning_content"] = data_url(saved(noise(0, 400, 400)))  # which does not compress
-    import_files(page, tmp_path, large=large)
-    page.wait_for_text("#unsaved", "storage is full")
-    page.wait_for_texts(TURNS, ["Large", "a"])
-    assert exported(page, tmp_path / "out", "#export-unsaved")["messages"] == large["messages"]
+    first, second = conversation("First", "a"), conversation("Second", "b")
+    for seed, file in enumerate((first, second)):
+        file["messages"][1]["reasoning_content"] = data_url(saved(noise(seed, 400, 400)))  # 640 kB that do not compress
+        import_files(page, tmp_path, file=file)
+        page.wait_for_text(".user", file["messages"][0]["content"])
+    assert "storage is full" in page.texts("#unsaved")[0]
+    assert exported(page, tmp_path / "out", "#export-unsaved")["messages"] == second["messages"]
     with page.other_tab(origin):
-        assert page.texts(TITLES) == ["Stored"]
+        assert page.texts(TITLES) == ["First"]
         page.click(".row a")
-        page.wait_for_texts(TURNS, ["Stored", "Yes."])
-
-    page.devtools("Storage.overrideQuotaForOrigin", origin=origin)
-    page.wait_until_stored()
-    assert page.texts("#unsaved") == [""]
+        page.wait_for_texts(TURNS, ["First", "a"])
+        delete_first(page)
+    page.wait_for_texts("#unsaved", [""])
     page.reload()
-    assert page.texts(TITLES) == ["Large", "Stored"]
+    assert page.texts(TITLES) == ["Second"]

@@ -224,6 +224,12 @@ def test_a_formula_that_cannot_be_typeset_stays_as_written(latex):
     assert (shown.text, shown.tags) == (rf"\( {latex} \)" + "\n", {"p": 1, "span": 1})
 
 
+@pytest.mark.parametrize("opener", ["\\(", "\\[", "\\\\[", "\\$$", "\\begin{cases}"])
+def test_a_search_for_formulas_ends_though_none_is_closed(opener):
+    """The limit of time cannot interrupt a search, which at this size would take minutes if it were quadratic."""
+    assert not formulas.FORMULA.search(f"{opener} " * 100_000)
+
+
 def test_rendering_stops_at_its_limit(monkeypatch):
     monkeypatch.setattr(markdown, "MAX_SECONDS", -1)
     with pytest.raises(RequestError, match="to render"):

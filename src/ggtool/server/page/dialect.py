@@ -29,7 +29,8 @@ _WORD_REST = re.compile(r"\S*")
 _LINK_TARGET = re.compile(rf"\]\(\s*<?{WEB_ADDRESS}")
 # A mark with nothing after it, a year or a larger number, Python's prompt, and `>=` or the like.
 _PLAIN_LINE = re.compile(r"(#+|[-+*]|\d+[.)])[ \t]*$|\d{4,}[.)]|>>>|>+[^>\s]")
-_CODE_OR_FORMULA = re.compile(rf"(?P<ticks>`+).+?(?P=ticks)|{FORMULA.pattern}", FORMULA.flags)
+_CODE_OR_FORMULA = re.compile(rf"(?<!`)`++[^`]++`+|{FORMULA.pattern}", FORMULA.flags)
+_FORMULA_OR_ESCAPED_BAR = re.compile(rf"{FORMULA.pattern}|\\\|", FORMULA.flags)
 
 
 def _is_wide(character: str) -> bool:
@@ -104,8 +105,7 @@ def _cells(row: str, n_columns: int) -> list[str]:
         bars = [bar for bar in bars if masked[bar] == "|"][: n_columns - 1]
     cells = [row[start + 1 : end].strip() for start, end in zip([-1, *bars], [*bars, len(row)], strict=True)]
     # In a formula `\|` is a double bar, and elsewhere it is an escaped one.
-    escaped_bar = re.compile(rf"{FORMULA.pattern}|\\\|", FORMULA.flags)
-    return [escaped_bar.sub(lambda found: found[0] if found.lastgroup else "|", cell) for cell in cells]
+    return [_FORMULA_OR_ESCAPED_BAR.sub(lambda found: found[0] if found.lastgroup else "|", cell) for cell in cells]
 
 
 def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:

@@ -15,24 +15,28 @@ _MAY_NEST = re.compile(r"[\\{(\[]")
 # A definition could nest without bound, and a reference would be a link.
 _REFUSED = re.compile(r"\\(?:[gex]?def|let|[a-z]*command|(?:eq)?ref)(?![a-zA-Z])")
 
-_BODY = r"(?:\\.|[^\\`])+?"
+_STEP = r"(?:\\.|[^\\`])"
+_NAME = r"(?:align|aligned|equation|gather|gathered|multline|cases|array|[pbBvV]?matrix)\*?"
+# No formula runs past another opener of its kind, so that a search takes linear time.
 FORMULA = re.compile(
-    rf"""\\\( (?P<inline>{_BODY}) \\\)
-    | \\\[ (?P<display>{_BODY}) \\\]
-    | (?<!\$) \$\$ (?!\$) (?P<dollars>{_BODY}) \$\$
-    | (?P<environment> \\begin\{{(?P<name>[a-zA-Z]+\*?)\}} {_BODY} \\end\{{(?P=name)\}} )
+    rf"""(?<!\\) (?:
+      \\\( (?P<inline> (?:(?!\\\(){_STEP})+? ) \\\)
+    | \\\[ (?P<display> (?:(?!\\\[){_STEP})+? ) \\\]
+    | (?<!\$) \$\$ (?!\$) (?P<dollars> {_STEP}+? ) \$\$
+    | (?P<environment> \\begin(?P<name>\{{{_NAME}\}}) (?:(?!\\begin(?P=name)){_STEP})+? \\end(?P=name) )
     # A price or a shell variable has a word or a digit against one of its dollar signs.
-    | (?<![a-zA-Z0-9$]) \$ (?P<dollar>(?:\\.|[^\\`$\n])+) \$ (?![a-zA-Z0-9({{$])""",
+    | (?<![a-zA-Z0-9$]) \$ (?P<dollar> (?:\\.|[^\\`$\n])++ ) \$ (?![a-zA-Z0-9({{$])
+    )""",
     re.VERBOSE | re.DOTALL,
 )
 _SIGN_OF_LATEX = re.compile(r"[\\^_=]")
 _SIGN_OF_PROSE = re.compile(r"[^\W\d]{2} +\w|\w +[^\W\d]{2}|\*\*|^\W+$")
 # A line that starts or ends with the start of a displayed formula.
-_OPENER = re.compile(r"^(\$\$|\\\[|\\begin\{[a-zA-Z]+\*?\})|(?<!\\)(\$\$|\\\[)\s*$")
+_OPENER = re.compile(rf"^(\$\$|\\\[|\\begin\{{{_NAME}\}})|(?<!\\)(\$\$|\\\[)\s*$")
 
 # Models write these where LaTeX would not take them, or would number lines that nobody refers to.
 _STAND_INS = {"align": "aligned", "split": "aligned", "equation": "gathered", "gather": "gathered"}
-_ENVIRONMENTS = re.compile(r"\\begin.*\\end", re.DOTALL)
+_INSIDE_ENVIRONMENTS = re.compile(r"\\begin.*\\end", re.DOTALL)
 _NEEDS_STAND_IN = re.compile(rf"(\\begin|\\end)\{{({'|'.join(_STAND_INS)})\*?\}}")
 _LINE_END_OR_PERCENT = re.compile(r"(\\\\)(?:\[[\d.]+[a-z]{2}\])?|\\?%")
 _MACROS = {"tag": r"\qquad\text{(#1)}", "mbox": r"\text{#1}", "substack": r"\begin{subarray}{c}#1\end{subarray}"}
@@ -47,7 +51,7 @@ def _mathml(latex: str, is_displayed: bool) -> str | None:
     latex = _LINE_END_OR_PERCENT.sub(lambda found: found[1] or r"\%", latex)  # a comment would hide the line's rest
     # Outside an environment the library ignores the end of a line, and refuses `&`.
     forms = [rf"\begin{{{name}}}{latex}\end{{{name}}}" for name in ("gathered", "aligned")]
-    for form in forms if r"\\" in _ENVIRONMENTS.sub("", latex) else [latex, forms[1]]:
+    for form in forms if r"\\" in _INSIDE_ENVIRONMENTS.sub("", latex) else [latex, forms[1]]:
         with suppress(LatexError):
             return _CONVERTER.convert_with_local_state(form, displaystyle=is_displayed)
     return None

@@ -5,7 +5,7 @@ import { Conversation } from "./conversation.js";
 import { chatDatabase, keysOf, newId } from "./database.js";
 import { forgetImages, imagesIn, storeImage } from "./images.js";
 
-const MAX_TITLE = 80;
+const TITLE = /^.{0,80}/u; // of the first question
 const otherTabs = new BroadcastChannel(`ggtool ${location.pathname}`);
 const opened = new Map(); // promises of conversations, by id
 const unsaved = new Map(); // {fields, messages}, by id
@@ -35,26 +35,15 @@ export function createConversation(id = newId()) {
 export function openConversation(id) {
   if (!opened.has(id)) {
     const reading = chatDatabase.read(({ messages }) => messages.getAll(keysOf(id)));
-    opened.set(
-      id,
-      reading.then((messages) => new Conversation(id, messages, summaries.get(id).shown)),
-    );
+    const conversation = reading.then((messages) => new Conversation(id, messages, summaries.get(id)?.shown));
+    opened.set(id, conversation);
   }
   return opened.get(id);
 }
 
 export function titleFor(messages) {
   const text = messages.find(({ role, content }) => role === "user" && content.trim())?.content ?? "";
-  return (
-    [
-      ...text
-        .trim()
-        .slice(0, 4 * MAX_TITLE)
-        .replace(/\s+/g, " "),
-    ]
-      .slice(0, MAX_TITLE)
-      .join("") || "Untitled"
-  );
+  return text.replace(/\s+/g, " ").trim().match(TITLE)[0] || "Untitled";
 }
 
 // Adds a conversation that was had elsewhere.
@@ -121,8 +110,9 @@ async function erase(id) {
     stores.messages.delete(keysOf(id));
     stores.summaries.delete(id);
   });
-  await forgetImages([...images, ...imagesIn((await opened.get(id))?.path ?? [])]);
-  (await opened.get(id))?.run?.stop();
+  const conversation = await opened.get(id);
+  conversation?.run?.stop();
+  await forgetImages([...images, ...imagesIn(conversation?.path ?? [])]); // which may have been unsaved
   for (const map of [summaries, opened]) map.delete(id);
   announce("list");
   announce("deleted", id);

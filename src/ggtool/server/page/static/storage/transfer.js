@@ -36,20 +36,14 @@ function check(isRight, problem) {
 // Returns a message with its images as data URLs.
 function readMessage(message, index) {
   const [{ role, content, reasoning_content: thought }, name] = [message ?? {}, `message ${index + 1}`];
-  check(
-    ["user", "assistant", ...(index ? [] : ["system"])].includes(role),
-    `${name} has the role ${JSON.stringify(role)}`,
-  );
+  const hasRightRole = role === "user" || role === "assistant" || (role === "system" && index === 0);
+  check(hasRightRole, `${name} has the role ${JSON.stringify(role)}`);
   check(typeof (thought ?? "") === "string", `the reasoning of ${name} is not text`);
   const [texts, images] = [[], []];
-  for (const part of Array.isArray(content) ? content : [{ type: "text", text: content ?? "" }]) {
-    const isImage = role === "user" && /^data:image\//.test(part?.image_url?.url);
-    check(
-      isImage || typeof part?.text === "string",
-      `${name} has a part that is neither text nor a user's image in a data: URL`,
-    );
-    if (isImage) images.push(part.image_url.url);
-    else texts.push(part.text);
+  for (const part of Array.isArray(content) ? content : [{ text: content ?? "" }]) {
+    if (role === "user" && /^data:image\//.test(part?.image_url?.url)) images.push(part.image_url.url);
+    else if (typeof part?.text === "string") texts.push(part.text);
+    else throw new Error(`${name} has a part that is neither text nor a user's image in a data: URL`);
   }
   return { role, content: texts.join("\n"), images, reasoning_content: thought ?? "" };
 }
@@ -59,28 +53,22 @@ function readFile(text) {
   check(format === FORMAT, "it is not a conversation that ggtool saved");
   check(version === VERSION, `it has version ${version} of the format, and this ggtool reads version ${VERSION}`);
   check(Array.isArray(messages) && messages.length, "it has no messages");
-  const [name, author] = [title, model].map((value) => (typeof value === "string" ? value.trim() : ""));
-  return [
-    name,
-    messages
-      .map(readMessage)
-      .map((message) => (message.role === "assistant" ? { ...message, model: author } : message)),
-  ];
+  const asText = (value) => (typeof value === "string" ? value.trim() : "");
+  return { title: asText(title), model: asText(model), messages: messages.map(readMessage) };
 }
 
 // Resolves to the new conversation's id.
 export async function importConversation(file) {
   try {
-    const [id, [title, messages]] = [newId(), readFile(await file.text())];
-    await addConversation(
-      id,
-      title,
-      messages.map((message) => ({ ...message, images: message.images.map(keepImage) })),
-    );
+    const [id, { title, model, messages }] = [newId(), readFile(await file.text())];
+    for (const message of messages) {
+      message.images = message.images.map(keepImage);
+      if (message.role === "assistant") message.model = model;
+    }
+    await addConversation(id, title, messages);
     return id;
   } catch (error) {
-    throw new Error(
-      `${file.name} cannot be imported: ${error instanceof SyntaxError ? "it is not JSON" : error.message}.`,
-    );
+    const cause = error instanceof SyntaxError ? "it is not JSON" : error.message;
+    throw new Error(`${file.name} cannot be imported: ${cause}.`);
   }
 }
