@@ -79,6 +79,7 @@ def test_settings_are_remembered_and_only_those_that_were_set_are_sent(page, htt
     page.paste("Be brief.")
     page.find("[name=temperature]").send_keys("0")
     Select(page.find("[name=thinking]")).select_by_value("off")
+    page.wait_until_stored()
     page.open(http.base_url)
     assert sent_fields() == {"temperature": 0, "chat_template_kwargs": {"enable_thinking": False}}
     assert "system\nBe brief." in http.prompt
@@ -179,6 +180,9 @@ def test_a_server_that_hangs_before_or_during_a_reply_shows_the_wait(page, http)
     hold_after(http, 5)
     http.router.pool.stopping._loop.call_soon_threadsafe(release.wait)
     try:
+        page.run("const after = AbortSignal.timeout; AbortSignal.timeout = () => after.call(AbortSignal, 1)")
+        page.come_back()
+        page.wait_for_text("#problem", "The server does not answer")
         page.send("Hello")
         page.wait_for_text(".status", "Waiting for the server…")
     finally:

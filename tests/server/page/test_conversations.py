@@ -66,6 +66,7 @@ def test_a_reload_keeps_the_conversation_a_partial_reply_and_the_draft(page, htt
     page.send("Second")
     page.wait_for_text("article:last-child .answer", "Two^")
     page.paste("Third")
+    page.wait_until_stored()
     page.reload()
     page.wait_for_reply()
     assert page.texts(".user") == ["First", "Second"] and page.texts("strong") == ["One"] and page.draft == "Third"

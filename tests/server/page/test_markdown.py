@@ -193,6 +193,7 @@ def test_a_list_keeps_its_numbers():
         ("$ a_1 + b_1 $", "a1+b1", 0),
         ("It costs $5, so $n = 2$.", "n=2", 0),
         (r"$$\boxed{\frac{1}{2} \times 50% x}$$", "12×50%x", 0),
+        (r"$\text{max_len, R&D, #1}$", "max_len,R&D,#1", 0),
         (r"\[ a \\ b \]", "ab", 2),
         (r"\[ a &= b \\[4pt] &= c \tag{1} \]", "a=b=c(1)", 2),
         ("Thus:\n$$\na\n- b\n=\nc\n$$\nDone", "a−b=c", 0),

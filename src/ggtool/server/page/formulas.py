@@ -39,7 +39,13 @@ _STAND_INS = {"align": "aligned", "split": "aligned", "equation": "gathered", "g
 _INSIDE_ENVIRONMENTS = re.compile(r"\\begin.*\\end", re.DOTALL)
 _NEEDS_STAND_IN = re.compile(rf"(\\begin|\\end)\{{({'|'.join(_STAND_INS)})\*?\}}")
 _LINE_END_OR_PERCENT = re.compile(r"(\\\\)(?:\[[\d.]+[a-z]{2}\])?|\\?%")
-_MACROS = {"tag": r"\qquad\text{(#1)}", "mbox": r"\text{#1}", "substack": r"\begin{subarray}{c}#1\end{subarray}"}
+_TEXT = re.compile(r"\\text[a-z]*\{[^{}]*\}")
+_MACROS = {
+    "mbox": r"\text{#1}",
+    "substack": r"\begin{subarray}{c}#1\end{subarray}",
+    "tag": r"\qquad\text{(#1)}",
+    "vec": r"\overset{\scriptscriptstyle\rightarrow}{#1}",  # Chromium draws the accent beside its letter
+}
 _CONVERTER = LatexToMathML(macros=_MACROS, allow_unreliable_rendering=True, fancy_error=False)
 
 
@@ -49,6 +55,7 @@ def _mathml(latex: str, is_displayed: bool) -> str | None:
         return None
     latex = _NEEDS_STAND_IN.sub(lambda found: f"{found[1]}{{{_STAND_INS[found[2]]}}}", latex)
     latex = _LINE_END_OR_PERCENT.sub(lambda found: found[1] or r"\%", latex)  # a comment would hide the line's rest
+    latex = _TEXT.sub(lambda found: re.sub(r"(?<!\\)(?=[_&#])", r"\\", found[0]), latex)  # as in `\text{max_len}`
     # Outside an environment the library ignores the end of a line, and refuses `&`.
     forms = [rf"\begin{{{name}}}{latex}\end{{{name}}}" for name in ("gathered", "aligned")]
     for form in forms if r"\\" in _INSIDE_ENVIRONMENTS.sub("", latex) else [latex, forms[1]]:

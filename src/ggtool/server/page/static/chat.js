@@ -52,9 +52,9 @@ async function send(leftOut) {
   if (!hasMessage() || !canAsk()) return;
   const [message, parent] = [takeMessage(), current.path.at(-1)?.id ?? null];
   const question = current.newMessage(parent, message);
-  // If nothing comes, the message goes back where it can be changed and sent again.
-  if (!(await ask(question, leftOut ?? leftOutAt(parent), send, () => messageWasAnswered(message))))
-    returnMessage(message);
+  const isAnswered = await ask(question, leftOut ?? leftOutAt(parent), send, () => messageWasAnswered(message));
+  // If nothing came, the message goes back where it can be changed and sent again.
+  if (!isAnswered) returnMessage(message);
 }
 
 function retry(reply, leftOut = reply.leftOut) {
@@ -93,10 +93,7 @@ function showProgress() {
 }
 
 function bringIntoView(conversation) {
-  for (const [type, listener] of [
-    ["change", showConversation],
-    ["progress", showProgress],
-  ]) {
+  for (const [type, listener] of Object.entries({ change: showConversation, progress: showProgress })) {
     current?.removeEventListener(type, listener);
     conversation.addEventListener(type, listener);
   }

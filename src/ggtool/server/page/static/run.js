@@ -58,8 +58,9 @@ export class Run {
     const messages = withSystem(conversation.pathTo(this.reply.parent), system);
     const timer = setInterval(() => this.#tick(), TICK_MS);
     // A phone may discard a hidden page without another word.
-    for (const type of ["pagehide", "visibilitychange"])
+    for (const type of ["pagehide", "visibilitychange"]) {
       addEventListener(type, () => this.#tick(), { signal: ended.signal });
+    }
     try {
       for await (const chunk of await this.#request(messages, settings)) {
         this.#controller.signal.throwIfAborted(); // chunks that had arrived before it

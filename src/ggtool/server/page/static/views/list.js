@@ -8,13 +8,7 @@ import { exportConversation, importConversation } from "../storage/transfer.js";
 import { showProblem } from "./problems.js";
 
 const DAY_MS = 24 * 3600 * 1000;
-const AGES = [
-  ["Today", 0],
-  ["Yesterday", 1],
-  ["Past week", 7],
-  ["Past month", 30],
-  ["Older", Infinity],
-]; // in days
+const AGES = Object.entries({ Today: 0, Yesterday: 1, "Past week": 7, "Past month": 30, Older: Infinity }); // in days
 const headings = AGES.map(([name]) => element("h2", "", name));
 const [side, query, manage] = [byId("side"), byId("search"), byId("manage")];
 const rows = new Map();
@@ -23,10 +17,8 @@ let managed = null; // and of the one that the dialog is about
 
 function rowFor({ id, title }, { message, excerpt = "" } = {}) {
   if (!rows.has(id)) {
-    const more = Object.assign(
-      button("⋯", () => openDialog(id), "quiet"),
-      { ariaLabel: "Rename, export or delete" },
-    );
+    const more = button("⋯", () => openDialog(id), "quiet");
+    more.ariaLabel = "Rename, export or delete";
     rows.set(id, element("div", "row", element("a", "", element("span"), element("small")), more));
   }
   const link = rows.get(id).firstChild;
@@ -46,9 +38,8 @@ async function show() {
     .sort((a, b) => b.updated - a.updated);
   const midnight = new Date().setHours(0, 0, 0, 0);
   const headingOf = ({ updated }) => headings[AGES.findIndex(([, days]) => updated >= midnight - days * DAY_MS)];
-  arrange(byId("list"), [
-    ...new Set(listed.flatMap((summary) => [headingOf(summary), rowFor(summary, found?.get(summary.id))])),
-  ]);
+  const nodes = listed.flatMap((summary) => [headingOf(summary), rowFor(summary, found?.get(summary.id))]);
+  arrange(byId("list"), [...new Set(nodes)]); // a heading stays only before its first row
   byId("list").dataset.ifEmpty = found ? "No chat has that." : "Your chats are kept here, in this browser.";
 }
 

@@ -24,12 +24,8 @@ export class QuestionView {
       close();
       this.node.querySelector(".edit").focus();
     };
-    const form = element(
-      "form",
-      "editor",
-      box,
-      element("div", "buttons", button("Cancel", cancel), element("button", "primary", "Send")),
-    );
+    const buttons = element("div", "buttons", button("Cancel", cancel), element("button", "primary", "Send"));
+    const form = element("form", "editor", box, buttons);
     form.addEventListener("submit", (event) => {
       event.preventDefault();
       if (box.value.trim() || this.#question.images?.length) this.#edit(this.#question, box.value, close);
