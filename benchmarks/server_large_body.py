@@ -22,7 +22,7 @@ from pathlib import Path
 
 from serving import poll_health, post, server
 from traffic.cases import Writer, simulated_card
-from traffic.model import write_model
+from traffic.model import list_words, write_model
 
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.text.tokenizer import Tokenizer
@@ -110,7 +110,8 @@ def main() -> None:
     body = json.dumps({"model": "model", "messages": [message]}).encode()
     with tempfile.TemporaryDirectory() as name, simulated_card(folder := Path(name)):
         model = write_model(folder / "model.gguf", options.layers)
-        script = Tokenizer(read_gguf(model, header_only=True).metadata).encode(Writer(0).text(N_REPLY_TOKENS))
+        reply = Writer(0, list_words()).text(N_REPLY_TOKENS)
+        script = Tokenizer(read_gguf(model, header_only=True).metadata).encode(reply)
         (folder / "1.json").write_text(json.dumps(script))
         flags = ["--recipe", "12gb-262k", "--backend", "cuda", "--repack-cache", "off"]
         for flag, path in (("--model", model), ("--models-dir", folder)):

@@ -18,10 +18,11 @@ from support.flagship_drafter import write_drafter
 
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.text.tokenizer import Tokenizer
-from traffic.model import list_words, write_model
+from traffic.model import MAX_WORDS, list_words, write_model
 
 Json = dict[str, Any]
 
+_N_USED_WORDS = 20_000
 _HERE = Path(__file__).resolve().parent
 _PARAMETERS = {"path": {"type": "string"}, "content": {"type": "string"}, "mode": {"enum": ["create", "append"]}}
 _SCHEMA = {"type": "object", "properties": _PARAMETERS, "required": ["path", "content"]}
@@ -31,9 +32,9 @@ TOOLS = [{"type": "function", "function": {"name": f"tool_{index}", "parameters"
 class Writer:
     """Makes up text in which each word is one token. Words follow Zipf's law, and a few lines come again."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(self, seed: int, vocabulary: list[str]) -> None:
         self.random, self._lines = random.Random(seed), list[str]()
-        self._words = self.random.sample(list_words(), 20_000)
+        self._words = self.random.sample(vocabulary, _N_USED_WORDS)
         self._weights = list(itertools.accumulate(1 / rank for rank in range(1, len(self._words) + 1)))
 
     def text(self, n_tokens: int) -> str:
@@ -57,6 +58,7 @@ class Client:
     port: int
     folder: Path
     tokenizer: Tokenizer
+    words: list[str]
     scale: float  # of the replies' lengths and the number of turns
     _seeds: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
@@ -100,7 +102,7 @@ def _short_chats(client: Client, writer: Writer, n_chats: int) -> None:
 
 def chat(client: Client) -> None:
     """Ten short chats, and then ten turns that take one conversation to 200,000 tokens."""
-    writer, messages, n_turns = Writer(0), list[Json](), client.scaled(10)
+    writer, messages, n_turns = Writer(0, client.words), list[Json](), client.scaled(10)
     _short_chats(client, writer, 10)
     for _ in range(n_turns):
         messages.append(_user(writer.text(200_000 // n_turns - 400)))
@@ -108,14 +110,14 @@ def chat(client: Client) -> None:
 
 
 def tool_call(client: Client, n_files: int = 3) -> None:
-    writer = Writer(0)
+    writer = Writer(0, client.words)
     for _ in range(client.scaled(n_files)):
         client.write_file(writer)
 
 
 def slots(client: Client) -> None:
     """An agent writes two files while three other clients chat."""
-    writers = [Writer(seed) for seed in (1, 2, 3)]
+    writers = [Writer(seed, client.words) for seed in (1, 2, 3)]
     with ThreadPoolExecutor(4) as pool:
         work = [pool.submit(tool_call, client, 2), *(pool.submit(_short_chats, client, each, 8) for each in writers)]
         for future in work:
@@ -135,10 +137,13 @@ CASES: dict[str, Callable[[Client], None]] = {"chat": chat, "tool_call": tool_ca
 
 
 def run_traffic(recipe: str, n_layers: int, names: list[str], is_quick: bool) -> dict[str, Json]:
-    """Run each case on a server of its own. A quick run has short replies and an instant card, so it only counts."""
-    results = {}
+    """Run each case on a server of its own.
+
+    A quick run only counts. It has short replies, an instant card, and a tokenizer that each process builds quickly.
+    """
+    results, words = {}, list_words(_N_USED_WORDS if is_quick else MAX_WORDS)
     with tempfile.TemporaryDirectory() as name:
-        model = write_model((folder := Path(name)) / "model.gguf", n_layers)
+        model = write_model((folder := Path(name)) / "model.gguf", n_layers, len(words))
         tokenizer = Tokenizer(read_gguf(model, header_only=True).metadata)
         for case in names:
             flags = ["--recipe", recipe, "-m", model, "--backend", "cuda", "--repack-cache", "off"]
@@ -148,7 +153,7 @@ def run_traffic(recipe: str, n_layers: int, names: list[str], is_quick: bool) ->
                 simulated_card(folder, int(not is_quick)),
                 server(*flags, "-np", 4 if case == "slots" else 1) as (port, _),
             ):
-                CASES[case](Client(port, folder, tokenizer, 0.1 if is_quick else 1))
+                CASES[case](Client(port, folder, tokenizer, words, 0.1 if is_quick else 1))
             results[case] = json.loads((folder / "counts.json").read_bytes())
             if is_quick:
                 del results[case]["idle_us_per_round"]

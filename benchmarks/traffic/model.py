@@ -13,6 +13,7 @@ from ggtool.formats.tensors import BF16, F32, Q4_0, Q8_0
 from ggtool.formats.vocabulary import TokenKind
 
 _N_BYTE_TOKENS, _FIRST_SPECIAL, _FIRST_TAG = 256, 248_044, 248_058
+MAX_WORDS = _FIRST_SPECIAL - _N_BYTE_TOKENS
 _TAGS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
 _TEMPLATE = """\
 {% if tools %}<|im_start|>system
@@ -30,16 +31,17 @@ _TEMPLATE = """\
 {% endif %}{# The reply closes this with </think>. #}"""
 
 
-def list_words() -> list[str]:
-    """Return the shortest runs of letters, as many as there are ids for. With a space before it, each is a token."""
+def list_words(n_words: int = MAX_WORDS) -> list[str]:
+    """Return the shortest runs of letters. With a space before it, each is a token."""
     runs = ("".join(letters) for length in range(1, 5) for letters in product(ascii_lowercase, repeat=length))
-    return list(islice(runs, _FIRST_SPECIAL - _N_BYTE_TOKENS))
+    return list(islice(runs, n_words))
 
 
-def _tokenizer_keys() -> dict[str, Value]:
-    keys, words = tokenizer_keys(), list_words()
+def _tokenizer_keys(words: list[str]) -> dict[str, Value]:
+    keys, first_unused = tokenizer_keys(), _N_BYTE_TOKENS + len(words)
     tokens, kinds = (keys[f"tokenizer.ggml.{key}"].decode() for key in ("tokens", "token_type"))
-    tokens[_N_BYTE_TOKENS:_FIRST_SPECIAL] = [f"Ġ{word}" for word in words]
+    tokens[_N_BYTE_TOKENS:first_unused] = [f"Ġ{word}" for word in words]
+    kinds[first_unused:_FIRST_SPECIAL] = [TokenKind.UNUSED] * (_FIRST_SPECIAL - first_unused)
     tokens[_FIRST_TAG : _FIRST_TAG + len(_TAGS)] = _TAGS
     kinds[_FIRST_TAG : _FIRST_TAG + len(_TAGS)] = [TokenKind.USER_DEFINED] * len(_TAGS)
     assert len(tokens) == N_VOCAB
@@ -51,11 +53,13 @@ def _tokenizer_keys() -> dict[str, Value]:
     }
 
 
-def write_model(path: Path, n_layers: int) -> Path:
+def write_model(path: Path, n_layers: int, n_words: int = MAX_WORDS) -> Path:
     """Bonsai 2.5 differs from Bonsai 2 in its F32 gates, and the recipe gives it a Q4_0 head."""
     keys, tensors = describe("PTQ1_0", n_layers, "both")
     tensors = [replace(tensor, type={BF16: F32, Q8_0: Q4_0}.get(tensor.type, tensor.type)) for tensor in tensors]
     table, n_data_bytes = place(tensors, 32)
     with path.open("wb") as file:
-        file.truncate(file.write(pad(encode_header(keys | _tokenizer_keys(), table), 32)) + n_data_bytes)
+        file.truncate(
+            file.write(pad(encode_header(keys | _tokenizer_keys(list_words(n_words)), table), 32)) + n_data_bytes
+        )
     return path
