@@ -425,7 +425,7 @@ def test_the_fake_catches_a_kernel_that_runs_ahead_of_its_predecessor(driver, mo
     driver.set(violations=0)
 
 
-@pytest.mark.parametrize(("penalty", "n_uploads"), [(0, 6), (1.5, 10)])
+@pytest.mark.parametrize(("penalty", "n_uploads"), [(0, 6), (1.5, 8)])
 def test_a_round_waits_for_its_drafts_and_its_choices_and_takes_few_uploads(
     driver, unchecked, grafted, penalty, n_uploads
 ):
