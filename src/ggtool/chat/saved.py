@@ -9,8 +9,8 @@ from ggtool.chat.model import Json
 from ggtool.errors import GgtoolError, shortened
 from ggtool.formats.output import whole_or_nothing
 from ggtool.formats.typed_text import read_typed_file
+from ggtool.prompting.saved_conversation import FORMAT, VERSION, check_version
 
-FORMAT, VERSION = "ggtool conversation", 1
 _MAX_CHARACTERS = 1 << 30  # the most that a request may have
 _TITLE_LENGTH = 60
 
@@ -52,8 +52,10 @@ def _read(path: Path) -> tuple[str, list[Json]]:
         raise GgtoolError(f"{path}: not a saved conversation: broken JSON: {error}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise GgtoolError(f'{path}: not a saved conversation: its "format" is not "{FORMAT}"')
-    if (version := document.get("version")) != VERSION:
-        raise GgtoolError(f"{path}: its version is {shortened(repr(version), 20)}, and this ggtool reads {VERSION}")
+    try:
+        check_version(document)
+    except ValueError as error:
+        raise GgtoolError(f"{path}: {error}") from None
     if not isinstance(listed := document.get("messages"), list):
         raise GgtoolError(f'{path}: it has no list of "messages"')
     messages: list[Json] = []

@@ -10,9 +10,9 @@ from itertools import groupby, islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from ggtool.chat import saved
 from ggtool.errors import GgtoolError
 from ggtool.formats.typed_text import read_typed_file
+from ggtool.prompting import saved_conversation
 from ggtool.text.history import Message
 from ggtool.training.chat_logs import is_message, read_messages, read_tools, session_messages, text_of
 from ggtool.training.prompts import asking
@@ -39,8 +39,8 @@ def _conversations(value: Any) -> Iterator[list[Message]]:
         for item in value:
             yield from _conversations(item)
     elif isinstance(value, dict):
-        if value.get("format") == saved.FORMAT and (version := value.get("version")) != saved.VERSION:
-            raise ValueError(f"its version is {version!r}, and this ggtool reads {saved.VERSION}")
+        if value.get("format") == saved_conversation.FORMAT:
+            saved_conversation.check_version(value)
         tools = read_tools(value)
         system = read_messages([{"role": "system", "content": value.get("system") or value.get("system_prompt")}])
         if key := next((key for key in _LISTS if isinstance(value.get(key), list | dict)), None):
