@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from pathlib import Path
@@ -18,6 +19,10 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all the imported modules, which takes up to a fifth of a run
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -4,9 +4,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, Literal, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -36,10 +34,9 @@ class DiskFullError(GgtoolError):
     """The KV cache's file cannot grow. It fails the request that needed the room, and no other."""
 
 
-@dataclass(frozen=True)
-class _Unread:
-    n_bytes: int
-    read: Callable[[], None]
+class _Unread(NamedTuple):
+    tensor: StoredTensor
+    storage: Any
 
 
 class Backend(ABC):
@@ -59,7 +56,7 @@ class Backend(ABC):
     def __init__(self) -> None:
         self.ledger: Counter[Item] = Counter()
         self.stopwatch = Stopwatch()
-        self._unread: list[_Unread] = []
+        self._unread: list[_Unread | Callable[[], None]] = []  # what `load` will read or do, in order
 
     @property
     def layout_name(self) -> str:
@@ -191,8 +188,7 @@ class Backend(ABC):
         return self._read_into(tensor, self._matrix_storage(tensor, item))
 
     def _read_into(self, tensor: StoredTensor, storage: Any) -> Matrix:
-        for rows in row_runs(tensor):
-            self._unread.append(_Unread(len(rows) * tensor.row_bytes, partial(self._load_rows, tensor, rows, storage)))
+        self._unread.append(_Unread(tensor, storage))
         return Matrix(tensor, storage)
 
     def table(self, tensor: StoredTensor, item: Item = "weights") -> Matrix:
@@ -208,7 +204,7 @@ class Backend(ABC):
 
     def _when_loading(self, work: Callable[[], None]) -> None:
         """Have `load` do some work, after it has read all that was asked for so far."""
-        self._unread.append(_Unread(0, work))
+        self._unread.append(work)
 
     def deferred(
         self, shape: tuple[int, ...], dtype: DTypeLike, item: Item, read: Callable[[], NDArray[Any]]
@@ -224,7 +220,12 @@ class Backend(ABC):
     def load(self) -> None:
         """Take the memory that has been asked for, and read the tensors into it."""
         unread, self._unread = self._unread, []
-        with byte_progress("loading", sum(part.n_bytes for part in unread)) as advance:
+        n_bytes = sum(part.tensor.n_bytes for part in unread if isinstance(part, _Unread))
+        with byte_progress("loading", n_bytes) as advance:
             for part in unread:
-                part.read()
-                advance(part.n_bytes)
+                if isinstance(part, _Unread):
+                    for rows in row_runs(part.tensor):
+                        self._load_rows(part.tensor, rows, part.storage)
+                        advance(len(rows) * part.tensor.row_bytes)
+                else:
+                    part()
