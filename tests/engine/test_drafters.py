@@ -71,7 +71,7 @@ def test_the_text_is_the_same_alone_and_beside_three_others(grafted, draft_files
     together = generate_together(engine, REQUESTS)
     alone = [generate_together(engine, [replace(request, cache_prompt=False)])[0] for request in REQUESTS[:2]]
     assert [tokens for tokens, _ in together + alone] == undrafted() + undrafted()[:2]
-    for replies in (together, alone):
+    for replies in (together,) if spec_type == "auto" else (together, alone):  # the clock may later tell auto to stop
         assert sum(done.timings.n_drafted for _, done in replies) > 0
         assert spec_type == "auto" or sum(done.timings.n_accepted for _, done in replies) > 0
 
@@ -109,12 +109,12 @@ def test_the_text_is_the_same_past_32768_positions(grafted, draft_files, tmp_pat
     prompt, settings = (LONG * 110)[:32_740], {"n_ctx": 33_000, "key_type": "q8_0", "value_type": "q8_0"}
     prompt[1024:2048] = [each for token in range(512) for each in (prompt[-1], token)]  # any reply starts with a copy
     plain = engine_for(TRUNK, **settings)
-    read_deep_prompt(plain, prompt[:-200])
+    read_deep_prompt(plain, prompt[:-64])
     plain.save_slot(0, tmp_path / "deep")
     expected = [generate(plain, prompt, sampling, 40)[0] for sampling in (GREEDY, SAMPLED)]
     for spec_type, draft in CHAINS:
         engine = engine_for(
-            grafted, draft_files[draft], spec_type=spec_type, ingest_tail=200, min_copy_match=2, **settings
+            grafted, draft_files[draft], spec_type=spec_type, ingest_tail=64, min_copy_match=2, **settings
         )
         engine.restore_slot(0, tmp_path / "deep")
         replies = [generate(engine, prompt, sampling, 40) for sampling in (GREEDY, SAMPLED)]

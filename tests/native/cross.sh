@@ -18,7 +18,7 @@ kernel_set() { # compiler, name, header, flags...
 arm=aarch64-linux-gnu-g++
 kernel_set $arm neon neon -O1 -march=armv8.2-a+dotprod -c -o "$target/neon.o" &
 neon_build=$!
-kernel_set $arm portable portable -c -o "$target/portable.o"
+kernel_set $arm portable portable -O1 -c -o "$target/portable.o"
 $arm "${flags[@]}" -DGG_ARM -c "$target/runtime.cpp" -o "$target/runtime.o"
 
 windows=x86_64-w64-mingw32-g++-posix

@@ -10,7 +10,7 @@ from ggtool.errors import GgtoolError
 from ggtool.hub.published import PUBLISHED
 from ggtool.recipe.engine_keys import EngineKeys
 from ggtool.recipe.files import bundled_recipes, load_recipe, resolve_settings
-from ggtool.recipe.schema import Settings
+from ggtool.recipe.schema import Settings, flag_of
 
 
 def recipe_of(tmp_path, content):
@@ -97,8 +97,8 @@ def test_a_misspelt_name_suggests_a_bundled_recipe():
 
 
 def test_every_setting_is_in_the_manual():
-    manual = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
-    assert [setting.name for setting in fields(Settings) if f"`{setting.name}`" not in manual] == []
+    reference = (Path(__file__).parents[2] / "docs/reference.md").read_text("utf-8")
+    assert [setting.name for setting in fields(Settings) if f"| `{flag_of(setting.name)}`" not in reference] == []
 
 
 @pytest.mark.parametrize("key", [key.name for key in fields(EngineKeys)])

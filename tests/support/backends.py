@@ -139,7 +139,10 @@ def count(backend, n):
 
 
 class Model:
-    """A trunk, and its head if asked for, that give back logits for every row."""
+    """A trunk, and its head if asked for, that give back logits for every row.
+
+    They choose no tokens, which for hundreds of rows would be much of the work of a simulated GPU.
+    """
 
     def __init__(
         self, path, backend, with_head=False, kv_type=F32, max_rows=320, n_slots=1, n_positions=512, **options
@@ -147,13 +150,18 @@ class Model:
         self.backend = open_backend(backend) if isinstance(backend, str) else backend
         capacity = Capacity(n_positions, n_slots, max_rows, max_rows, 8, kv_type, kv_type, **options)
         self.trunk = Trunk(Weights(read_gguf(path), self.backend), capacity)
+        self.trunk.chooser.record = self.trunk.chooser.record_logits
         self.head = MtpHead(self.trunk) if with_head else None
         self.backend.reserve_graphs(max_rows)
         self.backend.load()
 
     def run(self, part, spans):
         n_outputs = sum(span.n_outputs for span in spans)
-        part.run(spans, [Rule()] * n_outputs)
+        if part is self.trunk:
+            part.start(spans)
+            part.chooser.choose([])()
+        else:
+            part.run(spans, [Rule()] * n_outputs)
         return self.backend.read(self.trunk.chooser.logits, n_outputs)
 
     def logits(self, tokens, position=0, part=None, **options):

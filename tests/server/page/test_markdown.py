@@ -225,6 +225,11 @@ def test_a_formula_that_cannot_be_typeset_stays_as_written(latex):
     assert (shown.text, shown.tags) == (rf"\( {latex} \)" + "\n", {"p": 1, "span": 1})
 
 
+def test_the_server_has_stack_enough_for_the_deepest_formula(http):
+    latex = "{" * formulas.MAX_LEVELS + "x" + "}" * formulas.MAX_LEVELS
+    assert "<math" in http.post("/markdown", content=rf"\( {latex} \)").json()["open"]
+
+
 @pytest.mark.parametrize("opener", ["\\(", "\\[", "\\\\[", "\\$$", "\\begin{cases}"])
 def test_a_search_for_formulas_ends_though_none_is_closed(opener):
     """The limit of time cannot interrupt a search, which at this size would take minutes if it were quadratic."""

@@ -1,10 +1,11 @@
 """The chat page's routes. None needs a model."""
 
 import asyncio
+import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from functools import partial
+from functools import cache, partial
 from importlib import resources
 from importlib.resources.abc import Traversable
 from pathlib import PurePath
@@ -29,7 +30,7 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-cache",
 }
-_RENDERER = ThreadPoolExecutor(1, "markdown")
+_RENDERER_STACK_BYTES = 16 << 20  # typesetting a deep formula may take 2 MB, which is all that Windows gives a thread
 
 
 async def _file(file: Traversable, media_type: str, http: Request) -> Response:
@@ -51,6 +52,14 @@ async def _add_slash(http: Request) -> Response:
     return RedirectResponse(f"./{http.scope['path'].rpartition('/')[2]}/")
 
 
+@cache
+def _renderer() -> ThreadPoolExecutor:
+    renderer, usual_bytes = ThreadPoolExecutor(1, "markdown"), threading.stack_size(_RENDERER_STACK_BYTES)
+    renderer.submit(int)  # starts its thread
+    threading.stack_size(usual_bytes)
+    return renderer
+
+
 def _render(text: str) -> Response:
     from ggtool.server.page.markdown import render
 
@@ -59,7 +68,7 @@ def _render(text: str) -> Response:
 
 async def _markdown(http: Request) -> Response:
     body = b"".join(await read_body(http, MAX_MARKDOWN_BYTES))
-    return await asyncio.wrap_future(_RENDERER.submit(_render, body.decode(errors="replace")))
+    return await asyncio.wrap_future(_renderer().submit(_render, body.decode(errors="replace")))
 
 
 async def _no_page(http: Request) -> Response:
