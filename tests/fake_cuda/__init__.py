@@ -6,6 +6,7 @@ It checks the host code, the indexing and the fragment layouts. It cannot show t
 import ctypes
 import hashlib
 import os
+import shutil
 import subprocess
 from functools import cache
 from importlib import metadata
@@ -26,6 +27,7 @@ DEFAULTS = {
 PAGEABLE_UPLOAD, PINNED_UPLOAD, DOWNLOAD, STAGING, MEMSET = (1 << bit for bit in range(5))
 IS_SANITIZED = "asan" in os.environ.get("LD_PRELOAD", "")
 _FLAGS = ["-std=c++20", "-fPIC", "-mavx2", "-mfma", "-mf16c", "-ffp-contract=off", "-fno-strict-aliasing", f"-I{HERE}"]
+_FLAGS += ["-fuse-ld=gold"] if shutil.which("ld.gold") else []  # it links each small kernel in a third of the time
 _SANITIZED = ["-O1", "-g1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # This makes each load and store a call, which fibers.cpp answers.
 _WATCHED = ["-O1", "-fsanitize=kernel-address", "--param=asan-instrumentation-with-call-threshold=0"]

@@ -2,12 +2,16 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 from selenium.webdriver.common.keys import Keys
 from support.files import IMAGES
 from support.images import FILES, data_url, noise, read_image, saved
 from support.processes import wait_until
 from support.scripted import hold_after
+
+from ggtool.chat.conversation import Conversation
+from ggtool.chat.saved import SavedFiles
 
 TITLES, TURNS = ".row span", ".user, .answer"
 PICTURE = data_url(FILES["exact"])
@@ -203,6 +207,10 @@ def test_a_file_is_imported_and_exported_unchanged_and_a_wrong_one_is_named(page
     import_files(page, tmp_path, right=file)
     page.wait_for_texts(TURNS, ["Qué?", "This"])
     assert exported(page, tmp_path / "out", ".row button", "#export") == file
+    in_terminal = SavedFiles(Conversation(SimpleNamespace(description=SimpleNamespace(name="other"))))
+    in_terminal.load(*(tmp_path / "out").glob("*.json"))
+    in_terminal.save(tmp_path / "saved")
+    assert json.loads((tmp_path / "saved").read_bytes()) == file
     page.press(Keys.ESCAPE)
     page.click("#text")
     page.say("More")
