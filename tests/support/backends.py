@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cache
 from importlib import metadata
 from pathlib import Path
+from unittest import mock
 
 import fake_cuda
 import numpy as np
@@ -23,7 +24,7 @@ from ggtool.engine.build.assembly import assemble, lay_out
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.formats.tensors import F32
 from ggtool.models.batch import Capacity, Span
-from ggtool.models.chooser import Rule
+from ggtool.models.chooser import Chooser, Rule
 from ggtool.models.mtp import MtpHead
 from ggtool.models.trunk import Trunk
 from ggtool.models.weights import Weights
@@ -150,8 +151,8 @@ class Model:
         self.backend = open_backend(backend) if isinstance(backend, str) else backend
         capacity = Capacity(n_positions, n_slots, max_rows, max_rows, 8, kv_type, kv_type, **options)
         self.trunk = Trunk(Weights(read_gguf(path), self.backend), capacity)
-        self.trunk.chooser.record = self.trunk.chooser.record_logits
-        self.head = MtpHead(self.trunk) if with_head else None
+        with mock.patch.object(Chooser, "record", Chooser.record_logits):
+            self.head = MtpHead(self.trunk) if with_head else None
         self.backend.reserve_graphs(max_rows)
         self.backend.load()
 
