@@ -14,6 +14,7 @@ from support.processes import post, server, start, wait_until
 
 MODEL = (TRUNK, "--backend", "cpu", "-t", 1, "-c", 4096)
 WORDS = ("river", "mill", "north", "één", "19", "the", "of", "?")
+N_LINES = 200  # at any --soak-scale, since a shorter batch ends before its prompt cache has filled
 MAX_GROWTH = 1.05  # of the peak memory, which leaves room for the allocator's own noise
 
 
@@ -46,6 +47,11 @@ def wait_for_lines(path, n_lines):
     wait_until(lambda: path.exists() and path.read_bytes().count(b"\n") >= n_lines)
 
 
+def wait_for_replies(http, n_replies):
+    """Go by the server's log. While a refused line waits to be retried, the output stands still and then jumps."""
+    wait_until(lambda: sum("; reply: " in line for line in http.log) >= n_replies)
+
+
 @pytest.fixture(scope="module")
 def http():
     with server(*MODEL, "-np", 4) as client:
@@ -58,14 +64,14 @@ def where(request, http):
 
 
 @pytest.fixture
-def alone(http, scaled):
+def alone(http):
     """The answer to each line when it is the server's only request, and is read afresh."""
 
     def ask(request):
         reply = post(http, "/v1/chat/completions", **request, messages=[user(request["prompt"])], cache_prompt=False)
         return essence(reply | reply["choices"][0] | reply["choices"][0]["message"] | {"id": request["id"]})
 
-    answers = [ask(request_for(number)) for number in range(scaled(200))]
+    answers = [ask(request_for(number)) for number in range(N_LINES)]
     assert len({text for _, text, *_ in answers}) > len(answers) / 2  # so a mix-up would show
     return answers
 
@@ -87,9 +93,9 @@ def test_a_server_that_is_full_unloads_and_restarts_costs_no_line(alone, tmp_pat
     flags = (*MODEL, "-np", 2, "--max-queue", 0, "--drain-timeout", 0)
     with server(*flags) as first:
         process = batch(("--url", first.base_url), prompts, answers)
-        wait_for_lines(answers, 0.2 * len(alone))
+        wait_for_replies(first, 0.1 * len(alone))
         post(first, "/models/unload?force=1")
-        wait_for_lines(answers, 0.5 * len(alone))
+        wait_for_replies(first, 0.3 * len(alone))
     assert process.poll() is None and any("the queue of 0 is full" in line for line in first.log)
     with server(*flags, "--port", first.base_url.port):
         assert process.wait() == 0 and answers_in(answers) == alone
@@ -105,8 +111,8 @@ def peak_bytes(process):
     return peak
 
 
-def test_memory_is_flat_at_ten_times_the_lines(where, tmp_path, scaled):
-    sizes = (scaled(200), 10 * scaled(200))
+def test_memory_is_flat_at_ten_times_the_lines(where, tmp_path):
+    sizes = (N_LINES, 10 * N_LINES)
     small, large = (peak_bytes(batch(where, write_prompts(tmp_path, n), tmp_path / f"{n}.out")) for n in sizes)
     print(f"{small / 1e6:.1f} MB at {sizes[0]} lines, and {large / 1e6:.1f} MB at {sizes[1]}")
     assert len(answers_in(tmp_path / f"{sizes[1]}.out")) == sizes[1] and large < MAX_GROWTH * small
