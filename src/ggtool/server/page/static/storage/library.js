@@ -6,11 +6,13 @@ import { chatDatabase, keysOf, newId } from "./database.js";
 import { forgetImages, imagesIn, storeImage } from "./images.js";
 
 const TITLE = /^.{0,80}/u; // of the first question
+const RETRY_MS = 2000; // after a failed write. A browser may free the room of a deleted chat only some time later
 const otherTabs = new BroadcastChannel(`ggtool ${location.pathname}`);
 const opened = new Map(); // promises of conversations, by id
 const unsaved = new Map(); // {fields, messages}, by id
 const deleted = new Set();
 let writing = Promise.resolve();
+let retry;
 
 export const summaries = new Map();
 export let failure = null; // why something is unsaved
@@ -82,6 +84,8 @@ async function writeUnsaved() {
     }
   }
   failure = error;
+  clearTimeout(retry);
+  if (failure) retry = setTimeout(saveWaiting, RETRY_MS);
   announce("saved");
 }
 
