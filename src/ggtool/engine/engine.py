@@ -69,7 +69,6 @@ class Engine:
         self.reply_share, self._settings = ReplyShare(), settings
         self._files = SlotFiles(self.trunk, self.cache)
         self._disk: DiskCache | None = None
-        self._busy: list[Slot] = []  # in the last step
         self._totals, self._counts = Timings(), RoundCounts()
         self._arrival = threading.Condition()  # guards the next three, and which job a slot has
         self._aborted_for: str | None = None
@@ -207,7 +206,7 @@ class Engine:
     def step(self, wait_seconds: float = 0) -> None:
         """Run one round. With nothing to do, first wait up to `wait_seconds` for a request."""
         self._release()
-        if wait_seconds and not self._busy:
+        if wait_seconds and not any(slot.job for slot in self._slots):
             with self._arrival:
                 if self.is_idle:
                     self._arrival.wait(_POLL_SECONDS if self._disk and self._disk.has_backlog else wait_seconds)
@@ -231,9 +230,8 @@ class Engine:
             self._admit()
         for slot in self._disk.advance() if self._disk else ():
             self._start(slot)
-        self._busy = list(filter(self._make_ready, self._slots))
-        if self._busy:
-            self.reply_share.step(self._busy, self._take_turn)
+        if busy := list(filter(self._make_ready, self._slots)):
+            self.reply_share.step(busy, self._take_turn)
         elif self._disk:
             self._disk.await_read(_POLL_SECONDS)
 

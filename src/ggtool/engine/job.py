@@ -42,7 +42,8 @@ class Job:
         self.is_over = False
         self.credit = MAX_CREDIT
         self.held_logits: Bytes | None = None  # of its next token, while it waits for a mask that missed its round
-        self.max_reused = len(self.tokens) - 1  # from the prompt cache. The last token is always read, for its logits
+        # The most tokens that the prompt cache may supply. The last one is always read, for its logits.
+        self.max_reused = len(self.tokens) - 1
         self.emit = emit
         self._tokenizer = tokenizer
         self._text = TextStream(request.stop, request.stop_after)

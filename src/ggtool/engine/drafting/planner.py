@@ -41,7 +41,7 @@ def _cut(offers: Mapping[Slot, Offer], rows: Sequence[_Row]) -> dict[Slot, Offer
 class Planner:
     """Takes each slot's first offer whole, as far as the rows allow."""
 
-    measures_costs = False  # such a planner is slow enough to be run ahead, while a card works
+    measures_costs = False  # one that does is slower, so on a GPU it plans the next round during this one
 
     def plan(self, offers: Mapping[Slot, Sequence[Offer]], max_rows: int) -> dict[Slot, Offer]:
         """Return the offers to take. `offers` has every slot that decodes, and `max_rows` leaves out their anchors."""

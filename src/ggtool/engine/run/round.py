@@ -112,7 +112,7 @@ class Rounds:
         spans, first_row = self._lay_out({slot: Draft() for slot in slots}), 0
         self._start_pass(spans)
         self._publish()
-        self._chooser.choose([])()
+        self._chooser.choose([])()  # with no rules, this only waits for the pass to end
         for slot, span in spans.items():
             self._scorer.score(slot.running, span, first_row)
             first_row += len(span.tokens)

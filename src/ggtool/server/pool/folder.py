@@ -73,7 +73,7 @@ class Folder:
             try:
                 own = load_recipe(str(recipes[name])).settings if name in recipes else {}
                 settings = self._launch_with(name, own, weights).settings
-                found[name] = Preview(source, bool(settings.mmproj or settings.vision), settings, file_stamp(settings))
+                found[name] = Preview(source, settings, file_stamp(settings))
             except (GgtoolError, OSError) as error:  # which its load will report too
                 found[name] = Preview(source, problem=str(error))
         return found

@@ -29,10 +29,13 @@ class Preview:
     """What a listing says of a folder's model that has yet to load."""
 
     source: str = "models_dir"  # in llama-server's words, where a recipe that names a model is a `preset`
-    reads_images: bool = False
     settings: Settings | None = None  # None if there is a `problem`
     stamp: tuple[int, int] | None = None  # the size and time of its file, once that is on this machine
     problem: str = ""
+
+    @property
+    def reads_images(self) -> bool:
+        return bool(self.settings and (self.settings.mmproj or self.settings.vision))
 
 
 @dataclass(eq=False)

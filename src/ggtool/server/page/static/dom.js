@@ -87,3 +87,8 @@ export function followEnd(scroller, content) {
     lastTop = scroller.scrollTop;
   };
 }
+
+// Makes a text area tall enough for its text, and its borders.
+export function growToFit(box) {
+  box.style.height = `${box.scrollHeight + box.offsetHeight - box.clientHeight}px`;
+}

@@ -1,6 +1,6 @@
 // The box that a message is typed in. What is in it outlasts a reload, and so does a message that has no reply yet.
 
-import { byId, submitOnEnter } from "../dom.js";
+import { byId, growToFit, submitOnEnter } from "../dom.js";
 import { imagesIn } from "../storage/images.js";
 import { tab } from "../storage/store.js";
 import { attached, setAttached } from "./attachments.js";
@@ -15,7 +15,7 @@ function fit() {
   const frame = box.parentElement;
   frame.style.height = `${frame.offsetHeight}px`; // or measuring would scroll the conversation
   box.style.height = "auto";
-  box.style.height = `${box.scrollHeight + box.offsetHeight - box.clientHeight}px`;
+  growToFit(box);
   frame.style.height = "";
 }
 

@@ -1,6 +1,6 @@
 // A user's message on the page, and the form in which it is mended.
 
-import { button, copyButton, element, submitOnEnter } from "../dom.js";
+import { button, copyButton, element, growToFit, submitOnEnter } from "../dom.js";
 import { thumbnail } from "../storage/images.js";
 
 export class QuestionView {
@@ -32,7 +32,7 @@ export class QuestionView {
     });
     submitOnEnter(box);
     this.node.replaceChildren(form);
-    box.style.height = `${box.scrollHeight + box.offsetHeight - box.clientHeight}px`;
+    growToFit(box);
     box.focus();
   }
 }
