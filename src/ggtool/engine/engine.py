@@ -91,6 +91,10 @@ class Engine:
         """Time a pass, and warn later if decoding falls far behind it. Call before the first request."""
         self._rounds.slowdown = SlowdownWatch(self.trunk, time_narrow_pass(self.trunk))
 
+    def emit_in_batches(self, seconds: float) -> None:
+        """Let a reply's tokens gather for about this long before they are emitted."""
+        self._rounds.publisher.batch_seconds = seconds
+
     @property
     def max_draft(self) -> int:
         return max(self.plan.layout.drafts.values(), default=0)

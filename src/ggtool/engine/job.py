@@ -49,7 +49,8 @@ class Job:
         self._text = TextStream(request.stop, request.stop_after)
         has_limits = request.min_indent > 0 or request.max_seconds > 0
         self._lines = LineLimits(request.min_indent, request.max_seconds) if has_limits else None
-        self._unpublished: deque[tuple[int, Choice]] = deque()
+        self._undecoded: deque[tuple[int, Choice]] = deque()
+        self._unpublished: deque[Token] = deque()
         self._masks: list[Mask | None] = []  # of its next token, and after each token of `_masked_draft`
         self._masked_draft: list[int] = []
         self._has_draft_failed = False  # the constraint raised an error somewhere in a draft from here
@@ -105,6 +106,8 @@ class Job:
 
     def rule(self, draft: Sequence[int], n_top: int = 0, mask: Mask | None = None) -> Rule:
         """Return the rule for the token after its own and then `draft`, and pay for the time that this takes."""
+        if not self.sampler.has_penalties:
+            return self.sampler.rule(self.tokens, draft, n_top, mask)  # which is quicker than reading the clock
         start = time.thread_time()
         rule = self.sampler.rule(self.tokens, draft, n_top, mask)
         self.credit -= time.thread_time() - start
@@ -141,11 +144,14 @@ class Job:
         self.fail(RequestError("logit_bias", f"it bans every token that the grammar allows at position {position}"))
 
     def _finish(self, reason: StopReason) -> None:
+        self.publish()
         self.is_over = True
         self.emit(Done(reason, self._text.stop_found, self._slot, self.sampler.seed, self.timings))
 
     def take(self, choice: Choice) -> None:
-        """Add the trunk's next token to the reply. `publish` emits it later, unless it is first or may be last."""
+        """Add the trunk's next token to the reply. `publish` emits it later, unless it is the first or the last."""
+        if not (self.request.stop or self.request.constraint or choice.top):
+            return self._take(choice)  # which is quicker than reading the clock
         start = time.thread_time()
         self._take(choice)
         self.credit -= time.thread_time() - start + len(choice.top) * _TOP_SECONDS
@@ -173,22 +179,30 @@ class Job:
 
         self.tokens.append(token)
         timings.n_predicted += 1
-        self._unpublished.append((token, choice))
+        self._undecoded.append((token, choice))
         is_end = token in self.end_ids
-        if (is_last := is_end or self.n_wanted == 0) or self.request.stop or self._lines or timings.n_predicted == 1:
-            self.publish(is_last)
+        if (is_last := is_end or self.n_wanted == 0) or self.request.stop or self._lines:
+            self._decode(is_last)
         if self._lines and self._lines.is_reached:
             self._finish("limit")
         elif self._text.stop_found is not None:
             self._finish("word")
         elif is_last:
             self._finish("eos" if is_end else self._limit_reason)
+        elif timings.n_predicted == 1:
+            self.publish()
 
-    def publish(self, is_last: bool = False) -> None:
-        """Turn the tokens that were taken into text, and emit them."""
-        while self._unpublished:
-            token, choice = self._unpublished.popleft()
+    def _decode(self, is_last: bool = False) -> None:
+        """Turn the tokens that were taken into text."""
+        while self._undecoded:
+            token, choice = self._undecoded.popleft()
             piece = b"" if token in self.end_ids else self._tokenizer.piece(token, show_control=False)
-            text = self._text.push(piece, is_last=is_last and not self._unpublished)
+            text = self._text.push(piece, is_last=is_last and not self._undecoded)
             text = self._lines.cut(text, self.timings.predicted_seconds) if self._lines else text
-            self.emit(Token(token, text, choice.logprob, choice.top))
+            self._unpublished.append(Token(token, text, choice.logprob, choice.top))
+
+    def publish(self) -> None:
+        """Emit the tokens that were taken."""
+        self._decode()
+        while self._unpublished:
+            self.emit(self._unpublished.popleft())

@@ -96,10 +96,12 @@ class Sampler:
         has_penalty = sampling.presence_penalty or sampling.frequency_penalty or sampling.repeat_penalty != 1
         self._n_recent = sampling.repeat_last_n if has_penalty else 0
         self._n_dry = sampling.dry_penalty_last_n if sampling.dry_multiplier and sampling.dry_base >= 1 else 0
+        self.has_penalties = bool(self._n_recent or self._n_dry)
 
     def _penalties(self, tokens: Sequence[int], draft: Sequence[int]) -> dict[int, Adjustment]:
         """Return the whole adjustment of each token that has a penalty."""
-        s, changes = self._sampling, dict[int, Adjustment]()
+        s = self._sampling
+        changes: dict[int, Adjustment] = {}
         if self._n_recent:
             for token, count in Counter(_recent(tokens, draft, self._n_recent)).items():
                 penalty = s.presence_penalty + count * s.frequency_penalty
@@ -112,7 +114,7 @@ class Sampler:
 
     def _adjustments(self, tokens: Sequence[int], draft: Sequence[int]) -> NDArray[Any]:
         """Return a row's adjustments. Biases may cover the whole vocabulary, so no loop here runs over them."""
-        if not (self._n_recent or self._n_dry):
+        if not self.has_penalties:
             return self._bias_rows
         changes = self._penalties(tokens, draft)
         if not self._biases:

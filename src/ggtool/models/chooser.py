@@ -183,7 +183,9 @@ class Chooser:
         extents.restore([self._backend.row_extent(self.logits, 0)], logits)
 
     def _load(self, rules: Sequence[Rule], first_choice: int) -> None:
-        settings, adjustments, n_adjustments, masks, has_proposals = [], list[bytes](), 0, list[Mask](), False
+        settings, n_adjustments, has_proposals = [], 0, False
+        adjustments: list[bytes] = []
+        masks: list[Mask] = []
         for rule in rules:
             if rule.mask is not None and not (masks and rule.mask is masks[-1]):  # inside a string, rows share one
                 masks.append(rule.mask)

@@ -8,8 +8,6 @@ from typing import Any
 
 from ggtool.processes.channel import Channel
 
-BATCH_SECONDS = 0.1  # for which messages gather. Waking the parent takes a core from the model
-
 
 class Parent:
     """The child's end of the connection. Any thread may send, and the messages arrive in order."""
@@ -18,7 +16,7 @@ class Parent:
         self.is_interrupted = False
         self._connection, self._writing = connection, threading.Lock()
         self._outbox: deque[object] = deque()
-        self._has_news, self._is_urgent = threading.Event(), threading.Event()
+        self._has_news = threading.Event()
         threading.Thread(target=self._write_batches, name="to-parent", daemon=True).start()
 
     def receive(self) -> Any:
@@ -34,20 +32,16 @@ class Parent:
             if batch := [*(self._outbox.popleft() for _ in range(len(self._outbox))), *messages]:
                 self._connection.send(batch)
 
-    def put_nowait(self, message: object, can_wait: bool = False) -> None:
-        """Queue a message, which never blocks. One that `can_wait` follows the last batch by BATCH_SECONDS."""
+    def put_nowait(self, message: object) -> None:
+        """Queue a message, which never blocks."""
         self._outbox.append(message)
-        if not can_wait:
-            self._is_urgent.set()
         if not self._has_news.is_set():
             self._has_news.set()
 
     def _write_batches(self) -> None:
         while self._has_news.wait():
             self._has_news.clear()
-            self._is_urgent.clear()
             self.send()
-            self._is_urgent.wait(BATCH_SECONDS)
 
     def interrupt(self) -> None:
         """Raise KeyboardInterrupt on this process's main thread, which Ctrl-C itself does not."""

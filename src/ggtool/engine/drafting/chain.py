@@ -155,7 +155,8 @@ class Chain:
             return {}
         if plan is None or not self._still_holds(plan, slots, is_alone):
             plan = self._plan(slots, is_alone)
-        offers, planned, drafts = plan.offers, plan.chosen, dict[Slot, Draft]()
+        offers, planned = plan.offers, plan.chosen
+        drafts: dict[Slot, Draft] = {}
         for drafter in self.drafters:
             if lengths := {slot: len(offer.odds) for slot, offer in planned.items() if offer.drafter is drafter}:
                 drafts |= self._ask(drafter, lengths)

@@ -10,6 +10,7 @@ from ggtool.engine.drafting.base import Draft
 from ggtool.engine.drafting.chain import Chain
 from ggtool.engine.job import Job
 from ggtool.engine.run.prompt_scores import PromptScorer
+from ggtool.engine.run.publisher import Publisher
 from ggtool.engine.run.slowdown import SlowdownWatch
 from ggtool.engine.slot import Slot
 from ggtool.models.batch import Span
@@ -58,7 +59,7 @@ class Rounds:
     def __init__(self, trunk: Trunk, chain: Chain, cache: PromptCache, scorer: PromptScorer, prefill_rows: int) -> None:
         self._trunk, self._chain, self._cache, self._prefill_rows = trunk, chain, cache, prefill_rows
         self._backend, self._chooser, self._scorer = trunk.recorder.backend, trunk.chooser, scorer
-        self._unpublished: list[Job] = []
+        self.publisher = Publisher()
         self.n_passes = 0
         self.slowdown: SlowdownWatch | None = None
 
@@ -71,12 +72,12 @@ class Rounds:
         if slots := [slot for slot in slots if not (slot.running.is_over or slot in scored)]:
             self._run_pass(slots)
         if not self._backend.is_queued:
-            self._publish()
+            self.publisher.publish_if_due()
 
-    def _publish(self) -> None:
-        """Emit the last round's tokens. On a GPU that waits until the card has its next work."""
-        while self._unpublished:
-            self._unpublished.pop().publish()
+    def _publish_during_pass(self) -> None:
+        """On a GPU, emit the last round's tokens now that the card has its next work."""
+        if self._backend.is_queued:
+            self.publisher.publish_if_due()
 
     def _choose_late(self, job: Job) -> None:
         """Choose the token whose mask came too late for its own round."""
@@ -111,7 +112,7 @@ class Rounds:
         """Read and score a chunk of some prompts. They have a pass to themselves, as scoring overwrites the logits."""
         spans, first_row = self._lay_out({slot: Draft() for slot in slots}), 0
         self._start_pass(spans)
-        self._publish()
+        self._publish_during_pass()
         self._chooser.choose([])()  # with no rules, this only waits for the pass to end
         for slot, span in spans.items():
             self._scorer.score(slot.running, span, first_row)
@@ -135,7 +136,7 @@ class Rounds:
             row_rules += own_rules + [_UNREAD] * (spans[slot].n_outputs - len(own_rules))
         collect = self._chooser.choose(row_rules)
         self._note_read(spans)
-        self._publish()
+        self._publish_during_pass()
         chain.plan_ahead(decoding, is_alone=len(slots) == 1)
 
         choices, first_row = collect(), 0
@@ -146,6 +147,7 @@ class Rounds:
                 self._note_prompt_progress(slot)
             if span.n_outputs and not rules[slot]:
                 slot.running.held_logits = self._chooser.get_logits(first_row)
+                slot.running.publish()  # as no round may run until its mask comes
             self._settle(slot, drafts[slot], choices[first_row : first_row + len(rules.get(slot, ()))])
             first_row += span.n_outputs
 
@@ -182,7 +184,8 @@ class Rounds:
 
         All grammars work at once. Waiting for them costs a job no credit for as long as the card has work.
         """
-        judged, pending = dict[Slot, list[int]](), set[futures.Future[Any]]()
+        judged: dict[Slot, list[int]] = {}
+        pending: set[futures.Future[Any]] = set()
         for slot, span in spans.items():
             if span.n_outputs:
                 judged[slot] = _open_part(slot.running, drafts[slot])[: span.n_tentative]
@@ -198,7 +201,7 @@ class Rounds:
     def _settle(self, slot: Slot, draft: Draft, choices: Sequence[Choice]) -> None:
         """Give the job the trunk's tokens for as long as its draft foretold them."""
         job, n_verified, n_accepted = slot.running, min(len(draft.tokens), len(choices)), 0
-        self._unpublished.append(job)
+        self.publisher.jobs.add(job)
         job.timings.n_drafted += n_verified
         job.timings.n_rounds += job.is_decoding
         for row, choice in enumerate(choices):

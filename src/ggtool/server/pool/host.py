@@ -34,6 +34,7 @@ from ggtool.text.grammars.matcher import matcher_for
 log = logging.getLogger(__name__)
 
 MAX_LOGPROBS = 1 << 24  # in one reply
+BATCH_SECONDS = 0.1  # for which tokens gather. Waking the server takes a core from the model
 
 
 def _too_many_logprobs() -> RequestError:
@@ -71,7 +72,7 @@ class _Generation:
                 return self._answer(event.error)
             # Progress gets a copy, since the job's timings go on changing until the answer is sent.
             timings = replace(self._job.timings) if isinstance(event, Progress) else self._job.timings
-            self._answer((event, timings), can_wait=isinstance(event, Token) and timings.n_predicted > 1)
+            self._answer((event, timings))
             if isinstance(event, Done) and self._requests:
                 try:
                     self._job = self._engine.enqueue(self._requests.popleft(), self._emit)
@@ -118,8 +119,8 @@ class Host:
         self._generations: dict[int, _Generation] = {}
         self._workers: list[Workers] = []  # one for each slot's grammar, and one for images
 
-    def _answer(self, call_id: int, answer: object, can_wait: bool = False) -> None:
-        self._parent.put_nowait((call_id, answer), can_wait)
+    def _answer(self, call_id: int, answer: object) -> None:
+        self._parent.put_nowait((call_id, answer))
 
     def generate(self, call_id: int, choices: list[PreparedRequest], owner: str) -> None:
         """Answer None once the first choice is queued, and then each event."""
@@ -206,6 +207,7 @@ class Host:
             start_early(model, self._free_workers[-1])
         if model.engine.images:
             model.engine.images.decode = partial(decoder.submit, "prompt", pixels_of)
+        model.engine.emit_in_batches(BATCH_SECONDS)
         gc.freeze()  # or each full collection would walk all that has been loaded, with every thread waiting
         log.info("%s", _memory_line(model))
 
