@@ -99,8 +99,7 @@ def test_a_notice_is_logged_once_however_many_processes_give_it(new_workers, cap
     assert caplog.messages == ["100% %s"]
 
 
-def test_a_child_never_waits_for_a_parent_that_does_not_read(monkeypatch):
-    monkeypatch.setattr(parents, "BATCH_SECONDS", 600)
+def test_a_child_never_waits_for_a_parent_that_does_not_read():
     ours, theirs = map(Channel, Pipe())
     parent, messages = parents.Parent(theirs), [bytes([index]) * (1 << 20) for index in range(20)]
     for message in messages:
@@ -109,14 +108,3 @@ def test_a_child_never_waits_for_a_parent_that_does_not_read(monkeypatch):
     while len(received) < len(messages):
         received += ours.recv()
     assert received == messages
-
-
-def test_messages_that_can_wait_go_with_the_next_that_cannot(monkeypatch):
-    monkeypatch.setattr(parents, "BATCH_SECONDS", 600)
-    ours, theirs = map(Channel, Pipe())
-    (parent := parents.Parent(theirs)).put_nowait("first", can_wait=True)
-    assert ours.recv() == ["first"]
-    parent.put_nowait("second", can_wait=True)
-    assert not ours.poll(0.05)
-    parent.put_nowait("last")
-    assert ours.recv() == ["second", "last"]

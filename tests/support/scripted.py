@@ -79,8 +79,13 @@ def _follow_script(client, model):
         client.request_seen, client.prompt = request, image_marks.decode(model.tokenizer, request.prompt)
         return enqueue(replace(request, constraint=Script(client.script, model.masks, request.constraint)), emit)
 
+    def stand_still():
+        for job in engine._rounds.publisher.jobs:
+            job.publish()
+        time.sleep(0.02)
+
     engine.enqueue = enqueue_with_script
-    engine.step = lambda wait_seconds: time.sleep(0.02) if client.holds() else step(0.05)
+    engine.step = lambda wait_seconds: stand_still() if client.holds() else step(0.05)
     client.engine, client.holds = engine, lambda: False
 
 

@@ -39,7 +39,7 @@ from ggtool.engine.run.round import Rounds
 from ggtool.engine.run.slowdown import SlowdownWatch, time_narrow_pass
 from ggtool.engine.settings import EngineSettings
 from ggtool.engine.slot import Slot
-from ggtool.engine.status import RoundCounts, SlotStatus, Status
+from ggtool.engine.status import SlotStatus, Status
 from ggtool.errors import GgtoolError, RequestError
 from ggtool.models.image_rows import FIRST_IMAGE_ID
 from ggtool.text.image_marks import IMAGE_ROW
@@ -69,7 +69,7 @@ class Engine:
         self.reply_share, self._settings = ReplyShare(), settings
         self._files = SlotFiles(self.trunk, self.cache)
         self._disk: DiskCache | None = None
-        self._totals, self._counts = Timings(), RoundCounts()
+        self._totals = Timings()
         self._arrival = threading.Condition()  # guards the next three, and which job a slot has
         self._aborted_for: str | None = None
         self._waiting: list[Job] = []
@@ -106,7 +106,7 @@ class Engine:
             for job in (slot.job for slot in self._slots if slot.job and slot.job.is_over):
                 totals += job.timings
         n_processing = sum(slot.is_processing for slot in slots)
-        return Status(slots, totals, self._rounds.n_passes, n_processing, n_waiting, self._counts)
+        return Status(slots, totals, self._rounds.n_passes, n_processing, n_waiting, self._rounds.counts)
 
     @property
     def is_idle(self) -> bool:
@@ -253,13 +253,7 @@ class Engine:
         return self._disk is not None and self._disk.is_resuming(slot)
 
     def _take_turn(self, slots: Sequence[Slot]) -> None:
-        take_turn(self.images.ready(slots) if self.images else slots, self._run)
-
-    def _run(self, slots: Sequence[Slot]) -> None:
-        before = [(job := slot.running, job.timings.n_drafted, job.timings.n_accepted) for slot in slots]
-        self._rounds.run(slots)
-        for counts in before:
-            self._counts.add(*counts)
+        take_turn(self.images.ready(slots) if self.images else slots, self._rounds.run)
 
     def _release(self) -> None:
         for slot in self._slots:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, field
 
-from ggtool.engine.job import Job
 from ggtool.engine.request import Request, Timings
 from ggtool.engine.settings import MAX_DRAFT
 from ggtool.engine.slot import Slot
@@ -48,10 +47,12 @@ class RoundCounts:
     n_drafts: int = 0
     n_accepted_at: list[int] = field(default_factory=lambda: [0] * MAX_DRAFT)  # each place in a draft
 
-    def add(self, job: Job, n_drafted: int, n_accepted: int) -> None:
-        """Count one job's part in a round. `n_drafted` and `n_accepted` are its totals before that round."""
+    def add(self, length: int, n_verified: int = 0, n_accepted: int = 0) -> None:
+        """Count one slot's part in a pass, after which its sequence has `length` tokens."""
         self.n_busy_slots += 1
-        self.longest = max(self.longest, len(job.tokens))
-        self.n_drafts += job.timings.n_drafted > n_drafted
-        for place in range(min(MAX_DRAFT, job.timings.n_accepted - n_accepted)):
-            self.n_accepted_at[place] += 1
+        if length > self.longest:
+            self.longest = length
+        if n_verified:
+            self.n_drafts += 1
+            for place in range(min(MAX_DRAFT, n_accepted)):
+                self.n_accepted_at[place] += 1

@@ -95,6 +95,8 @@ class PromptCache:
 
     def protect(self, slot: Slot, positions: range) -> None:
         """Copy out what parked sequences still need of these positions. Call it before they are written."""
+        if not self._parked:
+            return
         for page in range(positions.start // PAGE, ceil_div(positions.stop, PAGE)):
             first = max(positions.start, page * PAGE)
             if owners := [

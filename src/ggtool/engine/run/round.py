@@ -13,6 +13,7 @@ from ggtool.engine.run.prompt_scores import PromptScorer
 from ggtool.engine.run.publisher import Publisher
 from ggtool.engine.run.slowdown import SlowdownWatch
 from ggtool.engine.slot import Slot
+from ggtool.engine.status import RoundCounts
 from ggtool.models.batch import Span
 from ggtool.models.chooser import Choice, Proposal, Rule
 from ggtool.models.trunk import Trunk
@@ -60,17 +61,22 @@ class Rounds:
         self._trunk, self._chain, self._cache, self._prefill_rows = trunk, chain, cache, prefill_rows
         self._backend, self._chooser, self._scorer = trunk.recorder.backend, trunk.chooser, scorer
         self.publisher = Publisher()
-        self.n_passes = 0
+        self.n_passes, self.counts = 0, RoundCounts()
         self.slowdown: SlowdownWatch | None = None
 
     def run(self, slots: Sequence[Slot]) -> None:
+        scored, ordinary = [], []
         for slot in slots:
-            if slot.running.held_logits is not None:
-                self._choose_late(slot.running)
-        if scored := list(filter(_is_being_scored, slots)):
+            if (job := slot.running).held_logits is not None:
+                self._choose_late(job)
+            if _is_being_scored(slot):
+                scored.append(slot)
+            elif not job.is_over:
+                ordinary.append(slot)
+        if scored:
             self._run_scoring_pass(scored)
-        if slots := [slot for slot in slots if not (slot.running.is_over or slot in scored)]:
-            self._run_pass(slots)
+        if ordinary:
+            self._run_pass(ordinary)
         if not self._backend.is_queued:
             self.publisher.publish_if_due()
 
@@ -120,6 +126,7 @@ class Rounds:
         self._note_read(spans)
         for slot in spans:
             self._note_prompt_progress(slot)
+            self.counts.add(len(slot.running.tokens))
 
     def _run_pass(self, slots: Sequence[Slot]) -> None:
         chain = self._chain
@@ -215,5 +222,6 @@ class Rounds:
                 break
             slot.consumed.append(job.tokens[-1])
             slot.n_kept += 1
+        self.counts.add(len(job.tokens), n_verified, n_accepted)
         if n_verified and not job.is_over:
             self._chain.learn(slot, n_verified, n_accepted)
