@@ -121,10 +121,14 @@ KERNEL(walk, THREADS) {
     }
     BARRIER();
 
-    u64 winner = 0;
-    for (int j = 0; j < k; ++j) winner = max(winner, draws[j]);
-    previous = token_of(winner);  // -1 if there is none
-    if (winner ? n_own && token == previous : THREAD == 0) {
+    u64 best = 0;
+    int winner = 0;
+    for (int j = 0; j < k; ++j) {
+      winner = draws[j] > best ? j : winner;
+      best = max(best, draws[j]);
+    }
+    previous = token_of(best);  // -1 if there is none
+    if (THREAD == winner) {
       choice->token = previous;
       choice->logit = score;
       choice->log_sum_exp = log_sum_exp;
