@@ -48,12 +48,17 @@ if(GGTOOL_SANITIZE)
   target_link_options(settings INTERFACE -fsanitize=address,undefined)
 endif()
 
-nanobind_add_module(_native STABLE_ABI NOMINSIZE NOSTRIP
-  ${native}/bindings.cpp ${native}/choose.cpp ${native}/executor.cpp
-  ${native}/codecs/codec_bindings.cpp ${native}/codecs/encode_blocks.cpp ${native}/codecs/gguf_blocks.cpp
-  ${native}/os.cpp ${native}/profile.cpp
+set(apart ${native}/codecs/codec_bindings.cpp ${native}/codecs/encode_blocks.cpp ${native}/codecs/gguf_blocks.cpp
+  ${native}/os.cpp)
+nanobind_add_module(_native STABLE_ABI NOMINSIZE NOSTRIP ${apart}
+  ${native}/bindings.cpp ${native}/choose.cpp ${native}/executor.cpp ${native}/profile.cpp
   ${native}/repack/repack_cpu.cpp ${native}/repack/repack_gpu.cpp ${native}/thread_pool.cpp)
 target_link_libraries(_native PRIVATE settings Threads::Threads)
+# Much of these files' time goes on reading headers, which a unity build does once. The codecs' names and the
+# macros of windows.h would clash with the rest.
+get_directory_property(targets BUILDSYSTEM_TARGETS)  # nanobind's own library is among them
+set_target_properties(${targets} PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(${apart} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 if(MINGW)
   target_link_options(_native PRIVATE -static)
 endif()

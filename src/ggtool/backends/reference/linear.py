@@ -7,6 +7,7 @@ from ggtool.backends import ops
 from ggtool.weights.hadamard import hadamard
 
 Floats = NDArray[np.floating]
+_BLOCK_ROWS = 256  # of a matrix, which are widened once for all the rows of a batch
 
 
 def live(count: ops.Buffer) -> slice:
@@ -84,8 +85,11 @@ def prepare(op: ops.Prepare) -> None:
 def _multiply(product: ops.Product, rows: slice) -> Floats:
     # einsum, since the order of a BLAS sum depends on its threads and on the number of rows.
     out = np.empty((rows.stop, product.matrix.spec.n_rows))
-    for row, x in enumerate(product.x.handle[rows]):
-        out[row] = np.einsum("ij,j->i", product.matrix.handle, x)
+    for first in range(0, out.shape[1], _BLOCK_ROWS):
+        block = slice(first, first + _BLOCK_ROWS)
+        weights = product.matrix.handle[block].astype(np.float64)
+        for row, x in enumerate(product.x.handle[rows]):
+            out[row, block] = np.einsum("ij,j->i", weights, x)
     return out + product.bias.handle if product.bias else out
 
 
