@@ -1,9 +1,14 @@
-"""What PoCL cannot show by running: the limits and extensions of real GPUs."""
+"""The limits and extensions of real GPUs, which the other tests on PoCL do not reach."""
+
+from contextlib import closing
 
 import pytest
-from support.backends import flagship_launches
+from support.backends import flagship_launches, open_opencl_or_skip
 
+from ggtool.backends.check import Coverage, disagreement, kernel_errors
+from ggtool.backends.gpu.backend import GpuBackend
 from ggtool.backends.opencl.device import build_options, host_flags
+from ggtool.formats.tensors import BF16, PTQ1_0
 
 
 def test_the_27b_stays_within_the_smallest_gpus_limits():
@@ -30,6 +35,13 @@ def test_the_27b_stays_within_the_smallest_gpus_limits():
 )
 def test_extensions_are_used_where_a_device_has_them(name, version, extensions, expected):
     assert build_options(name, version, extensions) == expected.split()
+
+
+@pytest.mark.gpu
+def test_the_kernels_that_sum_over_a_group_hold_with_every_extension_of_the_device():
+    coverage = Coverage(frozenset([PTQ1_0]), frozenset(), frozenset([20]), gates=frozenset([(PTQ1_0, BF16)]))
+    with closing(open_opencl_or_skip()) as device:
+        assert disagreement(kernel_errors(GpuBackend("opencl", device), coverage)) is None
 
 
 def test_intel_is_forced_to_keep_the_slow_tier_on_the_host():

@@ -59,14 +59,22 @@ def fake_driver():
     return fake_cuda.install()
 
 
+def open_opencl_or_skip():
+    try:
+        return open_opencl()
+    except DeviceError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(str(error))
+
+
 def _open_device(api):
     if api == "opencl":
-        try:
-            return open_opencl()
-        except DeviceError as error:
-            if os.environ.get("CI"):
-                raise
-            pytest.skip(str(error))
+        device = open_opencl_or_skip()
+        # The fake CUDA driver runs the shared kernels with subgroups, so PoCL runs them without.
+        if "-DON_CPU" in device._options and "-DSUBGROUPS" in device._options:
+            device._options.remove("-DSUBGROUPS")
+        return device
     if real_gpu_error():
         fake_driver()
     from ggtool.backends.cuda.device import CudaDevice

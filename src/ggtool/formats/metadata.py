@@ -48,12 +48,13 @@ def _decode(kind: ValueType, count: int, data: bytes, at: int) -> tuple[list[Any
         layout = f"<{count}{STRUCT_CODES[kind]}"
         return list(struct.unpack_from(layout, data, at)), at + struct.calcsize(layout)
     items: list[Any] = []
-    for _ in range(count):
-        if kind == ValueType.STRING:
+    if kind == ValueType.STRING:
+        for _ in range(count):
             start = at + 8
             at = start + _LENGTH.unpack_from(data, at)[0]
-            items.append(data[start:at].decode(errors="replace"))
-        else:
+            items.append(data[start:at].decode("utf-8", "replace"))
+    else:
+        for _ in range(count):
             item_kind, n_items = struct.unpack_from("<IQ", data, at)
             array, at = _decode(ValueType(item_kind), n_items, data, at + 12)
             items.append(array)

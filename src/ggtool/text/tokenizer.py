@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
+from itertools import compress, count
 
 from tokenizers import Regex, pre_tokenizers
 from tokenizers import Tokenizer as Pipeline
@@ -88,8 +89,8 @@ class Tokenizer:
         return len(self._texts)
 
     def _of_kind(self, wanted: TokenKind) -> dict[str, int]:
-        pairs = enumerate(zip(self._texts, self._kinds, strict=True))
-        return {text: token for token, (text, kind) in pairs if kind == wanted and text}
+        tokens = compress(count(), map(wanted.__eq__, self._kinds))
+        return {text: token for token in tokens if (text := self._texts[token])}
 
     def _named_id(self, metadata: Metadata, role: str) -> int | None:
         token = metadata.optional(f"tokenizer.ggml.{role}_token_id", int)
