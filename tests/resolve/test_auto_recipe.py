@@ -114,10 +114,11 @@ def test_a_12_gb_card_on_windows_keeps_its_window_and_q4_0_and_is_told_where_dec
     assert f"q4_0 keys and q4_0 values, and decoding slows from position {plan['kv_vram_cells']:,}" in caplog.text
 
 
-def test_under_wsl2_the_slow_tier_stays_within_what_can_be_pinned(machine, monkeypatch):
+def test_under_wsl2_the_slow_tier_stays_within_what_can_be_pinned(machine, monkeypatch, caplog):
     monkeypatch.setattr(system, "is_wsl", lambda: True)
     plan = planned(10.75, 1)
     assert plan["cache_type_k"] == "q4_0" and plan["n_ctx"] > 220_000 and plan["host_bytes"] - (512 << 20) < 0.9e9
+    assert "12gb-262k has no room for 90% of its own" in caplog.text
 
 
 def test_a_smaller_card_gets_a_shorter_window_and_never_coarser_keys(machine):

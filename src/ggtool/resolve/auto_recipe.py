@@ -13,7 +13,7 @@ from ggtool.recipe.schema import Settings
 from ggtool.resolve.devices import planning_target, warn_if_card_is_held
 from ggtool.resolve.files import ModelFiles, find_files
 from ggtool.resolve.forms import model_form
-from ggtool.resolve.recipe_ladder import GPU_RECIPES, VRAM_SHARES, Rung, best_rung, with_longest_window
+from ggtool.resolve.recipe_ladder import GPU_RECIPES, Rung, best_rung, vram_share, with_longest_window
 from ggtool.resolve.recognition import recognise, recognise_remote
 from ggtool.weights.architecture import check_model, head_names
 
@@ -43,7 +43,7 @@ def _explain(rung: Rung, target: Target) -> None:
         if plan.budget.is_unified:
             reasons.append(f"{larger} would take over half, and other programs share it")
         else:
-            reasons.append(f"{larger} has no room for {VRAM_SHARES[larger]:.0%} of its own")
+            reasons.append(f"{larger} has no room for {vram_share(larger):.0%} of its own")
     log.info("ggtool %s: --recipe auto chose %s on %s: %s", __version__, rung.recipe, target.name, "; ".join(reasons))
 
 

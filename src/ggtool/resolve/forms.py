@@ -21,7 +21,7 @@ from ggtool.formats.tensors import RUNNABLE_TYPES, StoredTensor
 from ggtool.hub import sources
 from ggtool.hub.published import BONSAI_2_HEAD, PUBLISHED
 from ggtool.hub.remote_file import hub_cache
-from ggtool.progress import format_bytes
+from ggtool.progress import format_bytes, log_once
 from ggtool.recipe.schema import Settings
 from ggtool.resolve.recognition import recognise_by_hash, recognise_remote
 from ggtool.store.entries import Entry
@@ -272,7 +272,7 @@ def model_form(settings: Settings) -> Form:
     if not _drafts_with_a_head(settings):
         return grafted.trunk
     if head_names(grafted.trunk.plan(header_only=True)[0]):
-        log.info("%s has a head of its own, so %s is not used", settings.model, settings.head)
+        log_once(log.info, "%s has a head of its own, so %s is not used", settings.model, settings.head)
         return grafted.trunk
     return grafted
 

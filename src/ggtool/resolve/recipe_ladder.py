@@ -16,8 +16,8 @@ from ggtool.resolve.files import ModelFiles
 # Each recipe, with the share of its window that must stay in VRAM. A step past the boundary reads the tail at a
 # twentieth of the speed, so only a short tail is worth a finer cache. Below q4_0 the window gives way, not the keys.
 # `12gb-262k-q8` spills by design, and the q3_0 recipes are for those who name them.
-VRAM_SHARES = {"24gb-262k": 0.9, "16gb-262k": 0.9, "12gb-262k": 0.75, "8gb": 0.75}
-GPU_RECIPES = tuple(VRAM_SHARES)
+_VRAM_SHARES = {"24gb-262k": 0.9, "16gb-262k": 0.9, "12gb-262k": 0.75, "8gb": 0.75}
+GPU_RECIPES = tuple(_VRAM_SHARES)
 CPU_RECIPE = "cpu"
 _WSL_SHARE = 0.9
 _LEAST_WINDOW = 32768
@@ -33,9 +33,9 @@ class Rung:
     plan: Plan
 
 
-def _vram_share(recipe: str) -> float:
+def vram_share(recipe: str) -> float:
     """Return the share of a recipe's window that must stay in VRAM. WSL2 often pins only 1 GB for the rest."""
-    return max(VRAM_SHARES[recipe], _WSL_SHARE if system.is_wsl() else 0)
+    return max(_VRAM_SHARES[recipe], _WSL_SHARE if system.is_wsl() else 0)
 
 
 def _has_room(files: ModelFiles, target: Target, share: float) -> bool:
@@ -59,13 +59,13 @@ def _planned(recipe: str, files: ModelFiles, target: Target) -> Rung:
 def best_rung(files_under: Callable[[str], ModelFiles], target: Target) -> Rung:
     """Return the first recipe with room for enough of its window, or else the smallest."""
     *larger, smallest = GPU_RECIPES if target.is_gpu else (CPU_RECIPE,)
-    recipe = next((each for each in larger if _has_room(files_under(each), target, _vram_share(each))), smallest)
+    recipe = next((each for each in larger if _has_room(files_under(each), target, vram_share(each))), smallest)
     return _planned(recipe, files_under(recipe), target)
 
 
 def with_longest_window(rung: Rung, target: Target, longest: int) -> Rung:
     """Return a GPU's rung with the longest window of which enough stays in VRAM, or else with the least window."""
-    share, windows = _vram_share(rung.recipe), range(min(_LEAST_WINDOW, longest), longest + 1, _WINDOW_STEP)
+    share, windows = vram_share(rung.recipe), range(min(_LEAST_WINDOW, longest), longest + 1, _WINDOW_STEP)
     n_roomy = bisect_left(
         windows, True, key=lambda n: not _has_room(rung.files.with_settings(ctx_size=n), target, share)
     )
