@@ -45,6 +45,7 @@ def test_49000_biases_in_one_slot_cost_the_other_little(tmp_path):
     engine = engine_for(rewrite(TRUNK, tmp_path / "wide.gguf", tensors=tensors), n_slots=2)
     plain = replace(GREEDY, ignore_eos=True)
     biased = Sampling(ignore_eos=True, presence_penalty=1.5, logit_bias=dict.fromkeys(range(49_000), 0.5))
-    alone, beside = seconds_beside(), seconds_beside(Request([98], biased))
+    pairs = [(seconds_beside(), seconds_beside(Request([98], biased))) for _ in range(7)]
+    alone, beside = map(min, zip(*pairs, strict=True))  # a run is so short that other tenants can double it
     print(f"the reply took {beside / alone:.2f} times the processor time that it takes alone")
     assert beside < 3 * alone

@@ -184,7 +184,7 @@ class Chooser:
 
     def _load(self, rules: Sequence[Rule], first_choice: int) -> None:
         settings, n_adjustments, has_proposals = [], 0, False
-        adjustments: list[bytes] = []
+        adjustments: list[memoryview] = []
         masks: list[Mask] = []
         for rule in rules:
             if rule.mask is not None and not (masks and rule.mask is masks[-1]):  # inside a string, rows share one
@@ -195,7 +195,7 @@ class Chooser:
                 n_adjustments, len(rule.adjustments), 0 if rule.mask is None else len(masks), len(rule.proposal),
             ))  # fmt: skip
             if len(rule.adjustments):
-                adjustments.append(np.asarray(rule.adjustments, ops.ADJUSTMENT).tobytes())
+                adjustments.append(np.asarray(rule.adjustments, ops.ADJUSTMENT).view(np.uint8).data)
                 n_adjustments += len(rule.adjustments)
             has_proposals |= bool(rule.proposal)
         self._backend.write(self._first_choice, [first_choice])
