@@ -39,3 +39,10 @@ def test_a_stop_string_ends_a_reply_without_waiting_for_its_batch(plain_trunk, m
     expected, done = generate(engine, SHORT, max_tokens=25, stop=stop)
     engine.emit_in_batches(0.1)
     assert done.reason == "word" and batches_of(engine, monkeypatch, 0.001, stop=stop) == [expected[:1], expected[1:]]
+
+
+def test_a_job_that_ends_between_two_batches_is_not_kept(plain_trunk, monkeypatch):
+    (engine := engine_for(plain_trunk)).emit_in_batches(0.1)
+    batches_of(engine, monkeypatch, 0.001)
+    engine.step()
+    assert not engine._rounds.publisher.jobs

@@ -258,6 +258,7 @@ class Engine:
     def _release(self) -> None:
         for slot in self._slots:
             if slot.job and slot.job.is_over:
+                self._rounds.publisher.jobs.discard(slot.job)  # or an idle engine would keep its prompt and images
                 if slot.job.request.release:
                     slot.job.request.release()
                 for drafter in self.chain.learned:
