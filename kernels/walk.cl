@@ -121,6 +121,7 @@ KERNEL(walk, THREADS) {
     }
     BARRIER();
 
+    // PoCL 7.1 picks the wrong thread if each compares its own token with the draw, so the writer goes by its index.
     u64 best = 0;
     int winner = 0;
     for (int j = 0; j < k; ++j) {

@@ -106,8 +106,8 @@ class Job:
 
     def rule(self, draft: Sequence[int], n_top: int = 0, mask: Mask | None = None) -> Rule:
         """Return the rule for the token after its own and then `draft`, and pay for the time that this takes."""
-        if not self.sampler.has_penalties:
-            return self.sampler.rule(self.tokens, draft, n_top, mask)  # which is quicker than reading the clock
+        if not self.sampler.has_penalties:  # such a rule takes less time than timing it would
+            return self.sampler.rule(self.tokens, draft, n_top, mask)
         start = time.thread_time()
         rule = self.sampler.rule(self.tokens, draft, n_top, mask)
         self.credit -= time.thread_time() - start
@@ -151,7 +151,7 @@ class Job:
     def take(self, choice: Choice) -> None:
         """Add the trunk's next token to the reply. `publish` emits it later, unless it is the first or the last."""
         if not (self.request.stop or self.request.constraint or choice.top):
-            return self._take(choice)  # which is quicker than reading the clock
+            return self._take(choice)  # this takes less time than timing it would
         start = time.thread_time()
         self._take(choice)
         self.credit -= time.thread_time() - start + len(choice.top) * _TOP_SECONDS

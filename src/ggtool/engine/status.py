@@ -50,8 +50,7 @@ class RoundCounts:
     def add(self, length: int, n_verified: int = 0, n_accepted: int = 0) -> None:
         """Count one slot's part in a pass, after which its sequence has `length` tokens."""
         self.n_busy_slots += 1
-        if length > self.longest:
-            self.longest = length
+        self.longest = max(self.longest, length)
         if n_verified:
             self.n_drafts += 1
             for place in range(min(MAX_DRAFT, n_accepted)):

@@ -7,7 +7,7 @@ from ggtool.backends import ops
 from ggtool.weights.hadamard import hadamard
 
 Floats = NDArray[np.floating]
-_BLOCK_ROWS = 256  # of a matrix, which are widened once for all the rows of a batch
+_BLOCK_ROWS = 256  # this many rows of a matrix are converted to float64 at a time, once for the whole batch
 
 
 def live(count: ops.Buffer) -> slice:

@@ -81,7 +81,7 @@ class Rounds:
             self.publisher.publish_if_due()
 
     def _publish_during_pass(self) -> None:
-        """On a GPU, emit the last round's tokens now that the card has its next work."""
+        """On a GPU, emit the tokens that are due, now that the card has its next work."""
         if self._backend.is_queued:
             self.publisher.publish_if_due()
 
@@ -154,7 +154,7 @@ class Rounds:
                 self._note_prompt_progress(slot)
             if span.n_outputs and not rules[slot]:
                 slot.running.held_logits = self._chooser.get_logits(first_row)
-                slot.running.publish()  # as no round may run until its mask comes
+                slot.running.publish()  # its tokens must not wait for the mask, which may take seconds
             self._settle(slot, drafts[slot], choices[first_row : first_row + len(rules.get(slot, ()))])
             first_row += span.n_outputs
 
