@@ -16,6 +16,7 @@ from ggtool.engine.cache.disk import identity, resuming, transfers
 from ggtool.engine.prefix import PrefixKeys, shared_length
 from ggtool.engine.request import Request
 from ggtool.engine.settings import ImageSettings
+from ggtool.errors import GgtoolError
 from ggtool.formats.gguf_read import read_gguf
 from ggtool.store import prompts
 from ggtool.store.contents import clean_cache, list_cache
@@ -283,7 +284,7 @@ def test_a_pass_that_is_interrupted_stores_nothing(home):
     engine.trunk.start = lambda *args: run(*args) or signal_arrives()
     with pytest.raises(KeyboardInterrupt):
         engine.step()
-    engine.abort("stopping")
+    engine.abort(GgtoolError("stopping"))
     engine.flush()
     assert not files(home) and (home / "bytes").exists()  # so the cache was on
 

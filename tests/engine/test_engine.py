@@ -164,7 +164,7 @@ def test_ctrl_c_in_a_call_leaves_it_to_be_failed():
     future = engine.call(lambda: signal.default_int_handler(signal.SIGINT, None))
     with pytest.raises(KeyboardInterrupt):
         engine.step()
-    engine.abort("stopping")
+    engine.abort(GgtoolError("stopping"))
     assert str(future.exception(0)) == "stopping"
     with pytest.raises(GgtoolError, match="stopping"):
         engine.call(print)

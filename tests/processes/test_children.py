@@ -27,7 +27,7 @@ def new_workers():
     made = []
     yield lambda *arguments: made.append(Workers(*arguments)) or made[-1]
     for workers in made:
-        workers.close("closed")
+        workers.close(GgtoolError("closed"))
 
 
 def test_a_worker_that_dies_fails_only_its_task_and_is_replaced(new_workers):
@@ -79,7 +79,7 @@ def test_a_long_task_ends_when_it_is_cancelled_or_its_workers_close(new_workers,
     process, outcome = start_endless_task()
     assert outcome.cancel() and process.wait(120) == KILLED
     process, outcome = start_endless_task()
-    workers.close("closed")
+    workers.close(GgtoolError("closed"))
     assert str(outcome.exception(120)) == str(workers.submit("a", len).exception(120)) == "closed"
     assert process.poll() == KILLED
 

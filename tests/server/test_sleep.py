@@ -20,6 +20,9 @@ from support.processes import (
     status_for_a_claim,
     wait_until,
 )
+from support.scripted import scripted_server
+
+from ggtool.errors import GgtoolError
 
 N_CTX = 65536  # so that a reply without a limit outlasts its test
 FLAGS = ("--backend", "cpu", "-t", 1, "--temp", 0, "--spec-type", "none", "-c", N_CTX, "--sleep-idle-seconds", 0.3)
@@ -101,6 +104,27 @@ def test_a_wake_that_fails_is_a_503_in_each_shape_and_the_next_request_tries_aga
     late = http.post("/v1/messages", json=chat | {"stream": True, "messages": [user("a " * N_CTX)]})
     assert late.status_code == 200 and "\nevent: error\n" in late.text
     assert events(late)[0]["error"]["message"].startswith("prompt is too long")
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (GgtoolError("the GPU was lost"), "the GPU was lost"),
+        (MemoryError(), "out of memory"),
+        (KeyError("private"), "an internal error; the server's log has the details"),
+    ],
+)
+def test_a_model_that_fails_tells_its_requests_why_and_the_server_stays(error, cause):
+    def fail_once_busy():
+        if not http.engine.is_idle:
+            raise error
+        return True
+
+    with scripted_server(sleep_idle_seconds=600) as http:
+        http.script, http.holds = "Never written.", fail_once_busy
+        response = http.post("/completion", json={"prompt": "a"})
+        assert (response.status_code, response.json()["error"]["message"]) == (503, f"the model failed: {cause}")
+        assert http.get("/health").status_code == 200
 
 
 def test_a_model_that_does_not_fit_at_the_start_ends_the_server_with_the_numbers():

@@ -71,7 +71,7 @@ class Engine:
         self._disk: DiskCache | None = None
         self._totals = Timings()
         self._arrival = threading.Condition()  # guards the next three, and which job a slot has
-        self._aborted_for: str | None = None
+        self._aborted_for: GgtoolError | None = None
         self._waiting: list[Job] = []
         self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
 
@@ -185,20 +185,20 @@ class Engine:
 
     def _refuse_if_aborted(self) -> None:
         if self._aborted_for:
-            raise GgtoolError(self._aborted_for)
+            raise self._aborted_for
 
-    def abort(self, problem: str) -> None:
+    def abort(self, error: GgtoolError) -> None:
         """Fail every request and call that is running or waiting, or was on its way."""
         with self._arrival:
-            self._aborted_for = problem
+            self._aborted_for = error
             jobs, self._waiting = [slot.job for slot in self._slots if slot.job] + self._waiting, []
         for job in jobs:
             if not job.is_over:
-                job.fail(GgtoolError(problem))
+                job.fail(error)
         while self._calls:
             future = self._calls.popleft()[1]
             if not future.done() and (future.running() or future.set_running_or_notify_cancel()):
-                future.set_exception(GgtoolError(problem))
+                future.set_exception(error)
 
     def flush(self) -> None:
         """Finish writing the prompt cache to disk. Call before the process ends, or stops calling `step`."""

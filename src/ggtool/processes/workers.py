@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
+from copy import copy
 from typing import Any, NamedTuple, TypeVar
 
 import psutil
@@ -82,7 +83,7 @@ class Workers:
         self._make_context, self._label = make_context, label
         self._threads = ThreadPoolExecutor(n_processes, "worker")
         self._idle: list[Child] = []  # the one that was used last has the warmest caches
-        self._farewell: str | None = None
+        self._farewell: GgtoolError | None = None
 
     def submit(self, field: str, work: Callable[..., T], *arguments: object, n_bytes: int = 0) -> Future[T]:
         """Run `work(context, *arguments)`. A task that passes a limit is the fault of the request's `field`.
@@ -100,7 +101,7 @@ class Workers:
             try:
                 outcome.set_result(self._try_twice(outcome, task))
             except Exception as error:
-                outcome.set_exception(GgtoolError(self._farewell) if self._farewell else error)
+                outcome.set_exception(copy(self._farewell) if self._farewell else error)
 
     def _try_twice(self, outcome: Future[Any], task: _Task) -> Any:
         """Run a task. A process may die through no fault of its task, so that gets a second one."""
@@ -150,7 +151,7 @@ class Workers:
             child.kill()
         return [task.refusal(passed)] if passed else answers
 
-    def close(self, farewell: str) -> None:
+    def close(self, farewell: GgtoolError) -> None:
         """Kill every process. Running and later tasks fail with `farewell`."""
         self._farewell, idle, self._idle = farewell, self._idle, []
         for child in idle:

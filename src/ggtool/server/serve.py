@@ -15,7 +15,7 @@ import uvicorn
 from ggtool import system
 from ggtool.errors import GgtoolError
 from ggtool.recipe.schema import Settings
-from ggtool.server.errors import SHUTTING_DOWN
+from ggtool.server.errors import StoppingError
 from ggtool.server.http.app import create_app
 from ggtool.server.http.guard import api_keys, hosts_of
 from ggtool.server.http.router import Router
@@ -111,7 +111,7 @@ class Server:
             if drain_seconds and not (pool.is_idle or pool.failure):
                 await self._drain(drain_seconds)
         finally:
-            self._router.workers.close(SHUTTING_DOWN)
+            self._router.workers.close(StoppingError())
             await pool.close()
             self._http.closing.set_result(None)
             await serving

@@ -5,7 +5,7 @@ from http import HTTPStatus
 from ggtool.engine.request import ContextExceededError, QueueFullError
 from ggtool.errors import GgtoolError, RequestError, shortened
 from ggtool.server.apis.wire import Json
-from ggtool.server.errors import SHUTTING_DOWN, StatusError
+from ggtool.server.errors import StatusError
 
 _MAX_MESSAGE = 1000
 _TYPES = {
@@ -32,7 +32,7 @@ def describe(error: Exception) -> Json:
     extra: Json = {}
     if isinstance(error, StatusError):
         status, message = error.status, str(error)
-    elif isinstance(error, QueueFullError) or str(error).startswith(SHUTTING_DOWN):
+    elif isinstance(error, QueueFullError):
         status, message = 503, str(error)
     elif isinstance(error, RequestError):
         status, message, extra = 400, str(error), {"param": shortened(error.field, _MAX_MESSAGE)}

@@ -24,7 +24,7 @@ from ggtool.server.apis.openai.chat import ChatCompletionBody, ChatCompletionRep
 from ggtool.server.apis.openai.completions import TextCompletionBody, TextCompletionReply
 from ggtool.server.apis.openai.responses import ResponsesReply
 from ggtool.server.apis.openai.responses_request import ResponsesBody
-from ggtool.server.errors import SHUTTING_DOWN, StatusError
+from ggtool.server.errors import StatusError, StoppingError
 from ggtool.server.http import ollama, page, status
 from ggtool.server.http.exchange import Exchange, Handler
 from ggtool.server.http.generation import act_on_slot, answer, generate
@@ -142,6 +142,6 @@ def create_app(router: Router, keys: Sequence[str]) -> ASGIApp:
             await guarded(scope, receive, note)
         except asyncio.CancelledError:
             if not has_started:
-                await error_response(Request(scope), GgtoolError(SHUTTING_DOWN))(scope, receive, send)
+                await error_response(Request(scope), StoppingError())(scope, receive, send)
 
     return serve

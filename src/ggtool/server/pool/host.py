@@ -25,7 +25,7 @@ from ggtool.progress import format_gib
 from ggtool.prompting.prepared import PreparedRequest, answer_grammar
 from ggtool.resolve.loaded_model import LoadedModel, load_model
 from ggtool.resolve.resolved import resolve
-from ggtool.server.errors import SHUTTING_DOWN
+from ggtool.server.errors import StatusError, StoppingError
 from ggtool.server.pool.description import describe_model
 from ggtool.server.pool.matcher import constrained, start_early
 from ggtool.server.pool.protocol import Facts, Launch
@@ -39,6 +39,19 @@ BATCH_SECONDS = 0.1  # for which tokens gather. Waking the server takes a core f
 
 def _too_many_logprobs() -> RequestError:
     return RequestError("logprobs", f"the reply has more than the limit of {MAX_LOGPROBS}")
+
+
+def _hidden(fault: Exception) -> GgtoolError:
+    """Log a fault in ggtool itself, and return what a client may read of it."""
+    log.error("an internal error", exc_info=fault)
+    return GgtoolError("an internal error; the server's log has the details")
+
+
+def _explained(error: Exception) -> GgtoolError:
+    """Say in one line why the model could not load or go on."""
+    if isinstance(error, GgtoolError | OSError | MemoryError):
+        return GgtoolError(" ".join(str(error).splitlines()) or "out of memory")
+    return _hidden(error)
 
 
 class _Generation:
@@ -175,10 +188,7 @@ class Host:
         try:
             getattr(self, method)(call_id, *arguments)
         except Exception as error:
-            if not isinstance(error, GgtoolError):
-                log.exception("an internal error")
-                error = GgtoolError("an internal error; the server's log has the details")
-            self._answer(call_id, error)
+            self._answer(call_id, error if isinstance(error, GgtoolError) else _hidden(error))
 
     def take_calls(self) -> None:
         try:
@@ -212,14 +222,16 @@ class Host:
         log.info("%s", _memory_line(model))
 
     def run(self) -> None:
-        engine, farewell, self._is_ready = self._model.engine, SHUTTING_DOWN, True
+        engine, self._is_ready = self._model.engine, True
+        farewell: GgtoolError = StoppingError()
         try:
             self._parent.put_nowait(_facts(self._model))
             while not self._is_stopping:
                 engine.step(wait_seconds=0.2)
-        except GgtoolError as error:  # such as a lost GPU
-            farewell += f": {error}"
-            raise
+        except Exception as error:  # such as a lost GPU
+            cause = _explained(error)
+            farewell = StatusError(503, f"the model failed: {cause}")
+            raise cause from None
         finally:
             engine.abort(farewell)
             for workers in self._workers:
@@ -236,7 +248,7 @@ def host_model(parent: Parent) -> int:
     try:
         host.load(launch)
         host.run()
-    except (GgtoolError, OSError, MemoryError) as error:
-        parent.put_nowait(GgtoolError(" ".join(str(error).splitlines()) or "out of memory"))
+    except Exception as error:
+        parent.put_nowait(_explained(error))
         return 1
     return 0

@@ -17,7 +17,7 @@ from functools import partial
 from ggtool.engine.request import QueueFullError
 from ggtool.errors import GgtoolError
 from ggtool.recipe.schema import Settings
-from ggtool.server.errors import SHUTTING_DOWN, StatusError
+from ggtool.server.errors import StatusError, StoppingError
 from ggtool.server.pool.model import Model
 from ggtool.server.pool.process import ModelProcess
 from ggtool.store import holders
@@ -73,7 +73,7 @@ class Pool:
 
     def refuse_if_stopping(self) -> None:
         if self.stopping.is_set():
-            raise StatusError(503, SHUTTING_DOWN)
+            raise StoppingError()
 
     def enter(self, model: Model) -> Lease:
         """Queue a request. Its lease gives the model's process, which stays until `leave`."""
@@ -200,7 +200,7 @@ class Pool:
         """Fail the requests that are left, and wait for every process to exit."""
         self.stopping.set()
         for model in set(self._leases.values()):
-            self._refuse(model, StatusError(503, SHUTTING_DOWN))
+            self._refuse(model, StoppingError())
         for process in (processes := list(self._running.values())):
             process.stop()
         for process in processes:

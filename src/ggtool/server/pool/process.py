@@ -7,6 +7,7 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from copy import copy
 from typing import Any
 
 from ggtool import system
@@ -16,7 +17,7 @@ from ggtool.errors import GgtoolError
 from ggtool.processes.child import Child
 from ggtool.processes.workers import Workers
 from ggtool.resolve.text_model import TextModel
-from ggtool.server.errors import SHUTTING_DOWN
+from ggtool.server.errors import StoppingError
 from ggtool.server.pool.pictures import Pictures
 from ggtool.server.pool.protocol import Call, Facts, Launch, Method
 
@@ -47,6 +48,7 @@ class ModelProcess:
         self.status = AT_REST  # when it was last asked for
         self.exit_code: int | None = None
         self.problem = ""  # why it exited unasked
+        self._farewell: GgtoolError = StoppingError()  # for a request that outlives the process
         self.workers = Workers(dict)  # which prepare its requests, once they have its tokenizer
         self.pictures: Pictures | None = None  # if it reads images
         self._changed, self._loop = changed, asyncio.get_running_loop()
@@ -86,18 +88,15 @@ class ModelProcess:
                 case GgtoolError():
                     self.problem = str(message)
 
-    @property
-    def _farewell(self) -> str:
-        """The error message for a request that outlives the process. Only a shutdown stops one in mid-reply."""
-        return SHUTTING_DOWN if self.is_stopping else f"the model failed: {self.problem}"
-
     def fail_calls(self, error: GgtoolError) -> None:
+        """Fail the calls in progress with `error`, and keep it for those that outlive the process."""
+        self._farewell = copy(error)  # a raised error would keep its request alive through its traceback
         for answers in self._calls.values():
-            answers.put_nowait(error)
+            answers.put_nowait(copy(error))
 
     def _end(self, exit_code: int) -> None:
         self.exit_code, self.problem = exit_code, self.problem or f"its process ended with exit code {exit_code}"
-        self.fail_calls(GgtoolError(self._farewell))
+        self.fail_calls(self._farewell if self.is_stopping else GgtoolError(f"the model failed: {self.problem}"))
         self.workers.close(self._farewell)
         if self.pictures:
             self.pictures.worker.close(self._farewell)
@@ -110,7 +109,7 @@ class ModelProcess:
     async def calling(self, method: Method, *arguments: object) -> AsyncIterator[asyncio.Queue[Any]]:
         """Call a method of the child's `Host`, and yield its answers. To leave the block cancels a generation."""
         if self.exit_code is not None:
-            raise GgtoolError(self._farewell)
+            raise copy(self._farewell)
         call = Call(next(self._ids), method, arguments)
         answers = self._calls[call.id] = asyncio.Queue()
         try:
