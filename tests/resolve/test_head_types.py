@@ -4,10 +4,11 @@ import shutil
 
 import huggingface_hub
 import pytest
-from support.files import DATA, TRUNK, sha256
+from support.files import DATA, HEAD, TRUNK, sha256
 
 from ggtool import system
 from ggtool.formats.tensors import F32, Q4_0, Q8_0
+from ggtool.progress import log_once
 from ggtool.recipe.files import resolve_settings
 from ggtool.resolve.files import find_files
 from ggtool.resolve.preparation import prepare_files
@@ -57,3 +58,11 @@ def test_the_27b_that_version_0_1_grafted_is_found(hub, grafted, recipe, flags):
     shutil.copy(grafted, path)
     assert prepare_files(resolve_settings(recipe, flags | {"repack_cache": "off"})).model.path == path
     assert hub.n_requests == 0
+
+
+def test_a_model_with_its_own_head_keeps_it_and_the_log_says_so_once(grafted, caplog):
+    settings = resolve_settings(None, {"model": str(grafted), "head": str(HEAD), "backend": "cpu"})
+    log_once.cache_clear()
+    with caplog.at_level("INFO", "ggtool"):
+        assert find_files(settings).model.path == find_files(settings).model.path == grafted
+    assert caplog.text.count("has a head of its own") == 1
