@@ -206,20 +206,30 @@ def test_an_image_of_64_million_pixels_ends_at_most_its_own_request(cap_bytes):
         assert reply.status_code in (200, 400) and post(http, CHAT, **history([flat("WEBP")]))["choices"]
 
 
+def arrival_times(http, n_predict=-1):
+    """Yield the time at which each event of a streamed reply arrives."""
+    with http.stream("POST", "/completion", json=PLAIN | {"n_predict": n_predict, "stream": True}) as response:
+        for _ in filter(None, response.iter_lines()):
+            yield time.perf_counter()
+
+
 def test_a_reply_keeps_its_pace_beside_a_photo_of_48_million_pixels():
-    """Even alone, a stream comes in bursts a tenth of a second apart."""
+    """A reply slows as it grows, so the pace alone is that of a second reply over the same positions.
+
+    Even alone, a stream comes in bursts a tenth of a second apart.
+    """
     photo = {"messages": [user([part(flat("JPEG", (8000, 6000)))])], "max_tokens": 1}
     with capped_server("-np", 2, "-c", 131072, "--image-max-tokens", 64) as http, ThreadPoolExecutor(1) as pool:
-        with http.stream("POST", "/completion", json=PLAIN | {"n_predict": -1, "stream": True}) as response:
-            arrivals, reply = [], None
-            for _ in filter(None, response.iter_lines()):
-                arrivals.append(time.perf_counter())
-                if reply is None and arrivals[-1] > arrivals[0] + 1:
-                    n_alone, reply = len(arrivals), pool.submit(post, http, CHAT, **photo)
-                if reply and reply.done():
-                    break
+        arrivals, reply = [], None
+        for now in arrival_times(http):
+            arrivals.append(now)
+            if reply is None and now > arrivals[0] + 1:
+                n_before, reply = len(arrivals), pool.submit(post, http, CHAT, **photo)
+            if reply and reply.done():
+                break
         assert reply.result()["usage"]["prompt_tokens"] > 60
-    alone, beside = ((len(run) - 1) / (run[-1] - run[0]) for run in (arrivals[:n_alone], arrivals[n_alone:]))
+        runs = list(arrival_times(http, len(arrivals)))[n_before:], arrivals[n_before:]
+    alone, beside = ((len(run) - 1) / (run[-1] - run[0]) for run in runs)
     pause = max(later - earlier for earlier, later in pairwise(arrivals))
     print(f"{alone:.0f} tokens/s alone and {beside:.0f} beside it; the longest pause was {pause:.2f} s")
     assert pause < 0.5 and beside > alone / 2
