@@ -175,6 +175,17 @@ def test_a_crash_ends_each_stream_in_its_own_shape_and_costs_nothing_else(http, 
     assert http.get("/v1/models/b").json()["status"]["failed"] and http.get("/health").status_code == 200
 
 
+def test_a_crash_answers_its_requests_with_500(http):
+    """After a 503, a batch would wait and send the line that caused the crash again, and never get past it."""
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(http.post, "/completion", json=ENDLESS | {"model": "b", "stream": False})
+        wait_until(lambda: "llamacpp:requests_processing 1.0" in http.get("/metrics?model=b").text)
+        model_processes(http.process)[0].kill()
+        response = reply.result()
+    assert response.status_code == 500
+    assert response.json()["error"]["message"].startswith("the model failed: its process ended")
+
+
 def test_a_drain_serves_a_request_that_waits_for_its_model(http):
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(post, http, "/completion", model="b", prompt="x", n_predict=3)
