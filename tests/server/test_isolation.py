@@ -59,7 +59,8 @@ def test_a_task_past_its_time_is_ended_and_the_next_gets_a_new_process(http, mon
 def test_a_request_whose_worker_is_killed_gets_another(http):
     assert post(http, "/completion", **YES)["content"] == "yes"
     worker = (idle := http.router.only_model.process.workers._idle)[-1]
-    psutil.Process(worker.process.pid).suspend()
+    (process := psutil.Process(worker.process.pid)).suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)  # until then, it may still answer a task
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(post, http, "/completion", **YES)
         wait_until(lambda: worker not in idle)
