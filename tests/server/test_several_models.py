@@ -176,7 +176,7 @@ def test_a_crash_ends_each_stream_in_its_own_shape_and_costs_nothing_else(http, 
 
 
 def test_a_crash_answers_its_requests_with_500(http):
-    """After a 503, a batch would wait and send the line that caused the crash again, and never get past it."""
+    """`ggtool batch` gives up on a line after three 500s. With a 503, a line that crashes the model would block it."""
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(http.post, "/completion", json=ENDLESS | {"model": "b", "stream": False})
         wait_until(lambda: "llamacpp:requests_processing 1.0" in http.get("/metrics?model=b").text)

@@ -214,9 +214,9 @@ def arrival_times(http, n_predict=-1):
 
 
 def test_a_reply_keeps_its_pace_beside_a_photo_of_48_million_pixels():
-    """A reply slows as it grows, so the pace alone is that of a second reply over the same positions.
+    """The baseline is a second reply with no photo, timed over the same positions, since a reply slows as it grows.
 
-    Even alone, a stream comes in bursts a tenth of a second apart.
+    The limit on pauses allows for a stream's normal bursts, which come a tenth of a second apart.
     """
     photo = {"messages": [user([part(flat("JPEG", (8000, 6000)))])], "max_tokens": 1}
     with capped_server("-np", 2, "-c", 131072, "--image-max-tokens", 64) as http, ThreadPoolExecutor(1) as pool:
